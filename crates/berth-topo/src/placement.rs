@@ -1,0 +1,45 @@
+//! The exact place of one attempt.
+
+use std::collections::BTreeMap;
+
+use minicbor::{Decode, Encode};
+
+use crate::{Amount, CpuSet, GpuToken, NodeId};
+
+/// The one record from which the binding, the environment and every display are made.
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
+pub struct Placement {
+    /// The CPUs of each core, in hardware order.
+    #[n(0)]
+    pub cores: Vec<CpuSet>,
+    #[n(1)]
+    pub gpus: Vec<GpuToken>,
+    /// The NUMA nodes of the cores.
+    #[n(2)]
+    pub nodes: Vec<NodeId>,
+    #[n(3)]
+    pub memory_policy: MemoryPolicy,
+    /// Custom resources: their amounts, and the items of those that have names.
+    #[n(4)]
+    pub custom: BTreeMap<String, (Amount, Vec<String>)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
+pub enum MemoryPolicy {
+    /// Whatever we inherited: as a rule, the node of the CPU that first touches a page.
+    #[default]
+    #[n(0)]
+    Inherit,
+    /// This node while it has room.
+    #[n(1)]
+    Prefer(#[n(0)] NodeId),
+    /// These nodes and no others.
+    #[n(2)]
+    Bind(#[n(0)] Vec<NodeId>),
+}
+
+impl Placement {
+    pub fn cpus(&self) -> CpuSet {
+        self.cores.iter().flat_map(CpuSet::iter).collect()
+    }
+}
