@@ -206,6 +206,16 @@ impl Resources {
         self.combine(need, |have, need| have.saturating_sub(need.saturating_mul(count)));
     }
 
+    /// Takes away room for up to `most` tasks, each with the first of its alternatives that fits,
+    /// and tells how many found room.
+    pub fn fill<'a>(&mut self, alternatives: impl IntoIterator<Item = &'a Self>, most: u64) -> u64 {
+        alternatives.into_iter().fold(0, |filled, need| {
+            let count = self.times(need).min(most - filled);
+            self.subtract(need, count);
+            filled + count
+        })
+    }
+
     pub fn add(&mut self, need: &Self) {
         self.combine(need, u64::saturating_add);
     }

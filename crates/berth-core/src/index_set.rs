@@ -1,0 +1,111 @@
+//! Sets of tasks, kept as ranges so that an array of any size takes a few bytes.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use minicbor::{Decode, Encode};
+
+/// Tasks leave at the front and come back near it, which is where a deque is cheap.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct IndexSet {
+    /// Ascending, not empty, and with gaps between them.
+    #[n(0)]
+    ranges: VecDeque<Range<u64>>,
+}
+
+impl IndexSet {
+    pub fn is_empty(&self) -> bool {
+        self.ranges.is_empty()
+    }
+
+    pub fn len(&self) -> u64 {
+        self.ranges.iter().map(|range| range.end - range.start).sum()
+    }
+
+    pub fn first(&self) -> Option<u64> {
+        self.ranges.front().map(|range| range.start)
+    }
+
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> + '_ {
+        self.ranges.iter().cloned()
+    }
+
+    pub fn contains(&self, index: u64) -> bool {
+        self.position(index).is_some()
+    }
+
+    fn position(&self, index: u64) -> Option<usize> {
+        let position = self.ranges.partition_point(|range| range.end <= index);
+        self.ranges.get(position)?.contains(&index).then_some(position)
+    }
+
+    pub fn insert(&mut self, mut new: Range<u64>) {
+        if new.is_empty() {
+            return;
+        }
+        let position = self.ranges.partition_point(|range| range.end < new.start);
+        while let Some(touching) = self.ranges.get(position).filter(|range| range.start <= new.end) {
+            new = new.start.min(touching.start)..new.end.max(touching.end);
+            self.ranges.remove(position);
+        }
+        self.ranges.insert(position, new);
+    }
+
+    pub fn remove(&mut self, index: u64) {
+        if let Some(range) = self.position(index).and_then(|position| self.ranges.remove(position)) {
+            self.insert(range.start..index);
+            self.insert(index + 1..range.end);
+        }
+    }
+
+    /// Removes up to `most` consecutive indexes from the front.
+    pub fn take_first(&mut self, most: u64) -> Option<Range<u64>> {
+        let front = self.ranges.front_mut()?;
+        let taken = front.start..front.end.min(front.start.saturating_add(most));
+        front.start = taken.end;
+        if front.is_empty() {
+            self.ranges.pop_front();
+        }
+        Some(taken)
+    }
+}
+
+impl From<Range<u64>> for IndexSet {
+    fn from(range: Range<u64>) -> Self {
+        Self { ranges: Some(range).filter(|range| !range.is_empty()).into_iter().collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn behaves_as_a_plain_set_and_keeps_its_ranges_apart() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut set, mut plain) = (IndexSet::default(), BTreeSet::new());
+        for _ in 0..5_000 {
+            let (index, count) = (random.u64(0..60), random.u64(1..5));
+            match random.u8(0..4) {
+                0 => {
+                    set.insert(index..index + count);
+                    plain.extend(index..index + count);
+                }
+                1 => set
+                    .take_first(count)
+                    .into_iter()
+                    .flatten()
+                    .for_each(|i| assert_eq!(plain.pop_first(), Some(i))),
+                _ => {
+                    assert_eq!(set.contains(index), plain.remove(&index));
+                    set.remove(index);
+                }
+            }
+            assert!(set.ranges().flatten().eq(plain.iter().copied()));
+            assert!(set.ranges().zip(set.ranges().skip(1)).all(|(a, b)| a.end < b.start));
+        }
+    }
+}

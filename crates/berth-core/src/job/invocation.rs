@@ -1,0 +1,209 @@
+//! From a task and its placement to the arguments, variables and paths of its process.
+//!
+//! The worker and `--dry-run` both use this, so that the plan shown is the plan carried out.
+
+use std::collections::BTreeMap;
+
+use berth_topo::{CpuSet, GPU_MASK_VARIABLES, GpuToken, Gpus, Placement};
+use bstr::ByteSlice;
+
+use super::{Bind, FIELD_SEPARATOR, Job, Piece, Step, Template, Value};
+use crate::AttemptId;
+
+pub type Environment = BTreeMap<Vec<u8>, Vec<u8>>;
+
+/// Variables that describe where a process is. The submitter's would be wrong on the worker's node.
+/// `docs/reference.md` has the same list.
+const PLACE_PREFIXES: [&str; 15] = [
+    "SLURM_",
+    "SLURMD_",
+    "PBS_",
+    "LSB_",
+    "LSF_",
+    "SGE_",
+    "_CONDOR_",
+    "FLUX_",
+    "PMI_",
+    "PMIX_",
+    "PALS_",
+    "ALPS_",
+    "JSM_",
+    "OMPI_COMM_WORLD_",
+    "MPI_LOCAL",
+];
+const PLACE_NAMES: [&str; 14] = [
+    "HOSTNAME",
+    "HOST",
+    "TMPDIR",
+    "XDG_RUNTIME_DIR",
+    "KRB5CCNAME",
+    "JOB_ID",
+    "NSLOTS",
+    "NHOSTS",
+    "NCPUS",
+    "PE_HOSTFILE",
+    "MACHINEFEATURES",
+    "JOBFEATURES",
+    "CUDA_DEVICE_ORDER",
+    "ZE_FLAT_DEVICE_HIERARCHY",
+];
+/// Few programs work without these, so a task that was not given them gets the worker's.
+const ESSENTIALS: [&str; 4] = ["PATH", "HOME", "USER", "LOGNAME"];
+/// What an enclosing task was told about itself, and must not pass on.
+const TASK_PREFIXES: [&str; 8] = [
+    "BERTH_JOB",
+    "BERTH_TASK",
+    "BERTH_ATTEMPT",
+    "BERTH_ENTRY",
+    "BERTH_CPUS",
+    "BERTH_GPUS",
+    "BERTH_FIELD_",
+    "BERTH_RESOURCE_",
+];
+
+pub fn describes_a_place(name: &[u8]) -> bool {
+    PLACE_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+        || PLACE_NAMES.iter().chain(&GPU_MASK_VARIABLES).any(|known| name == known.as_bytes())
+}
+
+/// What is the same for all tasks of one worker.
+#[derive(Clone, Debug)]
+pub struct Site {
+    /// The worker's own variables.
+    pub environment: Environment,
+    pub gpus: Gpus,
+    pub state_folder: Vec<u8>,
+}
+
+impl Site {
+    /// The variables that all tasks of a job start from. [`Invocation::variables`] go on top.
+    pub fn inherited(&self, job: &Job) -> Environment {
+        let of_a_task = |name: &[u8]| TASK_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()));
+        let submitted =
+            job.environment.iter().filter(|(name, _)| !describes_a_place(name) && !of_a_task(name));
+        let mut environment: Environment =
+            submitted.map(|(name, value)| (name.to_vec(), value.to_vec())).collect();
+        for (name, value) in &self.environment {
+            if describes_a_place(name) || ESSENTIALS.iter().any(|essential| name == essential.as_bytes()) {
+                environment.entry(name.clone()).or_insert_with(|| value.clone());
+            }
+        }
+        if self.gpus.vendor.is_some() {
+            environment.retain(|name, _| GPU_MASK_VARIABLES.iter().all(|mask| name != mask.as_bytes()));
+        }
+        environment
+    }
+}
+
+/// One attempt, with everything that its process is made from.
+#[derive(Clone, Copy)]
+pub struct Invocation<'a> {
+    pub id: AttemptId,
+    pub job: &'a Job,
+    pub step: &'a Step,
+    pub entry: Option<&'a [u8]>,
+    pub placement: &'a Placement,
+}
+
+impl Invocation<'_> {
+    fn value(&self, value: Value) -> Vec<u8> {
+        let entry = self.entry.unwrap_or_default();
+        match value {
+            Value::Entry => entry.replace([FIELD_SEPARATOR], [self.step.program.delimiter]),
+            Value::Column(column) => {
+                entry.split_str(&[FIELD_SEPARATOR]).nth(column as usize).unwrap_or_default().to_vec()
+            }
+            Value::Task => self.step.array_id(self.id.index).to_string().into(),
+            Value::Job => self.id.job.to_string().into(),
+            Value::Attempt => self.id.attempt.to_string().into(),
+        }
+    }
+
+    pub fn expand(&self, template: &Template) -> Result<Vec<u8>, String> {
+        let mut text = Vec::new();
+        for piece in &template.0 {
+            match piece {
+                Piece::Text(literal) => text.extend_from_slice(literal),
+                Piece::Value(value) => text.append(&mut self.value(*value)),
+                Piece::Integer(value) => {
+                    let value = self.value(*value);
+                    let number = value.to_str().ok().and_then(|value| value.trim().parse::<i64>().ok());
+                    let refusal = || {
+                        format!("{:?} is used in shell arithmetic but is not a whole number", value.as_bstr())
+                    };
+                    text.extend(format!("({})", number.ok_or_else(refusal)?).bytes());
+                }
+            }
+        }
+        Ok(text)
+    }
+
+    pub fn argv(&self) -> Result<Vec<Vec<u8>>, String> {
+        self.step.program.argv.iter().map(|argument| self.expand(argument)).collect()
+    }
+
+    /// Expands a path, which if relative starts where the job was submitted.
+    pub fn path(&self, template: &Template) -> Result<Vec<u8>, String> {
+        let path = self.expand(template)?;
+        Ok(if path.starts_with(b"/") { path } else { [&self.job.folder[..], b"/", &path].concat() })
+    }
+
+    pub fn cwd(&self) -> Result<Vec<u8>, String> {
+        self.step.program.cwd.as_ref().map_or_else(|| Ok(self.job.folder.to_vec()), |cwd| self.path(cwd))
+    }
+
+    /// The variables that tell the task who and where it is, and those of `--env`, which win.
+    pub fn variables(&self, site: &Site) -> Result<Environment, String> {
+        let Self { placement, step: Step { program, .. }, .. } = *self;
+        let mut variables = Environment::new();
+        let mut set = |name: &str, value: Vec<u8>| variables.insert(name.into(), value);
+        set("BERTH_DIR", site.state_folder.clone());
+        set("BERTH_JOB", self.value(Value::Job));
+        set("BERTH_TASK", self.value(Value::Task));
+        set("BERTH_ATTEMPT", self.value(Value::Attempt));
+        if self.entry.is_some() {
+            set("BERTH_ENTRY", self.value(Value::Entry));
+        }
+        set("BERTH_CPUS", placement.cpus().comma_list().into());
+        set("BERTH_GPUS", GpuToken::comma_list(&placement.gpus).into());
+        for (name, (amount, items)) in &placement.custom {
+            let name = name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+            set(
+                &format!("BERTH_RESOURCE_{name}"),
+                if items.is_empty() { amount.to_string() } else { items.join(",") }.into(),
+            );
+        }
+        set("PWD", self.cwd()?);
+        set(
+            "OMP_NUM_THREADS",
+            (placement.cores.len() * program.threads_per_core as usize).to_string().into(),
+        );
+        if program.bind == Bind::Threads {
+            set("OMP_PLACES", omp_places(&placement.cores, program.threads_per_core as usize).into());
+            set("OMP_PROC_BIND", "close".into());
+        }
+        if let Some((name, mask)) = site.gpus.mask(&placement.gpus) {
+            set(name, mask.into());
+        }
+        for (name, value) in site.gpus.numbering() {
+            set(name, (*value).into());
+        }
+        for (name, value) in &program.environment {
+            variables.insert(name.to_vec(), self.expand(value)?);
+        }
+        Ok(variables)
+    }
+}
+
+/// A place for each thread: its whole core if it is alone there, else a hardware thread.
+fn omp_places(cores: &[CpuSet], threads_per_core: usize) -> String {
+    let places: Vec<String> = match threads_per_core {
+        1 => cores.iter().map(CpuSet::comma_list).collect(),
+        _ => cores
+            .iter()
+            .flat_map(|core| core.iter().take(threads_per_core))
+            .map(|cpu| cpu.to_string())
+            .collect(),
+    };
+    format!("{{{}}}", places.join("},{"))
+}

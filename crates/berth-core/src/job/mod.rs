@@ -1,0 +1,248 @@
+//! What a user submitted. None of it changes while a job runs.
+//!
+//! A job is a list of *steps*: runs of tasks that share their options. A plain job has one step, and
+//! a workflow has one for each `[[task]]` table.
+
+mod array;
+mod entries;
+mod invocation;
+mod template;
+
+use std::ops::Range;
+use std::time::Duration;
+
+use berth_topo::Request;
+use minicbor::{Decode, Encode};
+
+pub use self::array::{Array, MAX_TASKS};
+pub use self::entries::{Entries, FIELD_SEPARATOR};
+pub use self::invocation::{Environment, Invocation, Site, describes_a_place};
+pub use self::template::{Piece, Template, Value};
+use crate::{Bytes, JobId};
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Job {
+    #[n(0)]
+    pub name: String,
+    /// The submitter's variables.
+    #[n(1)]
+    pub environment: Vec<(Bytes, Bytes)>,
+    /// Where it was submitted. Relative paths start here.
+    #[n(2)]
+    pub folder: Bytes,
+    #[n(3)]
+    pub after: Vec<JobId>,
+    #[n(4)]
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Encode, Decode)]
+pub struct Limits {
+    #[n(0)]
+    pub max_running: Option<u64>,
+    /// So many tasks may fail; one more cancels the rest.
+    #[n(1)]
+    pub max_fails: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Step {
+    /// Only the steps of a workflow have names.
+    #[n(0)]
+    pub name: Option<String>,
+    /// The values of `{task}`.
+    #[n(1)]
+    pub array: Array,
+    #[n(2)]
+    pub plan: Plan,
+    #[n(3)]
+    pub program: Program,
+}
+
+impl Step {
+    /// The value of `{task}`.
+    pub fn array_id(&self, index: u64) -> u64 {
+        self.array.id(index - self.plan.indexes.start)
+    }
+
+    /// The TASK of `JOB.TASK`. In a workflow two arrays may have the same ids, so there the tasks
+    /// are numbered through.
+    pub fn number(&self, index: u64) -> u64 {
+        if self.name.is_some() { index + 1 } else { self.array_id(index) }
+    }
+}
+
+/// The part of a step that the server needs in memory to schedule it.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Plan {
+    #[n(0)]
+    pub indexes: Range<u64>,
+    /// The positions of the steps that must succeed first.
+    #[n(1)]
+    pub needs: Vec<u32>,
+    /// Alternatives: a task gets the first that a worker has room for.
+    #[n(2)]
+    pub requests: Vec<Request>,
+    #[n(3)]
+    pub priority: i32,
+    #[n(4)]
+    pub retries: u32,
+    #[n(5)]
+    pub max_requeues: u32,
+    /// A step's own `max_running` takes the place of the job's; its `max_fails` comes on top.
+    #[n(6)]
+    pub limits: Limits,
+    /// The length of its longest entry, if its tasks have entries.
+    #[n(7)]
+    pub entry_bytes: Option<u64>,
+}
+
+impl Plan {
+    pub const DEFAULT_MAX_REQUEUES: u32 = 5;
+
+    pub fn new(indexes: Range<u64>) -> Self {
+        Self {
+            indexes,
+            needs: Vec::new(),
+            requests: vec![Request::default()],
+            priority: 0,
+            retries: 0,
+            max_requeues: Self::DEFAULT_MAX_REQUEUES,
+            limits: Limits::default(),
+            entry_bytes: None,
+        }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.indexes.end - self.indexes.start
+    }
+}
+
+/// The part of a step that a worker needs to run it.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Program {
+    #[n(0)]
+    pub argv: Vec<Template>,
+    #[n(1)]
+    pub environment: Vec<(Bytes, Template)>,
+    #[n(2)]
+    pub cwd: Option<Template>,
+    #[n(3)]
+    pub stdout: Sink,
+    #[n(4)]
+    pub stderr: Sink,
+    #[n(5)]
+    pub bind: Bind,
+    #[n(6)]
+    pub threads_per_core: u32,
+    #[n(7)]
+    pub time_limit: Option<Duration>,
+    /// From TERM to KILL.
+    #[n(8)]
+    pub grace: Duration,
+    #[n(9)]
+    pub memory_limit_bytes: Option<u64>,
+    /// What stands between the fields of a table's row when the row is used as one entry.
+    #[n(10)]
+    pub delimiter: u8,
+}
+
+impl Program {
+    pub const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+
+    pub fn new(argv: Vec<Template>) -> Self {
+        Self {
+            argv,
+            environment: Vec::new(),
+            cwd: None,
+            stdout: Sink::Capture,
+            stderr: Sink::Capture,
+            bind: Bind::Cores,
+            threads_per_core: 1,
+            time_limit: None,
+            grace: Self::DEFAULT_GRACE,
+            memory_limit_bytes: None,
+            delimiter: b',',
+        }
+    }
+}
+
+/// Where one of a task's output streams goes.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub enum Sink {
+    #[n(0)]
+    Capture,
+    #[n(1)]
+    Discard,
+    #[n(2)]
+    File(#[n(0)] Template),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Bind {
+    #[n(0)]
+    Cores,
+    /// As `Cores`, and OpenMP threads are pinned too.
+    #[n(1)]
+    Threads,
+    #[n(2)]
+    None,
+}
+
+/// Finds what would keep these steps from ever finishing. The server takes no client's word for it.
+pub fn check(steps: &[Step]) -> Result<(), String> {
+    let mut next = 0;
+    for Step { plan, array, program, .. } in steps {
+        let sound = plan.indexes.start == next
+            && !plan.indexes.is_empty()
+            && plan.count() == array.len()
+            && !program.argv.is_empty()
+            && (1..=usize::from(u8::MAX)).contains(&plan.requests.len())
+            && plan.needs.iter().all(|need| (*need as usize) < steps.len());
+        if !sound {
+            return Err(format!("the step that starts at task index {next} is malformed"));
+        }
+        next = plan.indexes.end;
+    }
+    match next {
+        0 => Err("the job has no tasks".into()),
+        _ if next > MAX_TASKS => Err(format!("a job can have at most {MAX_TASKS} tasks")),
+        _ if find_cycle(steps.len(), |step| &steps[step].plan.needs).is_some() => {
+            Err("its tasks need each other".into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Steps of which each needs the next, and the last the first.
+pub fn find_cycle<'a>(count: usize, needs: impl Fn(usize) -> &'a [u32]) -> Option<Vec<usize>> {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Mark {
+        Unseen,
+        OnPath,
+        Done,
+    }
+    let mut marks = vec![Mark::Unseen; count];
+    for root in 0..count {
+        // A stack of our own, since a chain may be a million steps long.
+        let mut path = vec![(root, needs(root).iter())];
+        while let Some((step, rest)) = path.last_mut() {
+            marks[*step] = Mark::OnPath;
+            match rest.next().map(|need| *need as usize) {
+                None => {
+                    marks[*step] = Mark::Done;
+                    path.pop();
+                }
+                Some(need) if marks[need] == Mark::OnPath => {
+                    return Some(
+                        path.iter().map(|(step, _)| *step).skip_while(|step| *step != need).collect(),
+                    );
+                }
+                Some(need) if marks[need] == Mark::Unseen => path.push((need, needs(need).iter())),
+                Some(_) => {}
+            }
+        }
+    }
+    None
+}

@@ -1,0 +1,79 @@
+//! How an attempt ended, and what it used.
+
+use minicbor::{Decode, Encode};
+
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub enum Outcome {
+    #[n(0)]
+    Exited(#[n(0)] i32),
+    /// By a signal that did not come from Berth.
+    #[n(1)]
+    Signalled(#[n(0)] i32),
+    #[n(2)]
+    TimedOut,
+    /// Killed for passing `--mem-limit`, or by the kernel.
+    #[n(3)]
+    OutOfMemory,
+    #[n(4)]
+    CouldNotStart(#[n(0)] String),
+    #[n(5)]
+    Cancelled,
+    /// Its worker was told to stop.
+    #[n(6)]
+    Interrupted,
+    /// Its worker died or fell silent.
+    #[n(7)]
+    Lost,
+}
+
+impl Outcome {
+    /// The name in JSON and in the store.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Exited(_) => "exited",
+            Self::Signalled(_) => "signalled",
+            Self::TimedOut => "timed_out",
+            Self::OutOfMemory => "out_of_memory",
+            Self::CouldNotStart(_) => "could_not_start",
+            Self::Cancelled => "cancelled",
+            Self::Interrupted => "interrupted",
+            Self::Lost => "lost",
+        }
+    }
+
+    pub fn exit_code(&self) -> Option<i32> {
+        if let Self::Exited(code) = self { Some(*code) } else { None }
+    }
+
+    pub fn signal(&self) -> Option<i32> {
+        if let Self::Signalled(signal) = self { Some(*signal) } else { None }
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        if let Self::CouldNotStart(error) = self { Some(error) } else { None }
+    }
+
+    /// Puts together what [`Self::name`] and the three getters took apart.
+    pub fn from_parts(
+        name: &str,
+        exit_code: Option<i32>,
+        signal: Option<i32>,
+        error: Option<String>,
+    ) -> Option<Self> {
+        let plain = [Self::TimedOut, Self::OutOfMemory, Self::Cancelled, Self::Interrupted, Self::Lost];
+        let detailed =
+            [exit_code.map(Self::Exited), signal.map(Self::Signalled), error.map(Self::CouldNotStart)];
+        detailed.into_iter().flatten().chain(plain).find(|outcome| outcome.name() == name)
+    }
+}
+
+/// Of the task's whole process tree.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Usage {
+    #[n(0)]
+    pub wall_us: u64,
+    #[n(1)]
+    pub cpu_us: u64,
+    #[n(2)]
+    pub max_rss_bytes: u64,
+}

@@ -1,0 +1,227 @@
+//! What a server and a worker say to each other.
+//!
+//! Fields and variants are numbered, and a number is never used for anything else. A receiver skips
+//! fields that it does not know, so new ones must be optional.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use berth_topo::{CpuSet, Placement, Resources};
+use minicbor::{Decode, Encode};
+
+use crate::job::{Entries, Job, Step};
+use crate::{Bytes, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub enum ToServer {
+    /// The first message on every connection.
+    #[n(0)]
+    Hello(#[n(0)] Box<Hello>),
+    /// Reports are numbered from 1 and sent again until they are acknowledged.
+    #[n(1)]
+    Report(#[n(0)] u64, #[n(1)] Vec<Event>),
+    #[n(2)]
+    Ping(#[n(0)] u64),
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Hello {
+    #[n(0)]
+    pub profile: Profile,
+    /// Set once it has been welcomed.
+    #[n(1)]
+    pub worker: Option<WorkerId>,
+    /// Counts its connections, so that a hello that was held up cannot undo a later one.
+    #[n(2)]
+    pub connection: u64,
+    /// Any later loan was lost on the way.
+    #[n(3)]
+    pub last_loan: LoanId,
+}
+
+/// What never changes about a worker.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Profile {
+    /// Random. It names the worker before it has an id.
+    #[n(0)]
+    pub token: u64,
+    #[n(1)]
+    pub host: String,
+    /// Its two processes: the one that the user started, then the one that starts tasks.
+    #[n(2)]
+    pub processes: Vec<Process>,
+    #[n(3)]
+    pub capacity: Resources,
+    #[n(4)]
+    pub cpus: CpuSet,
+    /// How long it goes on without its server. The worker of a `run` has none: it ends with it.
+    #[n(5)]
+    pub lease: Option<Duration>,
+}
+
+impl Profile {
+    /// From TERM to KILL when a lease has ended. The server waits this long and more.
+    pub const LEASE_GRACE: Duration = Duration::from_secs(2);
+
+    /// Several pings fit into any lease, and 10,000 workers cost a server 2,000 pings a second.
+    pub fn ping_interval(&self) -> Option<Duration> {
+        self.lease.map(|lease| (lease / 10).min(Duration::from_secs(5)))
+    }
+
+    /// After this long without a word, either side takes the connection for dead.
+    pub fn silence_limit(&self) -> Option<Duration> {
+        self.ping_interval().map(|interval| interval * 4)
+    }
+}
+
+/// Names one process for all time, although pids are used again.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Process {
+    /// The boot and the pid namespace in which the pid has its meaning.
+    #[n(0)]
+    pub space: String,
+    #[n(1)]
+    pub pid: u32,
+    #[n(2)]
+    pub start_ticks: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Stream {
+    #[n(0)]
+    Stdout,
+    #[n(1)]
+    Stderr,
+}
+
+impl Stream {
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+}
+
+/// An attempt, as a worker names it. Once the loan is void, nothing said of it counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+pub struct Ticket {
+    #[n(0)]
+    pub loan: LoanId,
+    #[n(1)]
+    pub index: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub enum Event {
+    /// A loan's tasks start in order.
+    #[n(0)]
+    Started(#[n(0)] Ticket, #[n(1)] Start),
+    #[n(1)]
+    Output(#[n(0)] Ticket, #[n(1)] Stream, #[n(2)] Bytes),
+    /// Its last process is gone, and all its output has been reported.
+    #[n(2)]
+    Finished(#[n(0)] Ticket, #[n(1)] Outcome, #[n(2)] Usage),
+    /// This task and the rest of its loan have not started, and will not.
+    #[n(3)]
+    Returned(#[n(0)] Ticket),
+    /// It will start no more tasks.
+    #[n(4)]
+    Leaving,
+    /// Nothing runs there any more.
+    #[n(5)]
+    Left,
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Start {
+    /// Which of the step's requests it got.
+    #[n(0)]
+    pub request: u8,
+    #[n(1)]
+    pub unix_ms: u64,
+    #[n(2)]
+    pub placement: Placement,
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub enum ToWorker {
+    #[n(0)]
+    Welcome(#[n(0)] WorkerId),
+    /// The server has given this worker up. Its tasks may be running elsewhere.
+    #[n(1)]
+    Dismissed,
+    #[n(2)]
+    Lend(#[n(0)] Box<Lend>),
+    /// Give back this task and the rest of its loan, as far as they have not started.
+    #[n(3)]
+    Recall(#[n(0)] Ticket),
+    /// End the loan's running tasks and give back the others.
+    #[n(4)]
+    Cancel(#[n(0)] LoanId),
+    /// The reports up to this one are on disk.
+    #[n(5)]
+    Ack(#[n(0)] u64),
+    /// The server had no room for some reports; send all that are not acknowledged again.
+    #[n(6)]
+    Resend,
+    #[n(7)]
+    Pong(#[n(0)] u64),
+    #[n(8)]
+    Leave(#[n(0)] Leave),
+}
+
+/// From gentle to harsh. A harsher one overrides a gentler one, never the reverse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Leave {
+    /// Let running tasks finish.
+    #[n(0)]
+    Drain,
+    /// TERM, then KILL after each task's grace.
+    #[n(1)]
+    Stop,
+    #[n(2)]
+    Kill,
+}
+
+/// A loan with what it takes to run it.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Lend {
+    #[n(0)]
+    pub loan: Loan,
+    /// Left out when it is the job of the last loan on this connection: an environment is large.
+    #[n(1)]
+    pub job: Option<Job>,
+    #[n(2)]
+    pub step: Step,
+    #[n(3)]
+    pub entries: Option<Entries>,
+}
+
+/// Consecutive tasks of one step, which only this worker may start until it gives them back.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Loan {
+    #[n(0)]
+    pub id: LoanId,
+    #[n(1)]
+    pub step: StepId,
+    #[n(2)]
+    pub indexes: Range<u64>,
+    #[n(3)]
+    pub tries: Tries,
+    /// This worker's part of a `--max-running`.
+    #[n(4)]
+    pub quota: Option<(Throttle, u64)>,
+    /// How many more tasks of the job may fail. Knowing it, a worker stops without a round trip.
+    #[n(5)]
+    pub fails_left: Option<u64>,
+    /// Whether it goes before the other loans of its priority.
+    #[n(6)]
+    pub has_turn: bool,
+}
+
+/// The tasks that one `--max-running` applies to: those of a job, or of one of its steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+pub struct Throttle {
+    #[n(0)]
+    pub job: JobId,
+    #[n(1)]
+    pub step: Option<u32>,
+}

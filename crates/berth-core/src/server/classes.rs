@@ -1,0 +1,116 @@
+//! Steps that ask the same form one class. Scheduling looks at classes, never at waiting tasks.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Index, IndexMut};
+
+use berth_topo::{Request, Resources};
+
+use crate::protocol::Throttle;
+use crate::{StepId, WorkerId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ClassId(u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ClassKey {
+    pub priority: i32,
+    pub requests: Vec<Request>,
+    /// With its limit.
+    pub throttle: Option<(Throttle, u64)>,
+}
+
+pub(super) struct Class {
+    pub key: ClassKey,
+    /// Steps that have tasks to lend, oldest first.
+    pub ready: BTreeSet<StepId>,
+    pub ready_tasks: u64,
+    /// How many of its tasks are on loan, by step.
+    pub lent: BTreeMap<StepId, u64>,
+    /// Workers that hold unstarted tasks of it.
+    pub holders: BTreeSet<WorkerId>,
+    /// A running mean of how long its tasks take.
+    pub wall_us: Option<u64>,
+    /// Whether it has been moved to the front for lack of anything in flight.
+    pub had_turn: bool,
+    steps: u64,
+}
+
+impl Class {
+    /// What a task would take of a worker, for each request that the worker can ever meet.
+    pub fn needs(&self, capacity: &Resources) -> Vec<Resources> {
+        self.key.requests.iter().filter_map(|request| request.resolve(capacity).ok()).collect()
+    }
+
+    pub fn observe(&mut self, wall_us: u64) {
+        self.wall_us = Some(self.wall_us.map_or(wall_us, |mean| mean - mean / 8 + wall_us / 8));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Classes {
+    by_id: BTreeMap<ClassId, Class>,
+    by_key: BTreeMap<ClassKey, ClassId>,
+    made: u64,
+}
+
+impl Classes {
+    /// Each call is matched by one to [`Self::leave`].
+    pub fn join(&mut self, key: ClassKey) -> ClassId {
+        let id = *self.by_key.entry(key).or_insert_with_key(|key| {
+            self.made += 1;
+            let class = Class {
+                key: key.clone(),
+                ready: BTreeSet::new(),
+                ready_tasks: 0,
+                lent: BTreeMap::new(),
+                holders: BTreeSet::new(),
+                wall_us: None,
+                had_turn: false,
+                steps: 0,
+            };
+            self.by_id.insert(ClassId(self.made), class);
+            ClassId(self.made)
+        });
+        self[id].steps += 1;
+        id
+    }
+
+    pub fn leave(&mut self, id: ClassId) {
+        self[id].steps -= 1;
+        if self[id].steps == 0
+            && let Some(class) = self.by_id.remove(&id)
+        {
+            self.by_key.remove(&class.key);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+    }
+
+    /// The classes with tasks ready or on loan: highest priority first, then oldest job first.
+    pub fn ranked(&self) -> Vec<ClassId> {
+        let ranks = self.by_id.iter().filter_map(|(id, class)| {
+            let oldest = class.ready.first().into_iter().chain(class.lent.keys().next()).min()?;
+            Some((Reverse(class.key.priority), *oldest, *id))
+        });
+        let mut ranks: Vec<_> = ranks.collect();
+        ranks.sort_unstable();
+        ranks.into_iter().map(|(.., id)| id).collect()
+    }
+}
+
+impl Index<ClassId> for Classes {
+    type Output = Class;
+
+    fn index(&self, id: ClassId) -> &Class {
+        &self.by_id[&id]
+    }
+}
+
+impl IndexMut<ClassId> for Classes {
+    fn index_mut(&mut self, id: ClassId) -> &mut Class {
+        self.by_id.get_mut(&id).expect("a class lives as long as its steps")
+    }
+}

@@ -1,0 +1,310 @@
+//! Unfinished jobs: which steps are ready, and what follows when one ends.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Index, IndexMut, Range};
+
+use super::classes::{ClassId, ClassKey, Classes};
+use super::records::{Commit, OpenJob, Progress};
+use crate::job::{Limits, Plan};
+use crate::protocol::Throttle;
+use crate::{Counts, JobId, Outcome, State, StepId, Tries};
+
+pub(super) struct Step {
+    /// Its requests have moved to its class.
+    pub plan: Plan,
+    pub progress: Progress,
+    pub class: ClassId,
+    /// How many of the steps and jobs that it comes after have not succeeded yet.
+    pub blockers: usize,
+    dependents: Vec<u32>,
+}
+
+pub(super) struct Job {
+    pub limits: Limits,
+    pub counts: Counts,
+    pub steps: Vec<Step>,
+    /// The jobs that it still waits for.
+    pub after: BTreeSet<JobId>,
+}
+
+#[derive(Default)]
+pub(super) struct Jobs {
+    open: BTreeMap<JobId, Job>,
+    pub classes: Classes,
+    /// For each job, those that wait for it.
+    dependents: BTreeMap<JobId, Vec<JobId>>,
+    /// Jobs that have ended but that the store may still call unfinished: their states, and
+    /// whether a commit with their end is under way.
+    ended: BTreeMap<JobId, (State, bool)>,
+    /// Steps whose last task has ended, and whose dependents have not been told.
+    finished_steps: Vec<StepId>,
+    /// Steps that were closed while tasks of theirs were on loan.
+    pub closed_on_loan: BTreeSet<StepId>,
+    /// Set when a step gets tasks to lend, which any worker may want.
+    pub has_new_work: bool,
+    changed: BTreeSet<StepId>,
+    /// The last word on jobs that have left `open` since the last commit.
+    last_words: Commit,
+}
+
+impl Index<StepId> for Jobs {
+    type Output = Step;
+
+    fn index(&self, id: StepId) -> &Step {
+        &self.open[&id.job].steps[id.position as usize]
+    }
+}
+
+impl IndexMut<StepId> for Jobs {
+    fn index_mut(&mut self, id: StepId) -> &mut Step {
+        &mut self.job_mut(id.job).steps[id.position as usize]
+    }
+}
+
+fn step_ids(job: JobId, count: usize) -> impl Iterator<Item = StepId> {
+    (0..count as u32).map(move |position| StepId { job, position })
+}
+
+impl Jobs {
+    pub fn get(&self, id: JobId) -> Option<&Job> {
+        self.open.get(&id)
+    }
+
+    fn job_mut(&mut self, id: JobId) -> &mut Job {
+        self.open.get_mut(&id).expect("a job stays open while any of its tasks is on loan")
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.open.values().map(|job| job.counts).sum()
+    }
+
+    pub fn add(&mut self, OpenJob { id, limits, after, steps }: OpenJob) {
+        self.ended.remove(&id);
+        let state_now =
+            |(job, stored): &(JobId, State)| self.ended.get(job).map_or(*stored, |(state, _)| *state);
+        let doomed = after.iter().map(state_now).any(|state| state.is_final() && state != State::Succeeded);
+        let after: BTreeSet<JobId> =
+            after.iter().filter(|job| state_now(job) != State::Succeeded).map(|(job, _)| *job).collect();
+        after.iter().filter(|_| !doomed).for_each(|job| self.dependents.entry(*job).or_default().push(id));
+
+        let step = |((mut plan, progress), position): ((Plan, Progress), u32)| {
+            let own =
+                plan.limits.max_running.map(|limit| (Throttle { job: id, step: Some(position) }, limit));
+            let throttle = own.or(limits.max_running.map(|limit| (Throttle { job: id, step: None }, limit)));
+            let key =
+                ClassKey { priority: plan.priority, requests: std::mem::take(&mut plan.requests), throttle };
+            Step {
+                class: self.classes.join(key),
+                plan,
+                progress,
+                blockers: after.len(),
+                dependents: Vec::new(),
+            }
+        };
+        let mut steps: Vec<Step> = steps.into_iter().zip(0..).map(step).collect();
+        for position in 0..steps.len() {
+            for need in steps[position].plan.needs.clone() {
+                if !steps[need as usize].progress.counts.all_succeeded() {
+                    steps[need as usize].dependents.push(position as u32);
+                    steps[position].blockers += 1;
+                }
+            }
+        }
+        let (count, counts) = (steps.len(), steps.iter().map(|step| step.progress.counts).sum());
+        self.open.insert(id, Job { limits, counts, steps, after });
+        for step in step_ids(id, count) {
+            self.offer(step, self[step].progress.unlent_count());
+        }
+        if doomed {
+            self.close_job(id, State::Skipped);
+        }
+    }
+
+    /// Tells the step's class of tasks to lend, unless the step has to wait.
+    fn offer(&mut self, id: StepId, count: u64) {
+        let Step { class, blockers, .. } = self[id];
+        if blockers == 0 && count > 0 {
+            self.has_new_work |= self.classes[class].ready.insert(id);
+            self.classes[class].ready_tasks += count;
+        }
+    }
+
+    /// Takes up to `most` tasks of a ready step for a loan.
+    pub fn lend(&mut self, id: StepId, most: u64) -> Option<(Tries, Range<u64>)> {
+        let step = &mut self[id];
+        let (tries, indexes) = step.progress.take(most)?;
+        let (class, drained, count) =
+            (step.class, step.progress.unlent.is_empty(), indexes.end - indexes.start);
+        self.classes[class].ready_tasks -= count;
+        if drained {
+            self.classes[class].ready.remove(&id);
+        }
+        self.note_lent(id, count);
+        self.changed.insert(id);
+        Some((tries, indexes))
+    }
+
+    pub fn note_lent(&mut self, id: StepId, count: u64) {
+        let class = self[id].class;
+        *self.classes[class].lent.entry(id).or_default() += count;
+    }
+
+    fn note_unlent(&mut self, id: StepId, count: u64) {
+        let class = self[id].class;
+        let lent = &mut self.classes[class].lent;
+        lent.entry(id).and_modify(|lent| *lent -= count);
+        if lent.get(&id) == Some(&0) {
+            lent.remove(&id);
+        }
+    }
+
+    /// Takes back tasks that were lent but not started.
+    pub fn take_back(&mut self, id: StepId, tries: Tries, indexes: Range<u64>) {
+        let count = indexes.end - indexes.start;
+        self.note_unlent(id, count);
+        self.changed.insert(id);
+        match self[id].progress.closed {
+            Some(state) => self.shift(id, State::Waiting, state, count),
+            None => {
+                self[id].progress.put_back(tries, indexes);
+                self.offer(id, count);
+            }
+        }
+    }
+
+    pub fn start(&mut self, id: StepId) {
+        self.shift(id, State::Waiting, State::Running, 1);
+    }
+
+    /// Ends a running task's attempt, and tells the state that this leaves it in.
+    pub fn finish(&mut self, id: StepId, index: u64, tries: Tries, outcome: &Outcome) -> State {
+        let Step { plan, progress, .. } = &self[id];
+        let (state, tries) = tries.after(outcome, plan.retries, plan.max_requeues);
+        if state == State::Waiting {
+            let state = progress.closed.unwrap_or(state);
+            self.shift(id, State::Running, State::Waiting, 1);
+            self.take_back(id, tries, index..index + 1);
+            return state;
+        }
+        self.note_unlent(id, 1);
+        self.shift(id, State::Running, state, 1);
+        if state == State::Failed {
+            let (job, step) = (&self.open[&id.job], &self[id]);
+            let just_passed =
+                |limits: Limits, counts: Counts| limits.max_fails == Some(counts[State::Failed] - 1);
+            if just_passed(job.limits, job.counts) {
+                self.close_job(id.job, State::Cancelled);
+            } else if just_passed(step.plan.limits, step.progress.counts) {
+                self.close(id, State::Cancelled);
+            }
+        }
+        state
+    }
+
+    fn shift(&mut self, id: StepId, from: State, to: State, count: u64) {
+        let job = self.job_mut(id.job);
+        job.counts.shift(from, to, count);
+        let counts = &mut job.steps[id.position as usize].progress.counts;
+        counts.shift(from, to, count);
+        if count > 0 && counts.unfinished() == 0 {
+            self.finished_steps.push(id);
+        }
+        self.changed.insert(id);
+    }
+
+    pub fn close_job(&mut self, id: JobId, state: State) {
+        step_ids(id, self.open.get(&id).map_or(0, |job| job.steps.len()))
+            .for_each(|step| self.close(step, state));
+    }
+
+    /// Gives a final state to the step's waiting tasks. Those on loan get it as they come back.
+    fn close(&mut self, id: StepId, state: State) {
+        let Step { progress, class, .. } = &mut self[id];
+        if progress.closed.is_some() || progress.counts.unfinished() == 0 {
+            return;
+        }
+        let (class, count) = (*class, progress.unlent_count());
+        progress.closed = Some(state);
+        progress.unlent = Vec::new();
+        let class = &mut self.classes[class];
+        if class.ready.remove(&id) {
+            class.ready_tasks -= count;
+        }
+        if class.lent.contains_key(&id) {
+            self.closed_on_loan.insert(id);
+        }
+        self.shift(id, State::Waiting, state, count);
+    }
+
+    fn unblock(&mut self, id: StepId) {
+        self[id].blockers -= 1;
+        self.offer(id, self[id].progress.unlent_count());
+    }
+
+    /// Passes the ends of steps on to the steps and jobs that come after them. A loop and not
+    /// recursion, since a failure may run down a chain of a million.
+    pub fn propagate(&mut self) {
+        while let Some(id) = self.finished_steps.pop() {
+            if !self.open.contains_key(&id.job) {
+                continue;
+            }
+            let succeeded = self[id].progress.counts.all_succeeded();
+            for position in std::mem::take(&mut self[id].dependents) {
+                let dependent = StepId { position, ..id };
+                if succeeded { self.unblock(dependent) } else { self.close(dependent, State::Skipped) }
+            }
+            if self.open[&id.job].counts.unfinished() == 0 {
+                self.end(id.job);
+            }
+        }
+    }
+
+    fn end(&mut self, id: JobId) {
+        let Some(job) = self.open.remove(&id) else { return };
+        self.ended.insert(id, (job.counts.state(), false));
+        self.last_words.jobs.push((id, job.counts));
+        for (step_id, step) in step_ids(id, job.steps.len()).zip(job.steps) {
+            self.classes.leave(step.class);
+            self.closed_on_loan.remove(&step_id);
+            if self.changed.remove(&step_id) {
+                self.last_words.steps.push((step_id, step.progress));
+            }
+        }
+        for earlier in job.after {
+            self.dependents.entry(earlier).and_modify(|waiting| waiting.retain(|other| *other != id));
+        }
+        for dependent in self.dependents.remove(&id).unwrap_or_default() {
+            if job.counts.all_succeeded() {
+                self.job_mut(dependent).after.remove(&id);
+                step_ids(dependent, self.open[&dependent].steps.len()).for_each(|step| self.unblock(step));
+            } else {
+                self.close_job(dependent, State::Skipped);
+            }
+        }
+    }
+
+    pub fn has_changes(&self) -> bool {
+        !self.changed.is_empty() || self.has_ended_jobs()
+    }
+
+    pub fn has_ended_jobs(&self) -> bool {
+        !self.last_words.jobs.is_empty()
+    }
+
+    /// Starts a commit with everything that changed about jobs and steps.
+    pub fn take_changes(&mut self) -> Commit {
+        let mut commit = std::mem::take(&mut self.last_words);
+        for id in std::mem::take(&mut self.changed) {
+            commit.steps.push((id, self[id].progress.clone()));
+            if commit.jobs.last().is_none_or(|(job, _)| *job != id.job) {
+                commit.jobs.push((id.job, self.open[&id.job].counts));
+            }
+        }
+        self.ended.values_mut().for_each(|(_, committing)| *committing = true);
+        commit
+    }
+
+    pub fn committed(&mut self) {
+        self.ended.retain(|_, (_, committing)| !*committing);
+    }
+}

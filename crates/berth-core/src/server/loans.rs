@@ -1,0 +1,246 @@
+//! The life of a loan: lent, started task by task, and finished, returned or lost.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::Server;
+use super::classes::ClassId;
+use super::peer::{HeldLoan, Holding, Peer};
+use super::records::{AttemptRecord, LoanRecord, Outgoing, Output};
+use crate::protocol::{Loan, Start, Stream, Ticket};
+use crate::{AttemptId, Bytes, LoanId, Outcome, State, Usage, WorkerId};
+
+/// The entries of one loan travel in one frame.
+const LOAN_ENTRY_BYTES: u64 = 1 << 20;
+
+impl HeldLoan {
+    fn attempt(&self, index: u64) -> AttemptId {
+        AttemptId { job: self.record.step.job, index, attempt: self.record.tries.attempt() }
+    }
+}
+
+impl Server {
+    pub(super) fn peer_mut(&mut self, worker: WorkerId) -> &mut Peer {
+        self.peers.get_mut(&worker).expect("only workers that have not ended are referred to")
+    }
+
+    /// Lends up to `most` of the class's ready tasks, and tells how many.
+    pub(super) fn lend(
+        &mut self,
+        worker: WorkerId,
+        class: ClassId,
+        most: u64,
+        has_turn: bool,
+        now: Instant,
+    ) -> u64 {
+        let mut lent = 0;
+        while lent < most {
+            let Some(&step) = self.jobs.classes[class].ready.first() else { break };
+            let per_loan = self.jobs[step]
+                .plan
+                .entry_bytes
+                .map_or(u64::MAX, |bytes| (LOAN_ENTRY_BYTES / (bytes + 4)).max(1));
+            let Some((tries, indexes)) = self.jobs.lend(step, (most - lent).min(per_loan)) else { break };
+            lent += indexes.end - indexes.start;
+
+            let last_loan = &mut self.peer_mut(worker).record.last_loan;
+            last_loan.0 += 1;
+            let id = *last_loan;
+            self.hold(
+                worker,
+                id,
+                LoanRecord { step, tries, unstarted: indexes.clone(), running: BTreeMap::new() },
+                now,
+            );
+            self.changed_loans.insert((worker, id));
+            let quota = self.jobs.classes[class]
+                .key
+                .throttle
+                .map(|(throttle, _)| (throttle, self.quotas.of(throttle, worker)));
+            let fails_left = self
+                .jobs
+                .get(step.job)
+                .and_then(|job| Some(job.limits.max_fails?.saturating_sub(job.counts[State::Failed])));
+            self.send(worker, Outgoing::Loan(Loan { id, step, indexes, tries, quota, fails_left, has_turn }));
+            self.changed_workers.insert(worker);
+        }
+        lent
+    }
+
+    /// Enters a loan, new or restored, into the worker's sums.
+    pub(super) fn hold(&mut self, worker: WorkerId, id: LoanId, record: LoanRecord, now: Instant) {
+        let class = self.jobs[record.step].class;
+        let running = vec![0; self.jobs.classes[class].key.requests.len()];
+        let peer = self.peer_mut(worker);
+        let holding = peer.holdings.entry(class).or_insert(Holding { unstarted: 0, running, moved: now });
+        if holding.unstarted == 0 {
+            holding.moved = now;
+        }
+        holding.unstarted += record.unstarted.end - record.unstarted.start;
+        record.running.values().for_each(|start| holding.running[usize::from(start.request)] += 1);
+        if holding.unstarted > 0 {
+            self.jobs.classes[class].holders.insert(worker);
+        }
+        self.peer_mut(worker).loans.insert(id, HeldLoan { record, class, recall: None });
+    }
+
+    /// Changes a loan and its class's holding, then tidies up after whatever has become empty.
+    fn update<T>(
+        &mut self,
+        worker: WorkerId,
+        id: LoanId,
+        change: impl FnOnce(&mut HeldLoan, &mut Holding) -> Option<T>,
+    ) -> Option<T> {
+        let peer = self.peers.get_mut(&worker)?;
+        let loan = peer.loans.get_mut(&id)?;
+        let (class, holding) = (loan.class, peer.holdings.get_mut(&loan.class)?);
+        let result = change(loan, holding)?;
+        if holding.unstarted == 0 {
+            self.jobs.classes[class].holders.remove(&worker);
+        }
+        if holding.count() == 0 {
+            peer.holdings.remove(&class);
+        }
+        if loan.record.unstarted.is_empty() && loan.record.running.is_empty() {
+            peer.loans.remove(&id);
+        }
+        if let Some((throttle, _)) = self.jobs.classes[class].key.throttle {
+            self.jobs.has_new_work |=
+                self.quotas.shrink(throttle, worker, peer.held_under(throttle, &self.jobs.classes));
+        }
+        self.changed_loans.insert((worker, id));
+        self.stirred.insert(worker);
+        Some(result)
+    }
+
+    pub(super) fn handle_started(
+        &mut self,
+        worker: WorkerId,
+        ticket: Ticket,
+        start: Start,
+        now: Instant,
+    ) -> Option<()> {
+        let request = usize::from(start.request);
+        let (step, class) = self.update(worker, ticket.loan, |loan, holding| {
+            if loan.record.unstarted.clone().next() != Some(ticket.index) {
+                return None;
+            }
+            *holding.running.get_mut(request)? += 1;
+            (holding.unstarted, holding.moved) = (holding.unstarted - 1, now);
+            loan.record.unstarted.start += 1;
+            loan.record.running.insert(ticket.index, start);
+            Some((loan.record.step, loan.class))
+        })?;
+        self.jobs.start(step);
+        self.started.push((worker, ticket));
+        let (key, peer) = (&self.jobs.classes[class].key, self.peers.get_mut(&worker)?);
+        peer.last_start = Some((now, key.priority, key.requests[request].resolve(peer.capacity()).ok()?));
+        Some(())
+    }
+
+    pub(super) fn handle_output(
+        &mut self,
+        worker: WorkerId,
+        ticket: Ticket,
+        stream: Stream,
+        bytes: Bytes,
+    ) -> Option<()> {
+        let loan = self.peers.get(&worker)?.loans.get(&ticket.loan)?;
+        let id = loan.record.running.contains_key(&ticket.index).then(|| loan.attempt(ticket.index))?;
+        self.pending_bytes += bytes.len();
+        self.pending.output.push(Output { id, stream, bytes });
+        Some(())
+    }
+
+    pub(super) fn handle_finished(
+        &mut self,
+        worker: WorkerId,
+        ticket: Ticket,
+        outcome: Outcome,
+        usage: Option<Usage>,
+    ) -> Option<()> {
+        let (id, start, step, tries, class) = self.update(worker, ticket.loan, |loan, holding| {
+            let start = loan.record.running.remove(&ticket.index)?;
+            holding.running[usize::from(start.request)] -= 1;
+            Some((loan.attempt(ticket.index), start, loan.record.step, loan.record.tries, loan.class))
+        })?;
+        usage.iter().for_each(|usage| self.jobs.classes[class].observe(usage.wall_us));
+        let state = self.jobs.finish(step, ticket.index, tries, &outcome);
+        let start = Some(start).filter(|start| start.unix_ms > 0);
+        self.pending_bytes += size_of::<AttemptRecord>();
+        self.pending.attempts.push(AttemptRecord { id, worker, start, state, outcome: Some(outcome), usage });
+        Some(())
+    }
+
+    pub(super) fn handle_returned(&mut self, worker: WorkerId, ticket: Ticket) -> Option<()> {
+        let (step, tries, indexes) = self.update(worker, ticket.loan, |loan, holding| {
+            let unstarted = &mut loan.record.unstarted;
+            let returned = ticket.index.clamp(unstarted.start, unstarted.end)..unstarted.end;
+            unstarted.end = returned.start;
+            holding.unstarted -= returned.end - returned.start;
+            loan.recall = None;
+            Some((loan.record.step, loan.record.tries, returned))
+        })?;
+        self.jobs.take_back(step, tries, indexes);
+        // Some worker may have been keeping room for these.
+        self.jobs.has_new_work = true;
+        Some(())
+    }
+
+    /// Ends every loan of a worker on which nothing runs any more.
+    ///
+    /// If it went without a word, the tasks that it had room for count as started. One of them may
+    /// be what killed it, faster than it could report, and must not go round for ever.
+    pub(super) fn void_loans(&mut self, worker: WorkerId, without_a_word: bool, now: Instant) {
+        let peer = &self.peers[&worker];
+        let mut free = peer.free(&self.jobs.classes);
+        let mut doubtful = Vec::new();
+        for (&loan, held) in peer.loans.iter().filter(|_| without_a_word) {
+            let class = &self.jobs.classes[held.class];
+            let unstarted = held.record.unstarted.clone();
+            let mut most = unstarted.end - unstarted.start;
+            if let Some((throttle, _)) = class.key.throttle {
+                let in_use = peer.holdings[&held.class].running_count() + doubtful.len() as u64;
+                most = most.min(self.quotas.of(throttle, worker).saturating_sub(in_use));
+            }
+            let count = free.fill(&class.needs(peer.capacity()), most);
+            doubtful.extend(unstarted.take(count as usize).map(|index| Ticket { loan, index }));
+        }
+        for ticket in doubtful {
+            self.handle_started(
+                worker,
+                ticket,
+                Start { request: 0, unix_ms: 0, placement: Default::default() },
+                now,
+            );
+        }
+        let loans = self.peers[&worker]
+            .loans
+            .iter()
+            .map(|(id, loan)| (*id, loan.record.running.keys().copied().collect()));
+        for (loan, running) in loans.collect::<Vec<(LoanId, Vec<u64>)>>() {
+            self.handle_returned(worker, Ticket { loan, index: 0 });
+            for index in running {
+                self.handle_finished(worker, Ticket { loan, index }, Outcome::Lost, None);
+            }
+        }
+    }
+
+    /// The records of tasks that have started since the last commit and still run. A short task
+    /// is written only once, with its result.
+    pub(super) fn take_running_attempts(&mut self) -> Vec<AttemptRecord> {
+        let still_running = self.started.drain(..).filter_map(|(worker, ticket)| {
+            let loan = self.peers.get(&worker)?.loans.get(&ticket.loan)?;
+            let (id, start) = (loan.attempt(ticket.index), loan.record.running.get(&ticket.index)?.clone());
+            Some(AttemptRecord {
+                id,
+                worker,
+                start: Some(start),
+                state: State::Running,
+                outcome: None,
+                usage: None,
+            })
+        });
+        still_running.collect()
+    }
+}

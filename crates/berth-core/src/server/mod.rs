@@ -1,0 +1,214 @@
+//! The server's state machine: it lends tasks to workers and records what becomes of them.
+//!
+//! Its memory follows the tasks in flight. Arrays are ranges, and commands, entries and finished
+//! tasks are only in the store.
+//!
+//! The driver feeds it `handle_*` calls, and [`Server::handle_timeout`] at [`Server::poll_timeout`].
+//! Everything that follows from them comes out of [`Server::poll_commit`]. The driver writes that
+//! to disk, only then sends its messages, and calls [`Server::handle_committed`]. So no worker ever
+//! hears of something that a restarted server would not know.
+
+mod classes;
+mod jobs;
+mod loans;
+mod peer;
+mod quotas;
+mod records;
+mod scheduler;
+mod why;
+mod workers;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use self::jobs::Jobs;
+use self::peer::Peer;
+use self::quotas::Quotas;
+pub use self::records::{
+    AttemptRecord, Commit, LoanRecord, OpenJob, Outgoing, Output, Progress, Saved, WorkerEnd, WorkerRecord,
+};
+pub use self::why::Obstacle;
+pub use self::workers::WorkerStatus;
+use crate::protocol::{Ticket, ToWorker};
+use crate::{Counts, JobId, LoanId, State, WorkerId};
+
+/// Results that nothing waits for are gathered this long, so that many share one `fsync`.
+const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
+/// This much is committed without waiting, before a worker's window fills.
+const COMMIT_BYTES: usize = 512 << 10;
+/// Beyond this, reports are dropped and asked for again. Not reading them would also stop pings.
+const MAX_PENDING_BYTES: usize = 16 << 20;
+/// How often leases and stuck queues are looked at.
+const TICK: Duration = Duration::from_millis(250);
+
+/// One connection from a worker. The driver numbers them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Session(pub u64);
+
+pub struct Server {
+    jobs: Jobs,
+    peers: BTreeMap<WorkerId, Peer>,
+    sessions: BTreeMap<Session, WorkerId>,
+    tokens: BTreeMap<u64, WorkerId>,
+    last_worker: WorkerId,
+    quotas: Quotas,
+    /// Workers whose holdings changed since the last round of scheduling.
+    stirred: BTreeSet<WorkerId>,
+    last_tick: Instant,
+    tick_due: bool,
+
+    /// The parts of the next commit that are events. States are copied when it is taken.
+    pending: Commit,
+    pending_bytes: usize,
+    started: Vec<(WorkerId, Ticket)>,
+    changed_workers: BTreeSet<WorkerId>,
+    changed_loans: BTreeSet<(WorkerId, LoanId)>,
+    last_commit: Instant,
+    committing: bool,
+    hurried: bool,
+}
+
+impl Server {
+    /// Every saved worker gets a whole lease from now, since the last server may have renewed it
+    /// a moment ago.
+    pub fn new(saved: Saved, now: Instant) -> Self {
+        let mut server = Self {
+            jobs: Jobs::default(),
+            peers: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            tokens: BTreeMap::new(),
+            last_worker: saved.last_worker,
+            quotas: Quotas::default(),
+            stirred: BTreeSet::new(),
+            last_tick: now,
+            tick_due: false,
+            pending: Commit::default(),
+            pending_bytes: 0,
+            started: Vec::new(),
+            changed_workers: BTreeSet::new(),
+            changed_loans: BTreeSet::new(),
+            last_commit: now,
+            committing: false,
+            hurried: false,
+        };
+        saved.jobs.into_iter().for_each(|job| server.jobs.add(job));
+        saved.workers.into_iter().for_each(|(worker, record)| server.enrol(worker, record, now));
+        for (worker, id, loan) in saved.loans {
+            server
+                .jobs
+                .note_lent(loan.step, loan.unstarted.end - loan.unstarted.start + loan.running.len() as u64);
+            let class = server.jobs[loan.step].class;
+            server.hold(worker, id, loan, now);
+            if let Some((throttle, limit)) = server.jobs.classes[class].key.throttle {
+                server.quotas.raise(
+                    throttle,
+                    worker,
+                    server.peers[&worker].held_under(throttle, &server.jobs.classes).min(limit),
+                );
+            }
+        }
+        server.jobs.propagate();
+        server
+    }
+
+    /// The jobs are in the store already. Calls must come in the order of the store's own work,
+    /// also relative to [`Self::handle_committed`].
+    pub fn add_jobs(&mut self, jobs: Vec<OpenJob>) {
+        jobs.into_iter().for_each(|job| self.jobs.add(job));
+        self.jobs.propagate();
+    }
+
+    pub fn cancel_job(&mut self, job: JobId) {
+        self.jobs.close_job(job, State::Cancelled);
+        self.jobs.propagate();
+    }
+
+    /// Over all unfinished jobs.
+    pub fn counts(&self) -> Counts {
+        self.jobs.counts()
+    }
+
+    /// Makes the next [`Self::poll_commit`] give one, because someone waits for it.
+    pub fn hurry(&mut self) {
+        self.hurried = true;
+    }
+
+    fn send(&mut self, worker: WorkerId, message: Outgoing) {
+        if let Some(session) = self.peers[&worker].session {
+            self.pending.messages.push((session, message));
+        }
+    }
+
+    fn has_changes(&self) -> bool {
+        self.jobs.has_changes() || !self.changed_workers.is_empty() || !self.pending.workers.is_empty()
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let commit = (!self.committing && self.has_changes()).then_some(self.last_commit + COMMIT_INTERVAL);
+        let tick = (!self.peers.is_empty()).then_some(self.last_tick + TICK);
+        commit.into_iter().chain(tick).min()
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        if now < self.last_tick + TICK {
+            return;
+        }
+        (self.last_tick, self.tick_due) = (now, !self.jobs.classes.is_empty());
+        let silent =
+            self.peers.iter().filter(|(_, peer)| peer.presumed_dead().is_some_and(|when| when <= now));
+        for worker in silent.map(|(worker, _)| *worker).collect::<Vec<_>>() {
+            self.end_worker(worker, WorkerEnd::LeaseEnded, now);
+        }
+    }
+
+    fn send_cancellations(&mut self) {
+        let closed = std::mem::take(&mut self.jobs.closed_on_loan);
+        for peer in self.peers.values().filter(|_| !closed.is_empty()) {
+            let loans = peer.loans.iter().filter(|(_, loan)| closed.contains(&loan.record.step));
+            let messages =
+                loans.filter_map(|(id, _)| Some((peer.session?, Outgoing::Message(ToWorker::Cancel(*id)))));
+            self.pending.messages.extend(messages);
+        }
+    }
+
+    /// Schedules, and gives what has changed if it is time to. Gives nothing while a commit is
+    /// under way, so the slower the disk, the more each commit carries.
+    pub fn poll_commit(&mut self, now: Instant) -> Option<Commit> {
+        if self.committing {
+            return None;
+        }
+        self.send_cancellations();
+        self.schedule(now);
+        let awaited = self.hurried
+            || self.jobs.has_ended_jobs()
+            || !self.pending.messages.is_empty()
+            || self.pending_bytes >= COMMIT_BYTES;
+        if !(awaited || self.has_changes() && now >= self.last_commit + COMMIT_INTERVAL) {
+            return None;
+        }
+        (self.committing, self.hurried, self.last_commit, self.pending_bytes) = (true, false, now, 0);
+
+        let Commit { jobs, steps, .. } = self.jobs.take_changes();
+        let mut commit = Commit { jobs, steps, ..std::mem::take(&mut self.pending) };
+        commit.attempts.extend(self.take_running_attempts());
+        for (worker, id) in std::mem::take(&mut self.changed_loans) {
+            let loan = self.peers.get(&worker).and_then(|peer| peer.loans.get(&id));
+            commit.loans.push((worker, id, loan.map(|loan| loan.record.clone())));
+        }
+        for worker in std::mem::take(&mut self.changed_workers) {
+            let Some(peer) = self.peers.get_mut(&worker) else { continue };
+            commit.workers.push((worker, peer.record.clone()));
+            let resend = std::mem::take(&mut peer.must_resend).then_some(ToWorker::Resend);
+            let answers = [ToWorker::Ack(peer.record.last_report)].into_iter().chain(resend);
+            commit
+                .messages
+                .extend(answers.filter_map(|answer| Some((peer.session?, Outgoing::Message(answer)))));
+        }
+        Some(commit)
+    }
+
+    pub fn handle_committed(&mut self) {
+        self.committing = false;
+        self.jobs.committed();
+    }
+}

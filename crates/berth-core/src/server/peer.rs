@@ -1,0 +1,112 @@
+//! A worker as the server knows it, and the sums by which it judges the worker's room.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use berth_topo::Resources;
+
+use super::Session;
+use super::classes::{ClassId, Classes};
+use super::records::{LoanRecord, WorkerRecord};
+use crate::LoanId;
+use crate::protocol::{Profile, Throttle};
+
+/// Added to a lease and its grace before the worker's tasks go elsewhere: time for killed
+/// processes to die, and for two clocks to run at slightly different speeds.
+const LEASE_MARGIN: Duration = Duration::from_secs(2);
+
+pub(super) struct Peer {
+    pub record: WorkerRecord,
+    pub session: Option<Session>,
+    /// The highest [`crate::protocol::Hello::connection`] seen.
+    pub connection: u64,
+    pub last_heard: Instant,
+    pub loans: BTreeMap<LoanId, HeldLoan>,
+    pub holdings: BTreeMap<ClassId, Holding>,
+    /// When it last started a task, and the task's priority and need.
+    pub last_start: Option<(Instant, i32, Resources)>,
+    /// Until then it gets only tasks that start at once, lest those taken from it come back.
+    pub barred_until: Option<Instant>,
+    /// Whether a report was dropped for lack of room.
+    pub must_resend: bool,
+}
+
+pub(super) struct HeldLoan {
+    pub record: LoanRecord,
+    pub class: ClassId,
+    /// When tasks were recalled, and from which index on.
+    pub recall: Option<(Instant, u64)>,
+}
+
+/// A worker's tasks of one class.
+pub(super) struct Holding {
+    pub unstarted: u64,
+    /// By the request that they got.
+    pub running: Vec<u64>,
+    /// When a task last started, or the first was lent.
+    pub moved: Instant,
+}
+
+impl Holding {
+    pub fn running_count(&self) -> u64 {
+        self.running.iter().sum()
+    }
+
+    pub fn count(&self) -> u64 {
+        self.unstarted + self.running_count()
+    }
+}
+
+impl Peer {
+    pub fn new(record: WorkerRecord, now: Instant) -> Self {
+        Self {
+            record,
+            session: None,
+            connection: 0,
+            last_heard: now,
+            loans: BTreeMap::new(),
+            holdings: BTreeMap::new(),
+            last_start: None,
+            barred_until: None,
+            must_resend: false,
+        }
+    }
+
+    pub fn capacity(&self) -> &Resources {
+        &self.record.profile.capacity
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.session.is_some() && self.record.leaving.is_none()
+    }
+
+    /// When it is sure to have stopped its tasks, if it stays silent.
+    pub fn presumed_dead(&self) -> Option<Instant> {
+        self.record.profile.lease.map(|lease| self.last_heard + lease + Profile::LEASE_GRACE + LEASE_MARGIN)
+    }
+
+    pub fn held(&self, class: ClassId) -> u64 {
+        self.holdings.get(&class).map_or(0, Holding::count)
+    }
+
+    pub fn unstarted(&self, class: ClassId) -> u64 {
+        self.holdings.get(&class).map_or(0, |holding| holding.unstarted)
+    }
+
+    pub fn held_under(&self, throttle: Throttle, classes: &Classes) -> u64 {
+        let applies =
+            |class: ClassId| classes[class].key.throttle.is_some_and(|(other, _)| other == throttle);
+        self.holdings.iter().filter(|(class, _)| applies(**class)).map(|(_, holding)| holding.count()).sum()
+    }
+
+    /// What its running tasks leave.
+    pub fn free(&self, classes: &Classes) -> Resources {
+        let mut free = self.capacity().clone();
+        for (class, holding) in &self.holdings {
+            for (request, count) in classes[*class].key.requests.iter().zip(&holding.running) {
+                request.resolve(self.capacity()).iter().for_each(|need| free.subtract(need, *count));
+            }
+        }
+        free
+    }
+}

@@ -1,0 +1,153 @@
+//! What the server must not forget. It hands these out in [`Commit`]s and takes them back after a restart.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use minicbor::{Decode, Encode};
+
+use super::Session;
+use crate::job::{Limits, Plan};
+use crate::protocol::{Leave, Loan, Profile, Start, Stream, ToWorker};
+use crate::{
+    AttemptId, Bytes, Counts, IndexSet, JobId, LoanId, Outcome, State, StepId, Tries, Usage, WorkerId,
+};
+
+/// Changes that reach the disk together or not at all, and the messages that wait for them.
+#[derive(Debug, Default)]
+pub struct Commit {
+    pub jobs: Vec<(JobId, Counts)>,
+    pub steps: Vec<(StepId, Progress)>,
+    pub workers: Vec<(WorkerId, WorkerRecord)>,
+    /// `None` for a loan that has ended.
+    pub loans: Vec<(WorkerId, LoanId, Option<LoanRecord>)>,
+    /// In the order in which things happened; a later record of an attempt replaces an earlier one.
+    pub attempts: Vec<AttemptRecord>,
+    pub output: Vec<Output>,
+    pub messages: Vec<(Session, Outgoing)>,
+}
+
+#[derive(Debug)]
+pub enum Outgoing {
+    /// The driver makes a [`ToWorker::Lend`] of it, with what only the store has.
+    Loan(Loan),
+    Message(ToWorker),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
+pub struct Progress {
+    #[n(0)]
+    pub counts: Counts,
+    /// The tasks that wait and are not lent, by their past.
+    #[n(1)]
+    pub unlent: Vec<(Tries, IndexSet)>,
+    /// Cancelled or skipped: the state of every task that has no final state of its own.
+    #[n(2)]
+    pub closed: Option<State>,
+}
+
+impl Progress {
+    pub fn new(plan: &Plan) -> Self {
+        let unlent = vec![(Tries::default(), plan.indexes.clone().into())];
+        Self { counts: Counts::waiting(plan.count()), unlent, closed: None }
+    }
+
+    pub fn put_back(&mut self, tries: Tries, indexes: Range<u64>) {
+        match self.unlent.iter_mut().find(|(other, _)| *other == tries) {
+            Some((_, set)) => set.insert(indexes),
+            None if indexes.is_empty() => {}
+            None => self.unlent.push((tries, indexes.into())),
+        }
+    }
+
+    /// Takes up to `most` consecutive tasks, lowest first, so that a retry does not wait for the
+    /// rest of its array.
+    pub(super) fn take(&mut self, most: u64) -> Option<(Tries, Range<u64>)> {
+        let (tries, set) = self.unlent.iter_mut().min_by_key(|(_, set)| set.first())?;
+        let taken = (*tries, set.take_first(most)?);
+        self.unlent.retain(|(_, set)| !set.is_empty());
+        Some(taken)
+    }
+
+    pub fn unlent_count(&self) -> u64 {
+        self.unlent.iter().map(|(_, set)| set.len()).sum()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct WorkerRecord {
+    #[n(0)]
+    pub profile: Profile,
+    #[n(1)]
+    pub last_report: u64,
+    #[n(2)]
+    pub last_loan: LoanId,
+    #[n(3)]
+    pub leaving: Option<Leave>,
+    #[n(4)]
+    pub end: Option<WorkerEnd>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum WorkerEnd {
+    #[n(0)]
+    Left,
+    /// Known to be dead, with all its tasks.
+    #[n(1)]
+    Died,
+    #[n(2)]
+    LeaseEnded,
+    /// By `worker stop --lost`.
+    #[n(3)]
+    GivenUp,
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct LoanRecord {
+    #[n(0)]
+    pub step: StepId,
+    #[n(1)]
+    pub tries: Tries,
+    #[n(2)]
+    pub unstarted: Range<u64>,
+    #[n(3)]
+    pub running: BTreeMap<u64, Start>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AttemptRecord {
+    pub id: AttemptId,
+    pub worker: WorkerId,
+    /// Missing if the worker was lost before it could say that it had started the task.
+    pub start: Option<Start>,
+    /// The state in which this attempt leaves its task.
+    pub state: State,
+    pub outcome: Option<Outcome>,
+    pub usage: Option<Usage>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Output {
+    pub id: AttemptId,
+    pub stream: Stream,
+    pub bytes: Bytes,
+}
+
+/// A job that is new, retried, or was unfinished when the server stopped.
+#[derive(Clone, Debug)]
+pub struct OpenJob {
+    pub id: JobId,
+    pub limits: Limits,
+    /// The jobs that it comes after, with their states in the store.
+    pub after: Vec<(JobId, State)>,
+    pub steps: Vec<(Plan, Progress)>,
+}
+
+/// Everything unfinished that the store has.
+#[derive(Debug, Default)]
+pub struct Saved {
+    pub jobs: Vec<OpenJob>,
+    pub workers: Vec<(WorkerId, WorkerRecord)>,
+    pub loans: Vec<(WorkerId, LoanId, LoanRecord)>,
+    pub last_worker: WorkerId,
+}

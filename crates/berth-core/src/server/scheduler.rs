@@ -1,0 +1,280 @@
+//! Which worker is lent what, and what is taken back.
+//!
+//! The server only adds up resources. The worker picks the exact cores, orders what it holds by
+//! priority, and keeps room for a wide task at the head of its queue. A round has three parts:
+//!
+//! 1. *Fill*: workers with free room get tasks that start at once, taken from other workers'
+//!    queues if need be.
+//! 2. *Stock*: workers get a queue, so that no task waits for a round trip or for a dead server.
+//! 3. *Tick*, a few times a second: tasks that are stuck behind others get another chance.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::Server;
+use super::classes::ClassId;
+use super::records::Outgoing;
+use crate::WorkerId;
+use crate::protocol::{Ticket, ToWorker};
+
+/// A worker's queue should last this long, so that a restart of the server idles no core.
+const STOCK_US: u64 = 30_000_000;
+/// The queue's length in tasks per slot: at the least, and while no task has shown its duration.
+const MIN_WAVES: u64 = 2;
+const UNTIMED_WAVES: u64 = 8;
+/// Bounds on a queue, in tasks and in the bytes of their entries.
+const MAX_STOCK: u64 = 16_384;
+const MAX_STOCK_BYTES: u64 = 4 << 20;
+/// A queue that has not moved for this long is stuck, and a recall this old is not waited for.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How many queues are compared to find one to take from.
+const VICTIMS_COMPARED: usize = 32;
+
+struct Round {
+    now: Instant,
+    ranked: Vec<ClassId>,
+    /// Recalled tasks that no worker has counted on yet. `None` once a class has no more to recall.
+    incoming: BTreeMap<ClassId, Option<u64>>,
+}
+
+impl Server {
+    pub(super) fn schedule(&mut self, now: Instant) {
+        let tick = std::mem::take(&mut self.tick_due);
+        let everyone = std::mem::take(&mut self.jobs.has_new_work) || tick;
+        let stirred = std::mem::take(&mut self.stirred);
+        let mut workers: Vec<WorkerId> =
+            if everyone { self.peers.keys().copied().collect() } else { Vec::from_iter(stirred) };
+        workers.retain(|worker| self.peers.get(worker).is_some_and(|peer| peer.takes_work()));
+        if workers.is_empty() {
+            return;
+        }
+        let round = &mut Round { now, ranked: self.jobs.classes.ranked(), incoming: BTreeMap::new() };
+        workers.retain(|worker| self.fill(*worker, round));
+        // Where a task has just started, the next one is likely to start soon.
+        workers.sort_by_key(|worker| Reverse(self.peers[worker].last_start.as_ref().map(|(when, ..)| *when)));
+        workers.iter().for_each(|worker| self.stock(*worker, round));
+        if tick {
+            self.give_a_turn(&workers, round);
+            workers.iter().for_each(|worker| self.fetch_more_urgent(*worker, round));
+        }
+    }
+
+    /// Tells whether the worker is settled, or keeps room for tasks that are being recalled.
+    fn fill(&mut self, worker: WorkerId, round: &mut Round) -> bool {
+        let (peer, classes) = (&self.peers[&worker], &self.jobs.classes);
+        let capacity = peer.capacity().clone();
+        let mut free = peer.free(classes);
+        for (&class, holding) in peer.holdings.iter().filter(|(_, holding)| holding.unstarted > 0) {
+            let needs = classes[class].needs(&capacity);
+            let quota = classes[class]
+                .key
+                .throttle
+                .map_or(u64::MAX, |(throttle, _)| self.quotas.of(throttle, worker));
+            let startable = holding.unstarted.min(quota.saturating_sub(holding.running_count()));
+            let started = free.fill(&needs, startable);
+            // The same reservation as the worker makes.
+            if started < startable
+                && holding.running_count() + started < capacity.clone().fill(&needs, u64::MAX)
+            {
+                needs.first().into_iter().for_each(|need| free.subtract(need, 1));
+            }
+        }
+
+        let mut settled = true;
+        for position in 0..round.ranked.len() {
+            let class = round.ranked[position];
+            if free.cores.0 == 0 {
+                break;
+            }
+            let needs = self.jobs.classes[class].needs(&capacity);
+            let mut room = free.clone().fill(&needs, u64::MAX);
+            if let Some(throttle) = self.jobs.classes[class].key.throttle {
+                let held = self.peers[&worker].held_under(throttle.0, &self.jobs.classes);
+                let ready = self.jobs.classes[class].ready_tasks;
+                let (quota, available) =
+                    (self.quotas.of(throttle.0, worker), self.quotas.available(throttle, worker));
+                room = room.min(available.saturating_sub(held.min(quota)));
+                if room.min(ready) > 0 {
+                    self.quotas.raise(throttle.0, worker, held.min(quota) + room.min(ready));
+                }
+            }
+            let lent = self.lend(worker, class, room, false, round.now);
+            let awaited = if self.peers[&worker].unstarted(class) > lent {
+                0
+            } else {
+                self.await_recalled(class, room - lent, worker, round)
+            };
+            settled &= awaited == 0;
+            free.fill(&needs, lent + awaited);
+        }
+        settled
+    }
+
+    fn stock(&mut self, worker: WorkerId, round: &Round) {
+        let peer = &self.peers[&worker];
+        if peer.barred_until.is_some_and(|until| until > round.now) {
+            return;
+        }
+        let capacity = peer.capacity().clone();
+        // What the classes of higher rank leave, once the tasks of lower rank have ended.
+        let mut left = capacity.clone();
+        for &id in &round.ranked {
+            if left.cores.0 == 0 {
+                break;
+            }
+            let (class, peer) = (&self.jobs.classes[id], &self.peers[&worker]);
+            let needs = class.needs(&capacity);
+            let quota =
+                class.key.throttle.map_or(u64::MAX, |throttle| self.quotas.available(throttle, worker));
+            let slots = left.clone().fill(&needs, quota);
+            if let Some(step) = class.ready.first().filter(|_| slots > 0) {
+                let waves =
+                    class.wall_us.map_or(UNTIMED_WAVES, |wall_us| (STOCK_US / wall_us.max(1)).max(MIN_WAVES));
+                let most = self.jobs[*step]
+                    .plan
+                    .entry_bytes
+                    .map_or(MAX_STOCK, |bytes| MAX_STOCK.min(MAX_STOCK_BYTES / (bytes + 1)));
+                let stock = slots.saturating_mul(waves).min(most.max(slots));
+                let (unstarted, first_wave) = (peer.unstarted(id), slots.saturating_sub(peer.held(id)));
+                // Topping up only at half keeps loans few and large.
+                if unstarted <= stock / 2 || first_wave > 0 {
+                    let fair_share = class.ready_tasks.div_ceil(self.sessions.len().max(1) as u64);
+                    let count = stock
+                        .saturating_sub(unstarted)
+                        .min(fair_share)
+                        .max(first_wave)
+                        .min(class.ready_tasks);
+                    if let Some((throttle, _)) = class.key.throttle {
+                        self.quotas.raise(throttle, worker, slots.min(peer.held(id) + count));
+                    }
+                    self.lend(worker, id, count, false, round.now);
+                }
+            }
+            let quota = self.jobs.classes[id]
+                .key
+                .throttle
+                .map_or(u64::MAX, |(throttle, _)| self.quotas.of(throttle, worker));
+            left.fill(&needs, self.peers[&worker].held(id).min(quota));
+        }
+    }
+
+    /// Sees to it that up to `wanted` of the class's tasks are on their way back from other
+    /// workers' queues, and tells how many are.
+    fn await_recalled(&mut self, class: ClassId, wanted: u64, taker: WorkerId, round: &mut Round) -> u64 {
+        if wanted == 0 {
+            return 0;
+        }
+        let now = round.now;
+        let incoming = round.incoming.entry(class).or_insert_with(|| {
+            let loans =
+                self.jobs.classes[class].holders.iter().flat_map(|holder| self.peers[holder].loans.values());
+            let recalled = loans.filter(|loan| loan.class == class).filter_map(|loan| {
+                let (_, from) = loan.recall.filter(|(when, _)| now < *when + PATIENCE)?;
+                Some(loan.record.unstarted.end.saturating_sub(from.max(loan.record.unstarted.start)))
+            });
+            Some(recalled.sum())
+        });
+        let Some(mut count) = *incoming else { return 0 };
+        while count < wanted {
+            let Some((victim, spare)) = self.find_victim(class, taker, now) else { break };
+            count += self.recall(victim, class, (wanted - count).max(spare / 2).min(spare), now);
+        }
+        *incoming = count.checked_sub(wanted);
+        count.min(wanted)
+    }
+
+    /// The worker with the most tasks of the class that it cannot start now, and how many.
+    fn find_victim(&self, class: ClassId, taker: WorkerId, now: Instant) -> Option<(WorkerId, u64)> {
+        let classes = &self.jobs.classes;
+        let spare = classes[class].holders.iter().filter(|holder| **holder != taker).filter_map(|holder| {
+            let peer = Some(&self.peers[holder]).filter(|peer| peer.session.is_some())?;
+            let holding = &peer.holdings[&class];
+            if peer
+                .loans
+                .values()
+                .any(|loan| loan.class == class && loan.recall.is_some() && !loan.record.unstarted.is_empty())
+            {
+                return None;
+            }
+            let starting = match now < holding.moved + PATIENCE {
+                true => peer.free(classes).fill(&classes[class].needs(peer.capacity()), holding.unstarted),
+                false => 0,
+            };
+            Some((*holder, holding.unstarted - starting)).filter(|(_, spare)| *spare > 0)
+        });
+        spare.take(VICTIMS_COMPARED).max_by_key(|(_, spare)| *spare)
+    }
+
+    /// Asks for the last `count` tasks of the class that the worker would start.
+    fn recall(&mut self, worker: WorkerId, class: ClassId, count: u64, now: Instant) -> u64 {
+        let peer = self.peer_mut(worker);
+        peer.barred_until = Some(now + PATIENCE);
+        let mut loans: Vec<_> = peer.loans.iter_mut().filter(|(_, loan)| loan.class == class).collect();
+        loans.sort_by_key(|(_, loan)| Reverse((loan.record.step, loan.record.unstarted.start)));
+        let (mut recalled, mut tickets) = (0, Vec::new());
+        for (&id, loan) in loans {
+            let unstarted = &loan.record.unstarted;
+            let taken = (count - recalled).min(unstarted.end - unstarted.start);
+            if taken > 0 {
+                loan.recall = Some((now, unstarted.end - taken));
+                tickets.push(Ticket { loan: id, index: unstarted.end - taken });
+                recalled += taken;
+            }
+        }
+        tickets.into_iter().for_each(|ticket| self.send(worker, Outgoing::Message(ToWorker::Recall(ticket))));
+        recalled
+    }
+
+    /// Within a priority, older jobs go first. But a wide task behind a million narrow ones should
+    /// not wait for all of them, so a class that has nothing in flight goes to the front, once.
+    fn give_a_turn(&mut self, workers: &[WorkerId], round: &Round) {
+        let classes = &self.jobs.classes;
+        let top_priority = round.ranked.first().map(|class| classes[*class].key.priority);
+        let peers_of_top =
+            round.ranked.iter().take_while(|class| Some(classes[**class].key.priority) == top_priority);
+        let mut left_out =
+            peers_of_top.filter(|class| !classes[**class].had_turn && classes[**class].lent.is_empty());
+        let chosen = left_out.find_map(|&class| {
+            let able = workers
+                .iter()
+                .find(|worker| !classes[class].needs(self.peers[*worker].capacity()).is_empty());
+            Some((class, *able?))
+        });
+        let Some((class, worker)) = chosen else { return };
+        if let Some(throttle) = classes[class].key.throttle {
+            if self.quotas.available(throttle, worker) == 0 {
+                return;
+            }
+            self.quotas.raise(throttle.0, worker, 1);
+        }
+        self.jobs.classes[class].had_turn = true;
+        self.lend(worker, class, 1, true, round.now);
+    }
+
+    /// A worker that keeps starting tasks of low priority fetches those of higher priority that
+    /// are stuck in another's queue, if they would fit where its own just did.
+    fn fetch_more_urgent(&mut self, worker: WorkerId, round: &mut Round) {
+        let peer = &self.peers[&worker];
+        let Some((_, priority, room)) =
+            peer.last_start.as_ref().filter(|(when, ..)| round.now < *when + PATIENCE)
+        else {
+            return;
+        };
+        let classes = &self.jobs.classes;
+        let mut more_urgent =
+            round.ranked.iter().copied().take_while(|class| classes[*class].key.priority > *priority);
+        let stuck = more_urgent.find(|&class| {
+            peer.unstarted(class) == 0
+                && classes[class].key.throttle.is_none()
+                && room.clone().fill(&classes[class].needs(peer.capacity()), 1) == 1
+                && classes[class]
+                    .holders
+                    .iter()
+                    .any(|holder| round.now >= self.peers[holder].holdings[&class].moved + PATIENCE)
+        });
+        if let Some(class) = stuck {
+            self.await_recalled(class, 1, worker, round);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Why a task has not started.
+
+use berth_topo::{Request, Resource, Shortfall};
+use minicbor::{Decode, Encode};
+
+use super::Server;
+use super::peer::Peer;
+use crate::{JobId, State, StepId, WorkerId};
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub enum Obstacle {
+    #[n(0)]
+    Job(#[n(0)] JobId),
+    /// The position of a step that it needs.
+    #[n(1)]
+    Step(#[n(0)] u32),
+    #[n(2)]
+    NoWorker,
+    /// No worker could ever hold it; the text says what is short.
+    #[n(3)]
+    TooLarge(#[n(0)] String),
+    #[n(4)]
+    MaxRunning(#[n(0)] u64),
+    /// The resource that it waits for, in words.
+    #[n(5)]
+    Busy(#[n(0)] String),
+    /// It is on loan to a worker that has fallen silent, and goes elsewhere in so many seconds.
+    #[n(6)]
+    SilentWorker(#[n(0)] WorkerId, #[n(1)] u64),
+    /// There is room, but tasks of higher rank get it.
+    #[n(7)]
+    Queued,
+}
+
+impl Server {
+    /// Says what is short if there are workers and none could ever hold a task with these requests.
+    pub fn too_large(&self, requests: &[Request]) -> Option<String> {
+        let mut best: Option<(Shortfall, &Peer)> = None;
+        for peer in self.peers.values().filter(|peer| peer.record.leaving.is_none()) {
+            let shortfalls: Option<Vec<Shortfall>> =
+                requests.iter().map(|request| request.resolve(peer.capacity()).err()).collect();
+            let shortfall = shortfalls?.into_iter().next()?;
+            match &best {
+                Some((other, _)) if other.resource != shortfall.resource => {
+                    return self.none_has_all(requests);
+                }
+                Some((other, _)) if other.available >= shortfall.available => {}
+                _ => best = Some((shortfall, peer)),
+            }
+        }
+        let (shortfall, peer) = best?;
+        let offer = match shortfall.available {
+            0 => "no worker has any".to_owned(),
+            _ => format!("the largest worker has {} ({})", shortfall.offered(), peer.record.profile.host),
+        };
+        let alternatives = if requests.len() > 1 { ", and no alternative fits either" } else { "" };
+        Some(format!("{}, but {offer}{alternatives}", shortfall.wanted()))
+    }
+
+    fn none_has_all(&self, requests: &[Request]) -> Option<String> {
+        let fits = |peer: &Peer| {
+            peer.record.leaving.is_none()
+                && requests.iter().any(|request| request.resolve(peer.capacity()).is_ok())
+        };
+        (!self.peers.values().any(fits)).then(|| format!("{}, but no worker has all of that", requests[0]))
+    }
+
+    /// What holds up a waiting task; without an index, the job's waiting task that is nearest to starting.
+    pub fn obstacle(&self, id: JobId, index: Option<u64>, now: std::time::Instant) -> Option<Obstacle> {
+        let job = self.jobs.get(id)?;
+        if let Some(earlier) = job.after.first() {
+            return Some(Obstacle::Job(*earlier));
+        }
+        let waiting = job.steps.iter().zip(0..).filter(|(step, _)| {
+            step.progress.counts[State::Waiting] > 0
+                && index.is_none_or(|index| step.plan.indexes.contains(&index))
+        });
+        let (step, position) = waiting.min_by_key(|(step, _)| step.blockers > 0)?;
+        if let Some(need) =
+            step.plan.needs.iter().find(|need| !job.steps[**need as usize].progress.counts.all_succeeded())
+        {
+            return Some(Obstacle::Step(*need));
+        }
+
+        let class = &self.jobs.classes[step.class];
+        let silent = class.holders.iter().map(|holder| (*holder, &self.peers[holder])).find(|(_, peer)| {
+            let holds_it = peer.loans.values().any(|loan| {
+                let wanted = index
+                    .map_or(step.progress.unlent.is_empty(), |index| loan.record.unstarted.contains(&index));
+                loan.record.step == StepId { job: id, position } && wanted
+            });
+            peer.session.is_none() && holds_it
+        });
+        if let Some((worker, peer)) = silent {
+            return Some(Obstacle::SilentWorker(
+                worker,
+                peer.presumed_dead()?.saturating_duration_since(now).as_secs(),
+            ));
+        }
+        if let Some(text) = self.too_large(&class.key.requests) {
+            return Some(Obstacle::TooLarge(text));
+        }
+        if let Some((throttle, limit)) = class.key.throttle {
+            let counts = if throttle.step.is_some() { step.progress.counts } else { job.counts };
+            if counts[State::Running] >= limit {
+                return Some(Obstacle::MaxRunning(limit));
+            }
+        }
+        let able = self.peers.values().filter(|peer| peer.takes_work());
+        let mut lacks = able.filter_map(|peer| {
+            Some(peer.free(&self.jobs.classes).lacks(class.needs(peer.capacity()).first()?))
+        });
+        Some(match lacks.next() {
+            None => Obstacle::NoWorker,
+            Some(None) => Obstacle::Queued,
+            Some(Some(Resource::Cores)) => Obstacle::Busy("cores".into()),
+            Some(Some(Resource::Gpus)) => Obstacle::Busy("GPUs".into()),
+            Some(Some(Resource::Memory)) => Obstacle::Busy("memory".into()),
+            Some(Some(Resource::Custom(name))) => Obstacle::Busy(format!("`{name}`")),
+        })
+    }
+}

@@ -1,0 +1,169 @@
+//! Workers coming, talking and going.
+
+use std::time::Instant;
+
+use super::peer::Peer;
+use super::records::{Outgoing, WorkerEnd, WorkerRecord};
+use super::{MAX_PENDING_BYTES, Server, Session};
+use crate::protocol::{Event, Hello, Leave, Ticket, ToServer, ToWorker};
+use crate::{LoanId, WorkerId};
+
+impl Server {
+    /// Gives an answer that need not wait for the disk, if there is one. So a slow or full disk
+    /// ends no worker's lease.
+    pub fn handle_message(&mut self, session: Session, message: ToServer, now: Instant) -> Option<ToWorker> {
+        if let ToServer::Hello(hello) = message {
+            return self.handle_hello(session, *hello, now);
+        }
+        let worker = *self.sessions.get(&session)?;
+        self.peer_mut(worker).last_heard = now;
+        match message {
+            ToServer::Ping(sent_us) => return Some(ToWorker::Pong(sent_us)),
+            ToServer::Report(number, events) => self.handle_report(worker, number, events, now),
+            ToServer::Hello(_) => {}
+        }
+        None
+    }
+
+    fn handle_hello(&mut self, session: Session, hello: Hello, now: Instant) -> Option<ToWorker> {
+        let worker = match (self.tokens.get(&hello.profile.token), hello.worker) {
+            (Some(worker), _) => *worker,
+            (None, Some(_)) => {
+                self.pending.messages.push((session, Outgoing::Message(ToWorker::Dismissed)));
+                return None;
+            }
+            (None, None) => {
+                self.last_worker.0 += 1;
+                let record = WorkerRecord {
+                    profile: hello.profile,
+                    last_report: 0,
+                    last_loan: LoanId(0),
+                    leaving: None,
+                    end: None,
+                };
+                self.enrol(self.last_worker, record, now);
+                self.last_worker
+            }
+        };
+        let peer = self.peers.get_mut(&worker).filter(|peer| peer.connection < hello.connection)?;
+        (peer.connection, peer.last_heard, peer.must_resend) = (hello.connection, now, false);
+        peer.session.replace(session).and_then(|old| self.sessions.remove(&old));
+        self.sessions.insert(session, worker);
+        self.changed_workers.insert(worker);
+        self.stirred.insert(worker);
+
+        // Whatever was sent on the last connection may have been lost with it.
+        peer.loans.values_mut().for_each(|loan| loan.recall = None);
+        let (leaving, loans) = (
+            peer.record.leaving,
+            peer.loans.iter().map(|(id, loan)| (*id, loan.record.step)).collect::<Vec<_>>(),
+        );
+        let known = hello.worker.is_some();
+        if !known {
+            self.send(worker, Outgoing::Message(ToWorker::Welcome(worker)));
+        }
+        for (loan, step) in loans {
+            if loan > hello.last_loan {
+                self.handle_returned(worker, Ticket { loan, index: 0 });
+            } else if self.jobs[step].progress.closed.is_some() {
+                self.send(worker, Outgoing::Message(ToWorker::Cancel(loan)));
+            }
+        }
+        leaving.into_iter().for_each(|leave| self.send(worker, Outgoing::Message(ToWorker::Leave(leave))));
+        self.jobs.propagate();
+        // A worker that knows its id is on disk already.
+        known.then_some(ToWorker::Welcome(worker))
+    }
+
+    pub(super) fn enrol(&mut self, worker: WorkerId, record: WorkerRecord, now: Instant) {
+        self.tokens.insert(record.profile.token, worker);
+        self.peers.insert(worker, Peer::new(record, now));
+    }
+
+    fn handle_report(&mut self, worker: WorkerId, number: u64, events: Vec<Event>, now: Instant) {
+        self.changed_workers.insert(worker);
+        let crowded = self.pending_bytes > MAX_PENDING_BYTES;
+        let peer = self.peer_mut(worker);
+        if number != peer.record.last_report + 1 || crowded {
+            peer.must_resend |= number == peer.record.last_report + 1;
+            return;
+        }
+        peer.record.last_report = number;
+        for event in events {
+            // An event about a loan that the worker does not hold changes nothing.
+            let _ = match event {
+                Event::Started(ticket, start) => self.handle_started(worker, ticket, start, now),
+                Event::Output(ticket, stream, bytes) => self.handle_output(worker, ticket, stream, bytes),
+                Event::Finished(ticket, outcome, usage) => {
+                    self.handle_finished(worker, ticket, outcome, Some(usage))
+                }
+                Event::Returned(ticket) => self.handle_returned(worker, ticket),
+                Event::Leaving => self
+                    .peers
+                    .get_mut(&worker)
+                    .map(|peer| _ = peer.record.leaving.get_or_insert(Leave::Drain)),
+                Event::Left => self.end_worker(worker, WorkerEnd::Left, now),
+            };
+        }
+        self.jobs.propagate();
+    }
+
+    /// A closed connection proves nothing: the worker keeps its loans until its lease ends.
+    pub fn handle_disconnected(&mut self, session: Session) {
+        if let Some(worker) = self.sessions.remove(&session) {
+            self.peer_mut(worker).session = None;
+        }
+    }
+
+    /// Tells a worker to go, now or when it next connects. `None` if it has ended.
+    pub fn stop_worker(&mut self, worker: WorkerId, leave: Leave) -> Option<()> {
+        let record = &mut self.peers.get_mut(&worker)?.record;
+        record.leaving = record.leaving.max(Some(leave));
+        self.changed_workers.insert(worker);
+        self.send(worker, Outgoing::Message(ToWorker::Leave(leave)));
+        Some(())
+    }
+
+    /// Hands a worker's tasks out again. The caller vouches that they no longer run.
+    pub fn end_worker(&mut self, worker: WorkerId, end: WorkerEnd, now: Instant) -> Option<()> {
+        let last_report = self.peers.get(&worker)?.record.last_report;
+        self.void_loans(worker, end != WorkerEnd::Left, now);
+        let last_word = if end == WorkerEnd::Left { ToWorker::Ack(last_report) } else { ToWorker::Dismissed };
+        self.send(worker, Outgoing::Message(last_word));
+        let Peer { record, session, .. } = self.peers.remove(&worker)?;
+        session.and_then(|session| self.sessions.remove(&session));
+        self.tokens.remove(&record.profile.token);
+        self.pending.workers.push((worker, WorkerRecord { end: Some(end), ..record }));
+        self.jobs.propagate();
+        Some(())
+    }
+
+    pub fn worker_with_token(&self, token: u64) -> Option<WorkerId> {
+        self.tokens.get(&token).copied()
+    }
+
+    /// The workers that have not ended.
+    pub fn workers(&self) -> impl Iterator<Item = WorkerStatus<'_>> {
+        self.peers.iter().map(|(id, peer)| WorkerStatus { id: *id, record: &peer.record, peer })
+    }
+}
+
+pub struct WorkerStatus<'a> {
+    pub id: WorkerId,
+    pub record: &'a WorkerRecord,
+    peer: &'a Peer,
+}
+
+impl WorkerStatus<'_> {
+    pub fn is_connected(&self) -> bool {
+        self.peer.session.is_some()
+    }
+
+    pub fn running(&self) -> u64 {
+        self.peer.holdings.values().map(|holding| holding.running_count()).sum()
+    }
+
+    pub fn unstarted(&self) -> u64 {
+        self.peer.holdings.values().map(|holding| holding.unstarted).sum()
+    }
+}

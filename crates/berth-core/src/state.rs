@@ -1,0 +1,140 @@
+//! The states of a task, and the one rule by which an attempt's outcome leads to the next.
+
+use std::ops::{Index, IndexMut};
+
+use minicbor::{Decode, Encode};
+
+use crate::Outcome;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum State {
+    #[n(0)]
+    Waiting,
+    #[n(1)]
+    Running,
+    #[n(2)]
+    Succeeded,
+    #[n(3)]
+    Failed,
+    #[n(4)]
+    Cancelled,
+    /// Something that it came after did not succeed.
+    #[n(5)]
+    Skipped,
+}
+
+impl State {
+    pub const ALL: [Self; 6] =
+        [Self::Waiting, Self::Running, Self::Succeeded, Self::Failed, Self::Cancelled, Self::Skipped];
+
+    pub fn name(self) -> &'static str {
+        ["waiting", "running", "succeeded", "failed", "cancelled", "skipped"][self as usize]
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|state| state.name() == name)
+    }
+
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Waiting | Self::Running)
+    }
+}
+
+/// How many tasks are in each state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct Counts(#[n(0)] [u64; 6]);
+
+impl Counts {
+    pub fn waiting(count: u64) -> Self {
+        Self([count, 0, 0, 0, 0, 0])
+    }
+
+    pub fn total(&self) -> u64 {
+        self.0.iter().sum()
+    }
+
+    pub fn unfinished(&self) -> u64 {
+        self[State::Waiting] + self[State::Running]
+    }
+
+    pub fn all_succeeded(&self) -> bool {
+        self[State::Succeeded] == self.total()
+    }
+
+    pub fn shift(&mut self, from: State, to: State, count: u64) {
+        self[from] -= count;
+        self[to] += count;
+    }
+
+    /// The state of the whole: what is still going on, else the worst that happened.
+    pub fn state(&self) -> State {
+        let by_weight = [State::Running, State::Waiting, State::Failed, State::Cancelled, State::Skipped];
+        by_weight.into_iter().find(|state| self[*state] > 0).unwrap_or(State::Succeeded)
+    }
+}
+
+impl std::iter::Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| {
+            Self(std::array::from_fn(|state| sum.0[state] + part.0[state]))
+        })
+    }
+}
+
+impl Index<State> for Counts {
+    type Output = u64;
+
+    fn index(&self, state: State) -> &u64 {
+        &self.0[state as usize]
+    }
+}
+
+impl IndexMut<State> for Counts {
+    fn index_mut(&mut self, state: State) -> &mut u64 {
+        &mut self.0[state as usize]
+    }
+}
+
+/// A task's past. Tasks with the same past share one range, so none needs a record of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+pub struct Tries {
+    #[n(0)]
+    pub attempts: u32,
+    /// Attempts that spent a retry.
+    #[n(1)]
+    pub failures: u32,
+    /// Attempts that lost their worker.
+    #[n(2)]
+    pub requeues: u32,
+}
+
+impl Tries {
+    /// The number of the attempt that comes next.
+    pub fn attempt(self) -> u32 {
+        self.attempts + 1
+    }
+
+    /// The state that a task is in after its next attempt ends so, and its past from then on.
+    pub fn after(mut self, outcome: &Outcome, retries: u32, max_requeues: u32) -> (State, Self) {
+        self.attempts += 1;
+        let again = match outcome {
+            Outcome::Exited(0) => return (State::Succeeded, self),
+            Outcome::Cancelled => return (State::Cancelled, self),
+            Outcome::Interrupted | Outcome::Lost => {
+                self.requeues += 1;
+                self.requeues <= max_requeues
+            }
+            Outcome::Exited(_)
+            | Outcome::Signalled(_)
+            | Outcome::TimedOut
+            | Outcome::OutOfMemory
+            | Outcome::CouldNotStart(_) => {
+                self.failures += 1;
+                self.failures <= retries
+            }
+        };
+        (if again { State::Waiting } else { State::Failed }, self)
+    }
+}

@@ -1,0 +1,98 @@
+//! What the store would hold.
+
+use std::collections::BTreeMap;
+
+use berth_core::job::{Job, Step};
+use berth_core::protocol::{Lend, Loan};
+use berth_core::server::*;
+use berth_core::*;
+
+pub struct StoredJob {
+    pub job: Job,
+    pub steps: Vec<(Step, Progress)>,
+    pub counts: Counts,
+}
+
+#[derive(Default)]
+pub struct Disk {
+    pub jobs: BTreeMap<JobId, StoredJob>,
+    pub workers: BTreeMap<WorkerId, WorkerRecord>,
+    pub loans: BTreeMap<(WorkerId, LoanId), LoanRecord>,
+    pub attempts: BTreeMap<AttemptId, AttemptRecord>,
+    pub output: BTreeMap<AttemptId, Vec<u8>>,
+}
+
+impl Disk {
+    pub fn insert(&mut self, job: Job, steps: Vec<Step>) -> JobId {
+        let id = JobId(self.jobs.len() as u64 + 1);
+        let steps: Vec<_> = steps.into_iter().map(|step| (step.clone(), Progress::new(&step.plan))).collect();
+        let counts = steps.iter().map(|(_, progress)| progress.counts).sum();
+        self.jobs.insert(id, StoredJob { job, steps, counts });
+        id
+    }
+
+    pub fn open_job(&self, id: JobId) -> OpenJob {
+        let StoredJob { job, steps, .. } = &self.jobs[&id];
+        OpenJob {
+            id,
+            limits: job.limits,
+            after: job.after.iter().map(|earlier| (*earlier, self.jobs[earlier].counts.state())).collect(),
+            steps: steps.iter().map(|(step, progress)| (step.plan.clone(), progress.clone())).collect(),
+        }
+    }
+
+    pub fn unfinished(&self) -> Vec<JobId> {
+        self.jobs.iter().filter(|(_, job)| job.counts.unfinished() > 0).map(|(id, _)| *id).collect()
+    }
+
+    pub fn load(&self) -> Saved {
+        Saved {
+            jobs: self.unfinished().into_iter().map(|id| self.open_job(id)).collect(),
+            workers: self.workers.clone().into_iter().filter(|(_, record)| record.end.is_none()).collect(),
+            loans: self.loans.iter().map(|((worker, id), loan)| (*worker, *id, loan.clone())).collect(),
+            last_worker: self.workers.keys().last().copied().unwrap_or_default(),
+        }
+    }
+
+    pub fn apply(&mut self, commit: &Commit) {
+        for (id, counts) in &commit.jobs {
+            self.jobs.get_mut(id).unwrap().counts = *counts;
+        }
+        for (id, progress) in &commit.steps {
+            self.jobs.get_mut(&id.job).unwrap().steps[id.position as usize].1 = progress.clone();
+        }
+        self.workers.extend(commit.workers.iter().cloned());
+        for (worker, id, loan) in &commit.loans {
+            match loan {
+                Some(loan) => self.loans.insert((*worker, *id), loan.clone()),
+                None => self.loans.remove(&(*worker, *id)),
+            };
+        }
+        for attempt in &commit.attempts {
+            let earlier = self.attempts.insert(attempt.id, attempt.clone());
+            assert!(
+                earlier.is_none_or(|earlier| earlier.outcome.is_none()),
+                "{attempt:?} has a second outcome"
+            );
+        }
+        for output in &commit.output {
+            self.output.entry(output.id).or_default().extend(output.bytes.iter());
+        }
+    }
+
+    pub fn lend(&self, loan: Loan) -> Lend {
+        let stored = &self.jobs[&loan.step.job];
+        Lend {
+            job: Some(stored.job.clone()),
+            step: stored.steps[loan.step.position as usize].0.clone(),
+            entries: None,
+            loan,
+        }
+    }
+
+    /// The attempts of a task, oldest first.
+    pub fn attempts_of(&self, job: JobId, index: u64) -> impl DoubleEndedIterator<Item = &AttemptRecord> {
+        let id = |attempt| AttemptId { job, index, attempt };
+        self.attempts.range(id(0)..=id(u32::MAX)).map(|(_, record)| record)
+    }
+}

@@ -1,0 +1,113 @@
+//! Random work and random faults.
+
+use std::time::Duration;
+
+use berth_core::JobId;
+use berth_core::job::{Job, Limits, Plan};
+use berth_core::protocol::Leave;
+use berth_topo::{Amount, Place, Request, Want};
+use fastrand::Rng;
+
+use crate::world::{World, job, ms, step};
+
+const LEASE: Duration = Duration::from_secs(10);
+
+pub fn run(seed: u64) {
+    let world = &mut World::new(seed);
+    for _ in 0..world.random.u8(1..4) {
+        add_worker(world);
+    }
+    for _ in 0..60 {
+        disturb(world);
+        let pause = *world.random.choice(&[0, 3, 30, 300, 2_000]).unwrap();
+        world.run_for(ms(pause));
+    }
+
+    world.restart_server();
+    world.latency_ms = 2;
+    world.run_for(LEASE * 3);
+    world.checker.calm_since = Some(world.now);
+    // Large enough for every request.
+    world.add_worker(8, 2, LEASE);
+    world.run_to_the_end();
+    assert_eq!(world.server.as_ref().unwrap().counts().total(), 0, "finished jobs are still in memory");
+}
+
+fn add_worker(world: &mut World) {
+    let (cores, gpus) = (world.random.u64(1..=8), world.random.u64(0..=2));
+    world.add_worker(cores, gpus, LEASE);
+}
+
+fn disturb(world: &mut World) {
+    let (random, now) = (&mut world.random.fork(), world.now);
+    let worker = random.choice(world.tokens());
+    let leave = random.choice([Leave::Drain, Leave::Stop, Leave::Kill]).unwrap();
+    match (random.u8(0..30), worker) {
+        (0..=6, _) => submit(world, random),
+        (7..=9, _) | (_, None) => add_worker(world),
+        (10..=12, _) => world.crash_server(),
+        (13..=18, _) => world.restart_server(),
+        (19, _) => world.latency_ms = random.choice([2, 20, 400]).unwrap(),
+        (20, _) => {
+            let job = random.choice(world.disk.unfinished());
+            job.zip(world.server.as_mut()).into_iter().for_each(|(job, server)| server.cancel_job(job));
+        }
+        (21..=22, Some(token)) => world.crash_worker(token, random.bool()),
+        (23..=24, Some(token)) => world.cut(token, LEASE.mul_f64(random.f64() * 2.0)),
+        (25, Some(token)) => world.signal_worker(token, leave),
+        (26, Some(token)) => {
+            world
+                .server
+                .as_mut()
+                .and_then(|server| server.stop_worker(server.worker_with_token(token)?, leave));
+        }
+        (_, Some(token)) => world.drop_connection(token),
+    }
+    assert_eq!(world.now, now);
+}
+
+fn limits(random: &mut Rng) -> Limits {
+    Limits {
+        max_running: (random.u8(0..5) == 0).then(|| random.u64(1..6)),
+        max_fails: (random.u8(0..8) == 0).then(|| random.u64(0..3)),
+    }
+}
+
+fn requests(random: &mut Rng) -> Vec<Request> {
+    let request = |cores: &str, gpus| Request {
+        cores: Want::Exactly(cores.parse().unwrap()),
+        gpus: Want::Exactly(Amount::units(gpus)),
+        ..Request::default()
+    };
+    match random.u8(0..10) {
+        0 => vec![request("0.3", 0)],
+        1 => vec![request("3", 0)],
+        2 => vec![request("8", 0)],
+        3 => vec![request("1", 1)],
+        4 => vec![request("2", 1), request("4", 0)],
+        5 => vec![Request { place: Place::Numa, ..request("2", 0) }],
+        6 => vec![Request { cores: Want::All, ..Request::default() }],
+        _ => vec![Request::default()],
+    }
+}
+
+fn submit(world: &mut World, random: &mut Rng) {
+    let mut next = 0;
+    let steps = (0..random.choice([1, 1, 2, 4]).unwrap()).map(|position| {
+        let (count, time_ms) = random.choice([(1, 30_000), (1, 5), (6, 3_000), (30, 200), (100, 5)]).unwrap();
+        next += count;
+        let plan = Plan {
+            needs: (0..position).filter(|_| random.bool()).collect(),
+            requests: requests(random),
+            priority: random.choice([0, 0, 0, 1, -1]).unwrap(),
+            retries: random.u32(0..3),
+            max_requeues: random.choice([0, 1, 5, 5]).unwrap(),
+            limits: limits(random),
+            ..Plan::new(next - count..next)
+        };
+        step(plan, ms(time_ms), random.choice([0, 0, 0, 20]).unwrap())
+    });
+    let steps = steps.collect();
+    let after = (1..=world.disk.jobs.len() as u64).filter(|_| random.u8(0..15) == 0).map(JobId).collect();
+    world.submit(Job { after, limits: limits(random), ..job() }, steps);
+}

@@ -1,0 +1,377 @@
+//! The drivers around the state machines: a clock, a network, a disk and processes, all made up.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use berth_core::job::{Array, Job, Limits, Plan, Program, Step};
+use berth_core::protocol::*;
+use berth_core::server::{Commit, Outgoing, Server, Session, WorkerEnd};
+use berth_core::worker::{Action, Backlog, Launch, Worker};
+use berth_core::*;
+use berth_topo::{Gpu, GpuToken, Machine, discover};
+
+use crate::checks::Checker;
+use crate::disk::Disk;
+
+pub fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+pub fn job() -> Job {
+    Job {
+        name: String::new(),
+        environment: Vec::new(),
+        folder: Vec::new().into(),
+        after: Vec::new(),
+        limits: Limits::default(),
+    }
+}
+
+/// A step whose tasks take about `time` and fail with the given chance. Both ride in its name.
+pub fn step(plan: Plan, time: Duration, fail_percent: u8) -> Step {
+    let name = Some(format!("{} {fail_percent}", time.as_millis()));
+    let program = Program { grace: Duration::from_secs(5), ..Program::new(Vec::new()) };
+    Step { name, array: Array::consecutive(1, plan.count()), plan, program }
+}
+
+/// What an attempt prints as it starts and again as it ends.
+pub fn words(id: AttemptId) -> Vec<u8> {
+    format!("{}.{}.{} ", id.job, id.index, id.attempt).into_bytes()
+}
+
+struct Reports {
+    queue: VecDeque<Vec<u8>>,
+    most: usize,
+}
+
+impl Backlog for Reports {
+    fn push(&mut self, report: Vec<u8>) {
+        self.queue.push_back(report);
+    }
+    fn get(&mut self, position: usize) -> Option<Vec<u8>> {
+        self.queue.get(position).cloned()
+    }
+    fn pop(&mut self) {
+        self.queue.pop_front().unwrap();
+    }
+    fn is_full(&self) -> bool {
+        self.queue.len() >= self.most
+    }
+}
+
+struct Process {
+    launch: Launch,
+    started: Instant,
+    ends: Instant,
+    outcome: Outcome,
+}
+
+struct Node {
+    machine: Worker<Reports>,
+    processes: BTreeMap<Ticket, Process>,
+    session: Option<Session>,
+    redial: Instant,
+    /// Until then the network holds everything to and from it.
+    cut_until: Instant,
+}
+
+enum Packet {
+    Up(ToServer),
+    Down(ToWorker),
+    ResetAtServer,
+    ResetAtWorker,
+}
+
+pub struct World {
+    pub random: fastrand::Rng,
+    pub now: Instant,
+    pub disk: Disk,
+    pub checker: Checker,
+    pub server: Option<Server>,
+    /// The most that a message or a commit takes.
+    pub latency_ms: u64,
+    committing: Option<(Instant, Commit)>,
+    /// By token.
+    nodes: BTreeMap<u64, Node>,
+    /// For each connection of the living server: its node, and when its last packet arrives.
+    sessions: BTreeMap<Session, (u64, Instant)>,
+    packets: BTreeMap<(Instant, u64), (Session, Packet)>,
+    serial: u64,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let (disk, now) = (Disk::default(), Instant::now());
+        Self {
+            random: fastrand::Rng::with_seed(seed),
+            now,
+            server: Some(Server::new(disk.load(), now)),
+            disk,
+            checker: Checker::default(),
+            latency_ms: 2,
+            committing: None,
+            nodes: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            packets: BTreeMap::new(),
+            serial: 0,
+        }
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn add_worker(&mut self, cores: u64, gpus: u64, lease: Duration) -> u64 {
+        let shape = if cores.is_multiple_of(2) {
+            format!("numa:2 core:{} pu:1", cores / 2)
+        } else {
+            format!("core:{cores} pu:1")
+        };
+        let mut topology = discover::described(shape.as_ref(), &|_| None).unwrap();
+        topology.gpus.devices = (0..gpus)
+            .map(|gpu| Gpu { token: GpuToken(gpu.to_string()), near_cpus: Default::default() })
+            .collect();
+        let (machine, token) = (Machine::new(topology), self.next_serial());
+        let cpus = machine.topology.cpus();
+        let profile = Profile {
+            token,
+            host: format!("n{token}"),
+            processes: Vec::new(),
+            capacity: machine.capacity(),
+            cpus,
+            lease: Some(lease),
+        };
+        let backlog = Reports { queue: VecDeque::new(), most: self.random.usize(8..200) };
+        let machine = Worker::new(&machine, profile, None, backlog, self.now);
+        self.nodes.insert(
+            token,
+            Node {
+                machine,
+                processes: BTreeMap::new(),
+                session: None,
+                redial: self.now,
+                cut_until: self.now,
+            },
+        );
+        token
+    }
+
+    pub fn tokens(&self) -> Vec<u64> {
+        self.nodes.keys().copied().collect()
+    }
+
+    /// The store does one thing at a time, so a commit that is under way ends first.
+    pub fn submit(&mut self, job: Job, steps: Vec<Step>) -> JobId {
+        self.finish_commit();
+        let id = self.disk.insert(job, steps);
+        self.server.iter_mut().for_each(|server| server.add_jobs(vec![self.disk.open_job(id)]));
+        id
+    }
+
+    pub fn crash_server(&mut self) {
+        if let Some((_, commit)) = self.committing.take().filter(|_| self.random.bool()) {
+            self.write(&commit);
+        }
+        self.server = None;
+        self.sessions.keys().copied().collect::<Vec<_>>().into_iter().for_each(|session| self.reset(session));
+        self.sessions.clear();
+    }
+
+    pub fn restart_server(&mut self) {
+        self.server.get_or_insert_with(|| Server::new(self.disk.load(), self.now));
+    }
+
+    /// Its processes die with it. If `noticed`, its guardian gets to tell the server.
+    pub fn crash_worker(&mut self, token: u64, noticed: bool) {
+        let node = self.nodes.remove(&token).unwrap();
+        node.processes
+            .values()
+            .for_each(|process| self.checker.ended(token, &process.launch, None, self.now));
+        self.checker.worker_lost(token);
+        if let Some(server) = self.server.as_mut().filter(|_| noticed) {
+            server
+                .worker_with_token(token)
+                .and_then(|worker| server.end_worker(worker, WorkerEnd::Died, self.now));
+        }
+    }
+
+    pub fn signal_worker(&mut self, token: u64, leave: Leave) {
+        self.nodes.get_mut(&token).unwrap().machine.handle_leave(leave, self.now);
+    }
+
+    pub fn cut(&mut self, token: u64, time: Duration) {
+        self.nodes.get_mut(&token).unwrap().cut_until = self.now + time;
+    }
+
+    /// Breaks the connection. Each end notices in its own time, and what is under way may be lost.
+    pub fn drop_connection(&mut self, token: u64) {
+        self.nodes[&token].session.into_iter().for_each(|session| self.reset(session));
+    }
+
+    fn reset(&mut self, session: Session) {
+        for packet in [Packet::ResetAtServer, Packet::ResetAtWorker] {
+            let key = (self.now + ms(self.random.u64(0..=4 * self.latency_ms)), self.next_serial());
+            self.packets.insert(key, (session, packet));
+        }
+    }
+
+    /// A connection keeps its packets in order.
+    fn post(&mut self, session: Session, packet: Packet) {
+        let (delay, serial) = (ms(self.random.u64(0..=self.latency_ms)), self.next_serial());
+        let Some((token, last)) = self.sessions.get_mut(&session) else { return };
+        *last =
+            (*last).max(self.nodes.get(token).map_or(self.now, |node| node.cut_until).max(self.now) + delay);
+        self.packets.insert((*last, serial), (session, packet));
+    }
+
+    fn write(&mut self, commit: &Commit) {
+        self.disk.apply(commit);
+        self.checker.committed(&self.disk, commit, self.now);
+    }
+
+    fn finish_commit(&mut self) {
+        let Some((_, commit)) = self.committing.take() else { return };
+        self.write(&commit);
+        self.server.as_mut().unwrap().handle_committed();
+        for (session, outgoing) in commit.messages {
+            let message = match outgoing {
+                Outgoing::Loan(loan) => ToWorker::Lend(Box::new(self.disk.lend(loan))),
+                Outgoing::Message(message) => message,
+            };
+            self.post(session, Packet::Down(message));
+        }
+    }
+
+    fn deliver(&mut self, session: Session, packet: Packet) {
+        let now = self.now;
+        let node = self.nodes.iter_mut().find(|(_, node)| node.session == Some(session));
+        match (packet, self.server.as_mut(), node) {
+            (Packet::Up(message), Some(server), _) if self.sessions.contains_key(&session) => {
+                server
+                    .handle_message(session, message, now)
+                    .into_iter()
+                    .for_each(|answer| self.post(session, Packet::Down(answer)));
+            }
+            (Packet::ResetAtServer, Some(server), _) => {
+                self.sessions.remove(&session);
+                server.handle_disconnected(session);
+            }
+            (Packet::Down(message), _, Some((token, node))) => {
+                self.checker.told(&self.disk, *token, &message);
+                node.machine.handle_message(message, now);
+            }
+            (Packet::ResetAtWorker, _, Some((_, node))) => {
+                node.session = None;
+                node.machine.handle_disconnected();
+            }
+            _ => {}
+        }
+    }
+
+    fn drive_server(&mut self) {
+        if self.committing.as_ref().is_some_and(|(done, _)| *done <= self.now) {
+            self.finish_commit();
+        }
+        let Some(server) = &mut self.server else { return };
+        server.handle_timeout(self.now);
+        if let Some(commit) = server.poll_commit(self.now) {
+            self.committing = Some((self.now + ms(self.random.u64(1..=self.latency_ms)), commit));
+        }
+    }
+
+    fn drive_node(&mut self, token: u64) {
+        let (now, session) = (self.now, Session(self.next_serial()));
+        let node = self.nodes.get_mut(&token).unwrap();
+        if node.session.is_none() && node.redial <= now {
+            node.redial = now + ms(300);
+            if self.server.is_some() && node.cut_until <= now {
+                node.session = Some(session);
+                self.sessions.insert(session, (token, now));
+                node.machine.handle_connected();
+            }
+        }
+        for (ticket, process) in node.processes.extract_if(.., |_, process| process.ends <= now) {
+            self.checker.ended(token, &process.launch, Some(&process.outcome), now);
+            node.machine.handle_output(ticket, Stream::Stdout, words(process.launch.invocation().id), now);
+            let usage = Usage { wall_us: (now - process.started).as_micros() as u64, ..Usage::default() };
+            node.machine.handle_end(ticket, process.outcome, usage, now);
+        }
+        while let Some(action) = node.machine.poll_action(now, 1) {
+            match action {
+                Action::Launch(launch) => {
+                    self.checker.launched(&self.disk, token, &launch);
+                    let (time, fail_percent) =
+                        launch.batch.step.name.as_ref().unwrap().split_once(' ').unwrap();
+                    let ends = now + ms(time.parse().unwrap()).mul_f64(0.8 + 0.4 * self.random.f64());
+                    let outcome =
+                        Outcome::Exited(i32::from(self.random.u8(0..100) < fail_percent.parse().unwrap()));
+                    node.machine.handle_output(
+                        launch.ticket,
+                        Stream::Stdout,
+                        words(launch.invocation().id),
+                        now,
+                    );
+                    node.processes.insert(launch.ticket, Process { launch, started: now, ends, outcome });
+                }
+                Action::End { ticket, outcome, grace } => {
+                    // Half of all processes ignore TERM.
+                    let process = node.processes.get_mut(&ticket).unwrap();
+                    process.ends = process.ends.min(if self.random.bool() { now } else { now + grace });
+                    process.outcome = outcome;
+                }
+            }
+        }
+        let (session, exit) = (node.session, node.machine.poll_exit());
+        let frames: Vec<Vec<u8>> = std::iter::from_fn(|| node.machine.poll_transmit(now)).collect();
+        assert!(exit.is_none() || node.processes.is_empty(), "a worker left its processes behind");
+        for frame in frames {
+            self.post(session.unwrap(), Packet::Up(minicbor::decode(&frame).unwrap()));
+        }
+        if exit.is_some() {
+            self.drop_connection(token);
+            self.crash_worker(token, false);
+        }
+    }
+
+    /// Runs until `done` holds or `most` has passed, and tells which.
+    pub fn run_until(&mut self, most: Duration, done: impl Fn(&Self) -> bool) -> bool {
+        let end = self.now + most;
+        for _ in 0..5_000_000 {
+            while let Some(entry) = self.packets.first_entry().filter(|entry| entry.key().0 <= self.now) {
+                let (session, packet) = entry.remove();
+                self.deliver(session, packet);
+            }
+            self.drive_server();
+            self.tokens().into_iter().for_each(|token| self.drive_node(token));
+            if done(self) || self.now >= end {
+                return done(self);
+            }
+            let of_nodes = self.nodes.values().flat_map(|node| {
+                let timers = [
+                    node.machine.poll_timeout(),
+                    node.machine.transmit_due(),
+                    node.session.is_none().then_some(node.redial),
+                ];
+                timers.into_iter().flatten().chain(node.processes.values().map(|process| process.ends))
+            });
+            let others = [
+                self.server.as_ref().and_then(Server::poll_timeout),
+                self.committing.as_ref().map(|(done, _)| *done),
+                self.packets.keys().next().map(|(when, _)| *when),
+            ];
+            self.now = of_nodes.chain(others.into_iter().flatten()).fold(end, Instant::min).max(self.now);
+        }
+        panic!("time stands still");
+    }
+
+    pub fn run_for(&mut self, time: Duration) {
+        self.run_until(time, |_| false);
+    }
+
+    pub fn run_to_the_end(&mut self) {
+        let finished = self.run_until(Duration::from_secs(7200), |world| world.disk.unfinished().is_empty());
+        assert!(finished, "jobs {:?} never finish", self.disk.unfinished());
+        self.checker.audit(&self.disk);
+    }
+}
