@@ -1,1 +1,18 @@
+//! The server's driver: it connects [`berth_core::server::Server`] to sockets and to the store.
+//!
+//! A state folder has one [`Owner`] at a time, which opens its [`Store`] and hands it to an
+//! [`Instance`]. Anyone may open a store to read it while it has no owner.
 
+mod error;
+mod owner;
+mod serve;
+mod store;
+
+pub use error::Error;
+pub use owner::{Claim, Holder, Kind, Owner};
+pub use serve::{Committed, Config, Handle, Instance, Listen, Notice};
+pub use store::{Salvaged, Store, Upload};
+
+fn unix_ms() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
+}

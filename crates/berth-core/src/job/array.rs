@@ -49,6 +49,15 @@ impl Array {
         self.len() == 0
     }
 
+    /// Whether one that was decoded is as parsing would have made it.
+    pub(super) fn is_sound(&self) -> bool {
+        let counted = self.0.iter().try_fold(0u64, |before, run| {
+            let last = run.count.checked_sub(1)?.checked_mul(run.step)?.checked_add(run.first)?;
+            before.checked_add(run.count).filter(|_| run.before == before && run.step > 0 && last <= MAX_ID)
+        });
+        counted.is_some()
+    }
+
     /// The id at a position below [`Self::len`].
     pub fn id(&self, position: u64) -> u64 {
         let run = &self.0[self.0.partition_point(|run| run.before <= position) - 1];

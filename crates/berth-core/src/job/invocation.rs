@@ -142,14 +142,11 @@ impl Invocation<'_> {
         self.step.program.argv.iter().map(|argument| self.expand(argument)).collect()
     }
 
-    /// Expands a path, which if relative starts where the job was submitted.
-    pub fn path(&self, template: &Template) -> Result<Vec<u8>, String> {
-        let path = self.expand(template)?;
-        Ok(if path.starts_with(b"/") { path } else { [&self.job.folder[..], b"/", &path].concat() })
-    }
-
+    /// A relative one starts where the job was submitted.
     pub fn cwd(&self) -> Result<Vec<u8>, String> {
-        self.step.program.cwd.as_ref().map_or_else(|| Ok(self.job.folder.to_vec()), |cwd| self.path(cwd))
+        let Some(cwd) = &self.step.program.cwd else { return Ok(self.job.folder.to_vec()) };
+        let cwd = self.expand(cwd)?;
+        Ok(if cwd.starts_with(b"/") { cwd } else { [&self.job.folder[..], b"/", &cwd].concat() })
     }
 
     /// The variables that tell the task who and where it is, and those of `--env`, which win.

@@ -20,6 +20,9 @@ pub use self::invocation::{Environment, Invocation, Site, describes_a_place};
 pub use self::template::{Piece, Template, Value};
 use crate::{Bytes, JobId};
 
+/// Each step takes room in the server's memory, unlike the tasks of an array.
+pub const MAX_STEPS: usize = 2_000_000;
+
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Job {
     #[n(0)]
@@ -27,7 +30,7 @@ pub struct Job {
     /// The submitter's variables.
     #[n(1)]
     pub environment: Vec<(Bytes, Bytes)>,
-    /// Where it was submitted. Relative paths start here.
+    /// Where it was submitted.
     #[n(2)]
     pub folder: Bytes,
     #[n(3)]
@@ -196,6 +199,7 @@ pub fn check(steps: &[Step]) -> Result<(), String> {
     for Step { plan, array, program, .. } in steps {
         let sound = plan.indexes.start == next
             && !plan.indexes.is_empty()
+            && array.is_sound()
             && plan.count() == array.len()
             && !program.argv.is_empty()
             && (1..=usize::from(u8::MAX)).contains(&plan.requests.len())

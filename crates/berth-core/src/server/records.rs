@@ -1,6 +1,6 @@
 //! What the server must not forget. It hands these out in [`Commit`]s and takes them back after a restart.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use minicbor::{Decode, Encode};
@@ -150,4 +150,34 @@ pub struct Saved {
     pub workers: Vec<(WorkerId, WorkerRecord)>,
     pub loans: Vec<(WorkerId, LoanId, LoanRecord)>,
     pub last_worker: WorkerId,
+}
+
+impl Saved {
+    /// Finds rows that do not fit together, as damage can leave them.
+    pub fn check(&self) -> Result<(), String> {
+        let workers: BTreeSet<WorkerId> = self.workers.iter().map(|(worker, _)| *worker).collect();
+        let mut lent: BTreeMap<StepId, Vec<&LoanRecord>> = BTreeMap::new();
+        for (worker, id, loan) in &self.loans {
+            if !workers.contains(worker) {
+                return Err(format!("loan {id} has no worker"));
+            }
+            lent.entry(loan.step).or_default().push(loan);
+        }
+        for job in &self.jobs {
+            for ((plan, progress), position) in job.steps.iter().zip(0..) {
+                let loans = lent.remove(&StepId { job: job.id, position }).unwrap_or_default();
+                let unstarted: u64 =
+                    loans.iter().map(|loan| loan.unstarted.end.saturating_sub(loan.unstarted.start)).sum();
+                let running: Vec<&Start> = loans.iter().flat_map(|loan| loan.running.values()).collect();
+                let fits = progress.counts.total() == plan.count()
+                    && progress.counts[State::Waiting] == progress.unlent_count() + unstarted
+                    && progress.counts[State::Running] == running.len() as u64
+                    && running.iter().all(|start| usize::from(start.request) < plan.requests.len());
+                if !fits {
+                    return Err(format!("the tasks of job {} do not add up", job.id));
+                }
+            }
+        }
+        lent.keys().next().map_or(Ok(()), |step| Err(format!("job {} has ended but has loans", step.job)))
+    }
 }

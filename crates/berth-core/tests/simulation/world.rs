@@ -179,6 +179,7 @@ impl World {
     }
 
     pub fn restart_server(&mut self) {
+        self.disk.load().check().unwrap();
         self.server.get_or_insert_with(|| Server::new(self.disk.load(), self.now));
     }
 

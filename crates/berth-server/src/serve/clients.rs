@@ -1,0 +1,192 @@
+//! A client's connection. A change is confirmed only when it is on disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use berth_core::job::{Job, MAX_STEPS, Step};
+use berth_core::server::{OpenJob, Server, WorkerEnd};
+use berth_core::{JobId, WorkerId, encode};
+use berth_wire::api::{Query, Request, Response, Status};
+use berth_wire::identity;
+
+use super::peer::Peer;
+use super::{Shared, Stop, off_loop};
+use crate::{Error, Store, Upload};
+
+/// A client asks again after this at the latest, which shows both sides that the other is there.
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
+/// So that the connections of clients on hosts that have died do not add up over weeks.
+const IDLE_TIME: Duration = Duration::from_secs(24 * 3600);
+
+/// The job that a client is in the middle of submitting.
+#[derive(Default)]
+struct Draft {
+    steps: Vec<Step>,
+    upload: Option<Upload>,
+}
+
+pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer }: Peer) {
+    let mut draft = Draft::default();
+    loop {
+        let response = match tokio::time::timeout(IDLE_TIME, reader.receive()).await {
+            Ok(Ok(request)) => answer(&shared, request, &mut draft).await.unwrap_or_else(Response::from),
+            Ok(Err(error @ berth_wire::Error::Malformed(_))) => {
+                Response::Failed(format!("the server says: {error}"))
+            }
+            _ => break,
+        };
+        if writer.send(&[encode(&response)]).await.is_err() {
+            break;
+        }
+    }
+    if let Some(upload) = draft.upload {
+        // If it fails, the next server to open the store sees to it.
+        let _ = shared.with_store(move |store| store.discard(upload)).await;
+    }
+}
+
+async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<Response, Error> {
+    let changes = !matches!(
+        request,
+        Request::Status
+            | Request::Stop(_)
+            | Request::Wait(..)
+            | Request::Why(..)
+            | Request::Read(_)
+            | Request::WorkerDied(_)
+    );
+    if let Some(why) = shared.trouble.borrow().clone().filter(|_| changes) {
+        return Err(Error::Unwritable(why));
+    }
+    match request {
+        Request::Status => return Ok(Response::Status(status(shared))),
+        Request::Wait(job, most_ms) => {
+            return wait(shared, job, Duration::from_millis(most_ms).min(LONGEST_WAIT)).await;
+        }
+        Request::Why(job, index) => {
+            return Ok(Response::Why(shared.core().obstacle(job, index, Instant::now())));
+        }
+        Request::Read(query) => return read(shared, query).await,
+        Request::Submit(job, steps) => return submit(shared, job, steps, draft).await,
+        Request::Stop(with_workers) => {
+            shared.stop(if with_workers { Stop::WithWorkers } else { Stop::KeepingWorkers })
+        }
+        Request::Stage(steps, entries) => {
+            if draft.steps.len() + steps.len() > MAX_STEPS {
+                return Err(Error::Refused(format!(
+                    "a workflow can have at most {MAX_STEPS} [[task]] tables"
+                )));
+            }
+            draft.steps.extend(steps);
+            let upload = *draft.upload.get_or_insert(Upload::new()?);
+            shared.with_store(move |store| store.stage(upload, &entries)).await?;
+        }
+        Request::Cancel(jobs) => {
+            shared.tell(|core, _| jobs.into_iter().for_each(|job| core.cancel_job(job)));
+            shared.settle().await?;
+        }
+        Request::Retry(job) => {
+            open_jobs(shared, move |store| store.retry(job)).await?;
+            shared.settle().await?;
+        }
+        Request::Forget(jobs) => shared.with_store(move |store| store.forget(&jobs)).await?,
+        Request::StopWorkers(workers, leave) => {
+            on_workers(shared, workers, |core, worker, _| core.stop_worker(worker, leave)).await?
+        }
+        Request::GiveUpWorkers(workers) => {
+            on_workers(shared, workers, |core, worker, now| core.end_worker(worker, WorkerEnd::GivenUp, now))
+                .await?
+        }
+        Request::WorkerDied(token) => shared.worker_died(token),
+    }
+    Ok(Response::Done)
+}
+
+/// A worker that has ended already is passed over.
+async fn on_workers(
+    shared: &Shared,
+    workers: Vec<WorkerId>,
+    act: impl Fn(&mut Server, WorkerId, Instant) -> Option<()>,
+) -> Result<(), Error> {
+    shared.tell(|core, now| workers.into_iter().for_each(|worker| _ = act(core, worker, now)));
+    shared.settle().await
+}
+
+fn status(shared: &Shared) -> Status {
+    let core = shared.core();
+    Status {
+        host: identity::host(),
+        pid: std::process::id(),
+        addresses: shared.access.addresses.clone(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        started_ms: shared.started_ms,
+        workers: core
+            .workers()
+            .filter(|worker| worker.is_connected() && worker.record.leaving.is_none())
+            .count() as u64,
+        counts: core.counts(),
+        trouble: shared.trouble.borrow().clone(),
+    }
+}
+
+/// Has the store open some jobs, and hands them to the state machine before any other use of the store.
+async fn open_jobs(
+    shared: &Shared,
+    open: impl FnOnce(&mut Store) -> Result<Vec<OpenJob>, Error> + Send + 'static,
+) -> Result<Option<JobId>, Error> {
+    if shared.access.addresses.is_empty() {
+        return Err(Error::Refused(
+            "this folder belongs to a `berth run`, which takes no further jobs".into(),
+        ));
+    }
+    let (_store, jobs) = off_loop(shared.lock_store().await, open).await?;
+    let jobs = jobs?;
+    let first = jobs.first().map(|job| job.id);
+    shared.tell(|core, _| core.add_jobs(jobs));
+    Ok(first)
+}
+
+async fn submit(
+    shared: &Shared,
+    job: Job,
+    last_steps: Vec<Step>,
+    draft: &mut Draft,
+) -> Result<Response, Error> {
+    let mut steps = std::mem::take(&mut draft.steps);
+    steps.extend(last_steps);
+    let requests: BTreeSet<_> = steps.iter().map(|step| &step.plan.requests).collect();
+    let warning = requests.into_iter().find_map(|requests| shared.core().too_large(requests));
+    let upload = draft.upload.map_or_else(Upload::new, Ok)?;
+    let id = open_jobs(shared, move |store| Ok(vec![store.insert(&job, &steps, upload, None)?])).await?;
+    draft.upload = None;
+    Ok(Response::Submitted(id.unwrap_or_default(), warning))
+}
+
+/// Listens before it looks, so an end that comes in between is not missed.
+async fn wait(shared: &Shared, job: JobId, most: Duration) -> Result<Response, Error> {
+    let mut ended = shared.ended_jobs.subscribe();
+    let mut summary = shared.with_store(move |store| store.summary(job)).await?;
+    if summary.counts.unfinished() > 0 {
+        let _ =
+            tokio::time::timeout(most, async { while ended.recv().await.is_ok_and(|other| other != job) {} })
+                .await;
+        summary = shared.with_store(move |store| store.summary(job)).await?;
+    }
+    Ok(Response::Jobs(vec![summary]))
+}
+
+async fn read(shared: &Shared, query: Query) -> Result<Response, Error> {
+    let mut response = shared.with_store(move |store| store.answer(query)).await?;
+    if let Response::Workers(workers) = &mut response {
+        let core = shared.core();
+        let live: BTreeMap<WorkerId, _> = core.workers().map(|worker| (worker.id, worker)).collect();
+        for (summary, live) in
+            workers.iter_mut().filter_map(|summary| live.get(&summary.id).map(|live| (summary, live)))
+        {
+            (summary.connected, summary.running, summary.queued) =
+                (live.is_connected(), live.running(), live.unstarted());
+        }
+    }
+    Ok(response)
+}

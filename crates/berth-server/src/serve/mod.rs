@@ -1,0 +1,284 @@
+//! A running server: one thread of events around the state machine, and the store beside it.
+
+mod clients;
+mod committer;
+mod listen;
+mod peer;
+mod workers;
+
+use std::collections::HashMap;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use berth_core::protocol::Leave;
+use berth_core::server::{AttemptRecord, Output, Server, Session, WorkerEnd};
+use berth_core::{Counts, JobId};
+use berth_wire::{Access, identity};
+use tokio::sync::{Notify, OwnedMutexGuard, broadcast, watch};
+
+pub use self::listen::Listen;
+use self::peer::Peer;
+use self::workers::Outbox;
+use crate::{Error, Owner, Store, unix_ms};
+
+/// How long a stopping server waits for its workers: a task's default grace, and a little.
+const WORKERS_PATIENCE: Duration = Duration::from_secs(15);
+/// How long it waits for its last commit, which a full disk would hold up for ever.
+const LAST_COMMIT_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Config {
+    /// Without it, only clients on this host can connect, and no TCP port is opened.
+    pub listen: Option<Listen>,
+    /// The socket pair of a `run`'s own worker.
+    pub worker: Option<UnixStream>,
+    /// Whether output goes only to the observer, and not to the log.
+    pub discard_output: bool,
+    pub observer: Option<Box<dyn Fn(Notice) + Send + Sync>>,
+}
+
+/// What an observer is told. It must not block.
+pub enum Notice {
+    Committed(Committed),
+    /// The store cannot be written, and the server keeps trying. With how many tasks still run.
+    Trouble(String, u64),
+    Stopped,
+}
+
+/// What has just reached the disk. The workers get their acknowledgements when this is dropped,
+/// so a slow observer slows them down and nothing piles up.
+pub struct Committed {
+    pub jobs: Vec<(JobId, Counts)>,
+    pub attempts: Vec<AttemptRecord>,
+    pub output: Vec<Output>,
+    _acknowledgements: workers::Deferred,
+}
+
+enum Stop {
+    KeepingWorkers,
+    WithWorkers,
+    Failed(Error),
+}
+
+struct Shared {
+    core: Mutex<Server>,
+    /// Whoever works on the store holds this until the state machine has heard of the result, so
+    /// the two see changes in the same order.
+    store: Arc<tokio::sync::Mutex<Store>>,
+    outboxes: Mutex<HashMap<Session, Outbox>>,
+    /// Tells the committer that the state machine has had input.
+    stirred: Notify,
+    /// How many commits have been begun, and how many have ended.
+    commits: watch::Sender<(u64, u64)>,
+    ended_jobs: broadcast::Sender<JobId>,
+    /// Why the last commit failed, until one succeeds.
+    trouble: watch::Sender<Option<String>>,
+    stop: tokio::sync::mpsc::UnboundedSender<Stop>,
+    access: Access,
+    started_ms: u64,
+    config: Config,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Shared {
+    fn core(&self) -> MutexGuard<'_, Server> {
+        locked(&self.core)
+    }
+
+    /// Gives the state machine input.
+    fn tell<T>(&self, input: impl FnOnce(&mut Server, Instant) -> T) -> T {
+        self.stirred.notify_one();
+        input(&mut self.core(), Instant::now())
+    }
+
+    async fn lock_store(&self) -> OwnedMutexGuard<Store> {
+        self.store.clone().lock_owned().await
+    }
+
+    /// Works on the store off the event loop, which must go on answering pings.
+    async fn with_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Store) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        off_loop(self.lock_store().await, work).await?.1
+    }
+
+    /// Returns when all that the state machine has been told so far is on disk.
+    async fn settle(&self) -> Result<(), Error> {
+        let (next, mut commits, mut trouble) =
+            (self.commits.borrow().0 + 1, self.commits.subscribe(), self.trouble.subscribe());
+        self.tell(|core, _| core.hurry());
+        tokio::select! {
+            _ = commits.wait_for(|(_, ended)| *ended >= next) => Ok(()),
+            Ok(why) = trouble.wait_for(Option::is_some) => Err(Error::Unwritable(why.clone().unwrap_or_default())),
+        }
+    }
+
+    fn notify(&self, notice: Notice) {
+        if let Some(observer) = &self.config.observer {
+            observer(notice);
+        }
+    }
+
+    fn stop(&self, stop: Stop) {
+        // If nobody listens, the server has stopped already.
+        let _ = self.stop.send(stop);
+    }
+}
+
+/// Gives the lock back with the result.
+async fn off_loop<T: Send + 'static>(
+    mut store: OwnedMutexGuard<Store>,
+    work: impl FnOnce(&mut Store) -> T + Send + 'static,
+) -> Result<(OwnedMutexGuard<Store>, T), Error> {
+    let working = tokio::task::spawn_blocking(move || {
+        let result = work(&mut store);
+        (store, result)
+    });
+    working.await.map_err(|error| Error::System(error.into()))
+}
+
+pub struct Instance {
+    shared: Arc<Shared>,
+    thread: JoinHandle<Result<(), Error>>,
+}
+
+/// Reaches a running server from another thread of its process.
+#[derive(Clone)]
+pub struct Handle(std::sync::Weak<Shared>);
+
+impl Handle {
+    /// Without its workers, they go on and wait for the next server.
+    pub fn stop(&self, with_workers: bool) {
+        self.0.upgrade().iter().for_each(|shared| {
+            shared.stop(if with_workers { Stop::WithWorkers } else { Stop::KeepingWorkers })
+        });
+    }
+
+    /// The caller vouches that nothing runs on the worker with this token any more.
+    pub fn worker_died(&self, token: u64) {
+        self.0.upgrade().iter().for_each(|shared| shared.worker_died(token));
+    }
+}
+
+impl Instance {
+    /// Clients can connect when it returns.
+    pub fn start(store: Store, mut config: Config) -> Result<Self, Error> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(2)
+            .thread_name("store")
+            .build()?;
+        let mut core = Server::new(store.load()?, Instant::now());
+        // The worker of a `run` has ended with it.
+        let of_a_run: Vec<_> = core
+            .workers()
+            .filter(|worker| worker.record.profile.lease.is_none())
+            .map(|worker| worker.id)
+            .collect();
+        of_a_run.into_iter().for_each(|worker| _ = core.end_worker(worker, WorkerEnd::Died, Instant::now()));
+
+        let (listeners, access) = listen::open(store.folder(), config.listen.as_ref())?;
+        let (owner, worker) = (store.owner(), config.worker.take());
+        let (stop, mut stops) = tokio::sync::mpsc::unbounded_channel();
+        let shared = Arc::new(Shared {
+            core: Mutex::new(core),
+            store: Arc::new(tokio::sync::Mutex::new(store)),
+            outboxes: Mutex::default(),
+            stirred: Notify::new(),
+            commits: watch::Sender::new((0, 0)),
+            ended_jobs: broadcast::Sender::new(1024),
+            trouble: watch::Sender::new(None),
+            stop,
+            access,
+            started_ms: unix_ms(),
+            config,
+        });
+        let ours = shared.clone();
+        let serve = async move {
+            listeners.serve(&ours)?;
+            if let Some(worker) = worker {
+                tokio::spawn(workers::converse(ours.clone(), Peer::trusted(worker)?));
+            }
+            tokio::spawn(committer::run(ours.clone()));
+            tokio::spawn(keep_house(ours.clone(), owner));
+            match stops.recv().await {
+                Some(Stop::Failed(error)) => return Err(error),
+                Some(Stop::WithWorkers) => {
+                    _ = tokio::time::timeout(WORKERS_PATIENCE, stop_workers(&ours)).await
+                }
+                Some(Stop::KeepingWorkers) | None => {}
+            }
+            let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, ours.settle()).await;
+            // Lets the last messages go out.
+            tokio::task::yield_now().await;
+            Ok(())
+        };
+        let ours = shared.clone();
+        let thread = std::thread::Builder::new().name("server".into()).spawn(move || {
+            let result = runtime.block_on(serve);
+            ours.notify(Notice::Stopped);
+            result
+        })?;
+        Ok(Self { shared, thread })
+    }
+
+    pub fn handle(&self) -> Handle {
+        Handle(Arc::downgrade(&self.shared))
+    }
+
+    pub fn addresses(&self) -> &[String] {
+        &self.shared.access.addresses
+    }
+
+    /// For what needs no word with the state machine.
+    pub fn with_store<T>(&self, work: impl FnOnce(&mut Store) -> T) -> T {
+        work(&mut self.shared.store.blocking_lock())
+    }
+
+    /// Waits until the server has stopped, then takes a last look at the store and closes it.
+    pub fn finish<T>(self, last_look: impl FnOnce(&mut Store) -> Result<T, Error>) -> Result<T, Error> {
+        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        last_look(&mut self.shared.store.blocking_lock())
+    }
+}
+
+async fn stop_workers(shared: &Shared) {
+    shared.tell(|core, _| {
+        let workers: Vec<_> = core.workers().map(|worker| worker.id).collect();
+        workers.into_iter().for_each(|worker| _ = core.stop_worker(worker, Leave::Stop));
+    });
+    let mut commits = shared.commits.subscribe();
+    while shared.core().workers().any(|worker| worker.is_connected()) && commits.changed().await.is_ok() {}
+}
+
+/// Renews our hold on the folder, and looks after silent workers on this host: if both their
+/// processes are gone, there is no need to wait for their lease.
+async fn keep_house(shared: Arc<Shared>, owner: Option<Arc<Owner>>) {
+    loop {
+        tokio::time::sleep(Owner::RENEWAL).await;
+        let is_dead = |process| identity::is_alive(process) == Some(false);
+        let silent: Vec<_> = shared
+            .core()
+            .workers()
+            .filter(|worker| !worker.is_connected())
+            .map(|worker| worker.record.profile.clone())
+            .collect();
+        silent
+            .iter()
+            .filter(|profile| profile.processes.iter().all(is_dead))
+            .for_each(|profile| shared.worker_died(profile.token));
+
+        let owner = owner.clone();
+        if let Ok(Some(Err(Error::Replaced))) =
+            tokio::task::spawn_blocking(move || owner.map(|owner| owner.renew())).await
+        {
+            return shared.stop(Stop::Failed(Error::Replaced));
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The state machine's changes going to disk, and coming back after a restart.
+
+use std::sync::Arc;
+
+use berth_core::job::{Entries, Job};
+use berth_core::protocol::{Lend, Loan};
+use berth_core::server::{AttemptRecord, Commit, Output, Progress, Saved};
+use berth_core::{Counts, JobId, LoanId, Outcome, State, StepId, WorkerId, encode};
+use berth_topo::GpuToken;
+use rusqlite::params;
+
+use super::{Store, decoded};
+use crate::{Error, unix_ms};
+
+impl Store {
+    /// If it fails, nothing has changed and the same commit can be tried again.
+    pub fn commit(&mut self, commit: &Commit, output: &[Output]) -> Result<(), Error> {
+        // Output is on disk before the rows that point to it.
+        let bytes: Vec<u8> = output.iter().map(|piece| &piece.bytes[..]).collect::<Vec<_>>().concat();
+        let mut position = if bytes.is_empty() { 0 } else { self.log.write(&bytes)? };
+        self.transaction(|| {
+            for Output { id, stream, bytes } in output.iter().filter(|piece| !piece.bytes.is_empty()) {
+                let row = params![position, id.job.0, id.index, id.attempt, *stream as u8, bytes.len()];
+                self.db.run("INSERT INTO output VALUES (?, ?, ?, ?, ?, ?)", row)?;
+                position += bytes.len() as u64;
+            }
+            commit.jobs.iter().try_for_each(|(job, counts)| self.write_counts(*job, counts))?;
+            commit.steps.iter().try_for_each(|(step, progress)| self.write_progress(*step, progress))?;
+            commit.attempts.iter().try_for_each(|attempt| self.write_attempt(attempt))?;
+            for (worker, record) in &commit.workers {
+                self.db.run(
+                    "INSERT INTO workers VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET ended_ms = ?4, record = ?5",
+                    params![worker.0, record.profile.host, unix_ms(), record.end.map(|_| unix_ms()), encode(record)],
+                )?;
+            }
+            for (worker, loan, record) in &commit.loans {
+                match record {
+                    Some(record) => self.db.run("REPLACE INTO loans VALUES (?, ?, ?)", params![worker.0, loan.0, encode(record)])?,
+                    None => self.db.run("DELETE FROM loans WHERE worker = ? AND loan = ?", [worker.0, loan.0])?,
+                };
+            }
+            Ok(())
+        })?;
+        self.log.keep(bytes.len());
+        Ok(())
+    }
+
+    pub(super) fn write_counts(&self, job: JobId, counts: &Counts) -> Result<(), Error> {
+        let [waiting, running, succeeded, failed, cancelled, skipped] = State::ALL.map(|state| counts[state]);
+        let finished_ms = (counts.unfinished() == 0).then(unix_ms);
+        let sql = "UPDATE jobs SET waiting = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?, skipped = ?, finished_ms = ? WHERE job = ?";
+        self.db
+            .run(sql, params![waiting, running, succeeded, failed, cancelled, skipped, finished_ms, job.0])
+            .map(drop)
+    }
+
+    pub(super) fn write_progress(&self, step: StepId, progress: &Progress) -> Result<(), Error> {
+        self.db
+            .run(
+                "REPLACE INTO progress VALUES (?, ?, ?)",
+                params![step.job.0, step.position, encode(progress)],
+            )
+            .map(drop)
+    }
+
+    fn write_attempt(
+        &self,
+        AttemptRecord { id, worker, start, state, outcome, usage }: &AttemptRecord,
+    ) -> Result<(), Error> {
+        let (start, outcome) = (start.as_ref(), outcome.as_ref());
+        let row = params![
+            id.job.0,
+            id.index,
+            id.attempt,
+            state.name(),
+            worker.0,
+            start.map(|start| start.unix_ms),
+            start.map(|start| start.placement.cpus().to_string()),
+            start.map(|start| GpuToken::comma_list(&start.placement.gpus)),
+            outcome.map(Outcome::name),
+            outcome.and_then(Outcome::exit_code),
+            outcome.and_then(Outcome::signal),
+            outcome.and_then(Outcome::error),
+            usage.map(|usage| usage.wall_us),
+            usage.map(|usage| usage.cpu_us),
+            usage.map(|usage| usage.max_rss_bytes),
+        ];
+        self.db
+            .run("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            .map(drop)
+    }
+
+    /// Reads only what is unfinished, so it takes no longer for a long history.
+    pub fn load(&self) -> Result<Saved, Error> {
+        let jobs =
+            self.db.rows("SELECT job FROM jobs WHERE finished_ms IS NULL ORDER BY job", (), |row| {
+                row.get(0).map(JobId)
+            })?;
+        let saved = Saved {
+            jobs: jobs.into_iter().map(|job| self.open_job(job)).collect::<Result<_, _>>()?,
+            workers: self.db.rows(
+                "SELECT worker, record FROM workers WHERE ended_ms IS NULL",
+                (),
+                |row| Ok((WorkerId(row.get(0)?), decoded(row, 1)?)),
+            )?,
+            loans: self.db.rows("SELECT worker, loan, record FROM loans", (), |row| {
+                Ok((WorkerId(row.get(0)?), LoanId(row.get(1)?), decoded(row, 2)?))
+            })?,
+            last_worker: WorkerId(self.db.value("SELECT coalesce(max(worker), 0) FROM workers", ())?),
+        };
+        saved.check().map_err(Error::Damaged)?;
+        Ok(saved)
+    }
+
+    /// Adds to a loan what the state machine does not keep in memory. The job comes separately,
+    /// since most loans need not repeat it.
+    pub(crate) fn complete(&mut self, loan: Loan) -> Result<(Lend, Arc<Job>), Error> {
+        let id = loan.step.job;
+        let job = match self.last_job.take().filter(|(last, _)| *last == id) {
+            Some((_, job)) => job,
+            None => Arc::new(self.job(id)?),
+        };
+        self.last_job = Some((id, job.clone()));
+        let (_, step) = self.step_at(id, loan.indexes.start)?;
+        let entries: Option<Entries> =
+            step.plan.entry_bytes.map(|_| self.entries(id, loan.indexes.clone())).transpose()?;
+        Ok((Lend { loan, job: None, step, entries }, job))
+    }
+}

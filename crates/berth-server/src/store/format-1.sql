@@ -1,0 +1,103 @@
+-- Times are Unix milliseconds. Blobs are CBOR of the Rust type named beside them.
+-- `idx` is a task's position in its job, from 0.
+
+CREATE TABLE jobs (
+    job INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT NOT NULL,
+    submitted_ms INTEGER NOT NULL,
+    finished_ms INTEGER,
+    waiting INTEGER NOT NULL,
+    running INTEGER NOT NULL,
+    succeeded INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    cancelled INTEGER NOT NULL,
+    skipped INTEGER NOT NULL,
+    upload INTEGER NOT NULL,       -- the key of its entries
+    log_start INTEGER NOT NULL,    -- none of its output lies before this position
+    fingerprint TEXT               -- of its command and entries, if `berth run` made it
+);
+CREATE INDEX unfinished_jobs ON jobs (job) WHERE finished_ms IS NULL;
+
+-- What never changes is apart from what does, so that a commit rewrites no environment.
+CREATE TABLE job_specs (
+    job INTEGER PRIMARY KEY,
+    spec BLOB NOT NULL             -- Job
+);
+
+CREATE TABLE job_order (
+    earlier INTEGER NOT NULL,
+    job INTEGER NOT NULL,
+    PRIMARY KEY (earlier, job)
+) WITHOUT ROWID;
+
+CREATE TABLE steps (
+    job INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    idx INTEGER NOT NULL,          -- of its first task
+    name TEXT,
+    spec BLOB NOT NULL,            -- Step
+    PRIMARY KEY (job, idx)
+) WITHOUT ROWID;
+CREATE INDEX steps_by_position ON steps (job, position);
+
+CREATE TABLE progress (
+    job INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    progress BLOB NOT NULL,        -- Progress
+    PRIMARY KEY (job, position)
+) WITHOUT ROWID;
+
+-- Entries arrive before their job has an id, so they are keyed by a random number.
+CREATE TABLE entries (
+    upload INTEGER NOT NULL,
+    idx INTEGER NOT NULL,          -- of the task with the first entry
+    entries BLOB NOT NULL,         -- Entries
+    UNIQUE (upload, idx)
+);
+
+-- Uploads whose job has not been submitted yet.
+CREATE TABLE open_uploads (upload INTEGER PRIMARY KEY);
+
+CREATE TABLE attempts (
+    job INTEGER NOT NULL,
+    idx INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    state TEXT NOT NULL,           -- in which it left its task; `waiting` if that is to run again
+    worker INTEGER NOT NULL,
+    started_ms INTEGER,
+    cpus TEXT,
+    gpus TEXT,
+    outcome TEXT,
+    exit_code INTEGER,
+    signal INTEGER,
+    error TEXT,
+    wall_us INTEGER,
+    cpu_us INTEGER,
+    max_rss_bytes INTEGER,
+    PRIMARY KEY (job, idx, attempt)
+) WITHOUT ROWID;
+
+CREATE TABLE output (
+    position INTEGER PRIMARY KEY,  -- the log file's number times 2^32, plus the offset in it
+    job INTEGER NOT NULL,
+    idx INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    stream INTEGER NOT NULL,       -- 0 for stdout, 1 for stderr
+    length INTEGER NOT NULL
+);
+CREATE INDEX output_by_task ON output (job, idx);
+
+CREATE TABLE workers (
+    worker INTEGER PRIMARY KEY,
+    host TEXT NOT NULL,
+    started_ms INTEGER NOT NULL,
+    ended_ms INTEGER,
+    record BLOB NOT NULL           -- WorkerRecord
+);
+
+CREATE TABLE loans (
+    worker INTEGER NOT NULL,
+    loan INTEGER NOT NULL,
+    record BLOB NOT NULL,          -- LoanRecord
+    PRIMARY KEY (worker, loan)
+) WITHOUT ROWID;

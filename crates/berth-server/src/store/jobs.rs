@@ -1,0 +1,272 @@
+//! Jobs entering the store, being opened again, and leaving it.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use berth_core::job::{self, Entries, Job, Step};
+use berth_core::server::{OpenJob, Progress, WorkerEnd, WorkerRecord};
+use berth_core::{Counts, JobId, State, StepId, Tries, encode};
+use rusqlite::params;
+
+use super::{Cbor, Store, clamped, decoded};
+use crate::{Error, unix_ms};
+
+/// The key of a job's entries.
+#[derive(Clone, Copy, Debug)]
+pub struct Upload(pub(super) i64);
+
+impl Upload {
+    pub fn new() -> Result<Self, Error> {
+        Ok(Self(berth_wire::identity::token()? as i64))
+    }
+}
+
+impl Store {
+    /// Takes in entries ahead of their job, so that neither side has to hold them all.
+    pub fn stage(&self, upload: Upload, entries: &[Entries]) -> Result<(), Error> {
+        self.transaction(|| {
+            self.db.run("REPLACE INTO open_uploads VALUES (?)", [upload.0])?;
+            for chunk in entries {
+                self.db.run(
+                    "REPLACE INTO entries VALUES (?, ?, ?)",
+                    params![upload.0, clamped(chunk.indexes().start), encode(chunk)],
+                )?;
+            }
+            Ok(())
+        })
+    }
+
+    pub fn discard(&self, upload: Upload) -> Result<(), Error> {
+        self.transaction(|| {
+            self.db.run("DELETE FROM entries WHERE upload = ?", [upload.0])?;
+            self.db.run("DELETE FROM open_uploads WHERE upload = ?", [upload.0]).map(drop)
+        })
+    }
+
+    pub fn insert(
+        &self,
+        job: &Job,
+        steps: &[Step],
+        upload: Upload,
+        fingerprint: Option<&str>,
+    ) -> Result<OpenJob, Error> {
+        job::check(steps).map_err(Error::Refused)?;
+        let after = job
+            .after
+            .iter()
+            .map(|earlier| Ok((*earlier, self.summary(*earlier)?.counts.state())))
+            .collect::<Result<_, Error>>()?;
+        self.transaction(|| {
+            let count = steps.last().map_or(0, |step| step.plan.indexes.end);
+            let sql = "INSERT INTO jobs VALUES (NULL, ?, ?, NULL, ?, 0, 0, 0, 0, 0, ?, ?, ?) RETURNING job";
+            let id = JobId(
+                self.db
+                    .value(sql, params![job.name, unix_ms(), count, upload.0, self.log.end(), fingerprint])?,
+            );
+            self.write_specs(id, job, steps)?;
+            for earlier in &job.after {
+                self.db.run("REPLACE INTO job_order VALUES (?, ?)", [earlier.0, id.0])?;
+            }
+            for (step, position) in steps.iter().zip(0..) {
+                self.write_progress(StepId { job: id, position }, &Progress::new(&step.plan))?;
+            }
+            self.db.run("DELETE FROM open_uploads WHERE upload = ?", [upload.0])?;
+            let steps = steps.iter().map(|step| (step.plan.clone(), Progress::new(&step.plan))).collect();
+            Ok(OpenJob { id, limits: job.limits, after, steps })
+        })
+    }
+
+    fn write_specs(&self, id: JobId, job: &Job, steps: &[Step]) -> Result<(), Error> {
+        self.db.run("REPLACE INTO job_specs VALUES (?, ?)", params![id.0, encode(job)])?;
+        for (position, step) in steps.iter().enumerate() {
+            self.db.run(
+                "REPLACE INTO steps VALUES (?, ?, ?, ?, ?)",
+                params![id.0, position, step.plan.indexes.start, step.name, encode(step)],
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn job(&self, id: JobId) -> Result<Job, Error> {
+        self.db.value("SELECT spec FROM job_specs WHERE job = ?", [id.0]).map(|Cbor(job)| job)
+    }
+
+    pub fn steps(&self, id: JobId) -> Result<Vec<Step>, Error> {
+        self.db.rows("SELECT spec FROM steps WHERE job = ? ORDER BY idx", [id.0], |row| decoded(row, 0))
+    }
+
+    /// The step that has the task with this index, and its position.
+    pub(super) fn step_at(&self, id: JobId, index: u64) -> Result<(u32, Step), Error> {
+        let sql = "SELECT position, spec FROM steps WHERE job = ? AND idx <= ? ORDER BY idx DESC LIMIT 1";
+        let found = self
+            .db
+            .rows(sql, [id.0, clamped(index)], |row| Ok((row.get(0)?, decoded::<Step>(row, 1)?)))?
+            .pop();
+        found
+            .filter(|(_, step)| step.plan.indexes.contains(&index))
+            .ok_or_else(|| Error::Refused(format!("job {id} has no such task")))
+    }
+
+    pub(super) fn progress(&self, id: JobId, position: u32) -> Result<Progress, Error> {
+        self.db
+            .value("SELECT progress FROM progress WHERE job = ? AND position = ?", params![id.0, position])
+            .map(|Cbor(progress)| progress)
+    }
+
+    pub fn entries(&self, id: JobId, indexes: Range<u64>) -> Result<Entries, Error> {
+        let mut entries = Entries::starting_at(indexes.start);
+        while entries.indexes().end < indexes.end {
+            let next = entries.indexes().end;
+            let sql = "SELECT entries FROM entries WHERE upload = (SELECT upload FROM jobs WHERE job = ?) AND idx <= ? ORDER BY idx DESC LIMIT 1";
+            let Cbor::<Entries>(chunk) = self.db.value(sql, [id.0, next])?;
+            (next..indexes.end).map_while(|index| chunk.get(index)).for_each(|entry| entries.push(entry));
+            if entries.indexes().end == next {
+                return Err(Error::Damaged(format!("job {id} lacks some of its entries")));
+            }
+        }
+        Ok(entries)
+    }
+
+    pub(super) fn open_job(&self, id: JobId) -> Result<OpenJob, Error> {
+        let Job { limits, after, .. } = self.job(id)?;
+        // A job that has been forgotten holds nothing up.
+        let after = after.into_iter().filter_map(|earlier| self.find_summary(earlier).transpose());
+        let after = after
+            .map(|earlier| earlier.map(|earlier| (earlier.id, earlier.counts.state())))
+            .collect::<Result<_, _>>()?;
+        let steps = self.steps(id)?;
+        job::check(&steps).map_err(Error::Damaged)?;
+        let steps =
+            steps.into_iter().zip(0..).map(|(step, position)| Ok((step.plan, self.progress(id, position)?)));
+        Ok(OpenJob { id, limits, after, steps: steps.collect::<Result<_, Error>>()? })
+    }
+
+    /// Makes every task that has not succeeded wait again, with its retries renewed. None of the
+    /// job's tasks may be on loan.
+    pub(super) fn reopen(&self, id: JobId) -> Result<(), Error> {
+        let sql = "UPDATE attempts SET state = 'waiting', outcome = coalesce(outcome, 'lost') WHERE job = ? AND state NOT IN ('succeeded', 'waiting')";
+        self.db.run(sql, [id.0])?;
+        let mut all = Vec::new();
+        for (Step { plan, .. }, position) in self.steps(id)?.into_iter().zip(0..) {
+            let mut progress = Progress { counts: Counts::waiting(plan.count()), ..Progress::default() };
+            let mut next = plan.indexes.start;
+            let sql = "SELECT idx, max(attempt), max(state = 'succeeded') FROM attempts WHERE job = ? AND idx >= ? AND idx < ? GROUP BY idx";
+            let mut statement = self.db.0.prepare_cached(sql)?;
+            let mut tried = statement.query([id.0, next, plan.indexes.end])?;
+            while let Some(row) = tried.next()? {
+                let (index, attempts, succeeded): (u64, u32, bool) = row.try_into()?;
+                progress.put_back(Tries::default(), next..index);
+                next = index + 1;
+                match succeeded {
+                    true => progress.counts.shift(State::Waiting, State::Succeeded, 1),
+                    false => progress.put_back(Tries { attempts, ..Tries::default() }, index..next),
+                }
+            }
+            progress.put_back(Tries::default(), next..plan.indexes.end);
+            self.write_progress(StepId { job: id, position }, &progress)?;
+            all.push(progress.counts);
+        }
+        self.write_counts(id, &all.into_iter().sum())
+    }
+
+    /// Opens a finished job again, and with it the jobs that were skipped because of it.
+    pub(crate) fn retry(&self, id: JobId) -> Result<Vec<OpenJob>, Error> {
+        let counts = self.summary(id)?.counts;
+        if counts.unfinished() > 0 {
+            return Err(Error::Refused(format!("job {id} has not finished; wait for it or cancel it first")));
+        }
+        let culprit = self
+            .open_job(id)?
+            .after
+            .into_iter()
+            .find(|(_, state)| state.is_final() && *state != State::Succeeded);
+        if let Some((earlier, _)) = culprit.filter(|_| !counts.all_succeeded()) {
+            return Err(Error::Refused(format!(
+                "job {id} comes after job {earlier}, which has not succeeded; retry that one"
+            )));
+        }
+        self.transaction(|| {
+            let mut pending: BTreeSet<JobId> = Some(id).filter(|_| !counts.all_succeeded()).into_iter().collect();
+            let mut opened = Vec::new();
+            // In the order of ids, so that each job finds those before it open already.
+            while let Some(job) = pending.pop_first() {
+                self.reopen(job)?;
+                opened.push(self.open_job(job)?);
+                let sql = "SELECT job FROM job_order JOIN jobs USING (job) WHERE earlier = ? AND skipped > 0 AND finished_ms IS NOT NULL";
+                pending.extend(self.db.rows(sql, [job.0], |row| row.get(0).map(JobId))?);
+            }
+            Ok(opened)
+        })
+    }
+
+    /// The job of a folder that only `berth run` has used, with its fingerprint.
+    pub fn job_of_run(&self) -> Result<Option<(JobId, String)>, Error> {
+        let jobs = self.db.rows("SELECT job, fingerprint FROM jobs LIMIT 2", (), |row| {
+            Ok((JobId(row.get(0)?), row.get::<_, Option<String>>(1)?))
+        })?;
+        let has_standing_workers =
+            self.unended_workers()?.iter().any(|(_, record)| record.profile.lease.is_some());
+        match &jobs[..] {
+            [] if !has_standing_workers => Ok(None),
+            [(job, Some(fingerprint))] if !has_standing_workers => Ok(Some((*job, fingerprint.clone()))),
+            _ => Err(Error::Refused(format!(
+                "{} is a server's state folder; give `run` a --dir of its own",
+                self.folder.display()
+            ))),
+        }
+    }
+
+    pub fn unended_workers(&self) -> Result<Vec<(u64, WorkerRecord)>, Error> {
+        self.db.rows("SELECT worker, record FROM workers WHERE ended_ms IS NULL", (), |row| {
+            Ok((row.get(0)?, decoded(row, 1)?))
+        })
+    }
+
+    /// Ends every worker and loan. Only for a folder on whose behalf nothing runs any more.
+    pub(super) fn end_workers(&self, end: WorkerEnd) -> Result<(), Error> {
+        for (worker, record) in self.unended_workers()? {
+            let record = encode(&WorkerRecord { end: Some(end), ..record });
+            self.db.run(
+                "UPDATE workers SET ended_ms = ?, record = ? WHERE worker = ?",
+                params![unix_ms(), record, worker],
+            )?;
+        }
+        self.db.run("DELETE FROM loans", ()).map(drop)
+    }
+
+    /// Readies the job of an earlier `berth run` to go on, with new options if they are given.
+    pub fn resume(&self, id: JobId, anew: Option<(&Job, &[Step])>) -> Result<(), Error> {
+        self.transaction(|| {
+            self.end_workers(WorkerEnd::Died)?;
+            if let Some((job, steps)) = anew {
+                self.write_specs(id, job, steps)?;
+                self.db.run("UPDATE jobs SET name = ? WHERE job = ?", params![job.name, id.0])?;
+            }
+            self.reopen(id)
+        })
+    }
+
+    pub(crate) fn forget(&mut self, jobs: &[JobId]) -> Result<(), Error> {
+        self.transaction(|| {
+            for id in jobs {
+                if self.summary(*id)?.counts.unfinished() > 0 {
+                    return Err(Error::Refused(format!("job {id} has not finished; cancel it first")));
+                }
+                self.remove(*id)?;
+            }
+            Ok(())
+        })?;
+        let sql =
+            "SELECT EXISTS (SELECT 1 FROM output WHERE position >= ?1 << 32 AND position < (?1 + 1) << 32)";
+        self.log.prune(|number| self.db.value(sql, [number]))
+    }
+
+    pub(super) fn remove(&self, id: JobId) -> Result<(), Error> {
+        self.db.run("DELETE FROM entries WHERE upload = (SELECT upload FROM jobs WHERE job = ?)", [id.0])?;
+        self.db.run("DELETE FROM job_order WHERE earlier = ?", [id.0])?;
+        let tables = ["attempts", "output", "progress", "steps", "job_specs", "jobs"];
+        tables.iter().try_for_each(|table| {
+            self.db.run(&format!("DELETE FROM {table} WHERE job = ?"), [id.0]).map(drop)
+        })
+    }
+}

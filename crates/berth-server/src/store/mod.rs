@@ -1,0 +1,121 @@
+//! Everything that outlives a process: a SQLite database, and output in a few append-only files.
+
+mod commit;
+mod database;
+mod jobs;
+mod log;
+mod output;
+mod read;
+mod salvage;
+mod wal;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use berth_core::JobId;
+use berth_core::job::Job;
+use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
+use rusqlite::{Connection, OptionalExtension, Params, Row};
+
+pub use self::jobs::Upload;
+use self::log::Log;
+pub use self::salvage::Salvaged;
+use crate::{Error, Owner};
+
+pub struct Store {
+    // Dropped in this order: the database is closed before the folder is given up.
+    db: Db,
+    log: Log,
+    /// The job that was read last. Loans come in runs of one job.
+    last_job: Option<(JobId, Arc<Job>)>,
+    owner: Option<Arc<Owner>>,
+    folder: PathBuf,
+}
+
+impl Store {
+    /// Creates the store if the folder has none, and brings an older one up to date.
+    pub fn open(owner: Owner) -> Result<Self, Error> {
+        let (db, folder) = (Db(database::open_to_write(&owner)?), owner.folder.clone());
+        let log = Log::new(&folder, db.value("SELECT coalesce(max(position), 0) FROM output", ())?);
+        let store = Self { db, log, last_job: None, owner: Some(Arc::new(owner)), folder };
+        // Clients that were cut off in the middle of a submission.
+        store
+            .db
+            .rows("SELECT upload FROM open_uploads", (), |row| row.get(0).map(Upload))?
+            .into_iter()
+            .try_for_each(|upload| store.discard(upload))?;
+        Ok(store)
+    }
+
+    /// Changes nothing in the folder, and does not keep a server from starting.
+    pub fn open_to_read(folder: &Path) -> Result<Self, Error> {
+        let db = Db(database::open_to_read(folder)?);
+        Ok(Self { db, log: Log::new(folder, 0), last_job: None, owner: None, folder: folder.to_owned() })
+    }
+
+    pub fn exists(folder: &Path) -> bool {
+        database::path(folder).exists()
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn owner(&self) -> Option<Arc<Owner>> {
+        self.owner.clone()
+    }
+
+    /// On disk when it returns. A server that has been replaced gets an error also if its write
+    /// went through, since that was to files which its successor has set aside.
+    fn transaction<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        let transaction = self.db.0.unchecked_transaction()?;
+        let result = work()?;
+        transaction.commit()?;
+        self.owner.as_ref().map_or(Ok(()), |owner| owner.check())?;
+        Ok(result)
+    }
+}
+
+/// The connection, with every statement cached.
+struct Db(Connection);
+
+impl Db {
+    fn run(&self, sql: &str, parameters: impl Params) -> Result<usize, Error> {
+        Ok(self.0.prepare_cached(sql)?.execute(parameters)?)
+    }
+
+    fn value<T: FromSql>(&self, sql: &str, parameters: impl Params) -> Result<T, Error> {
+        Ok(self.0.prepare_cached(sql)?.query_row(parameters, |row| row.get(0))?)
+    }
+
+    fn optional<T: FromSql>(&self, sql: &str, parameters: impl Params) -> Result<Option<T>, Error> {
+        Ok(self.0.prepare_cached(sql)?.query_row(parameters, |row| row.get(0)).optional()?)
+    }
+
+    fn rows<T>(
+        &self,
+        sql: &str,
+        parameters: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>, Error> {
+        Ok(self.0.prepare_cached(sql)?.query_map(parameters, read)?.collect::<Result<_, _>>()?)
+    }
+}
+
+/// A blob that is decoded as it is read.
+struct Cbor<T>(T);
+
+impl<T: for<'b> minicbor::Decode<'b, ()>> FromSql for Cbor<T> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        minicbor::decode(value.as_blob()?).map(Self).map_err(|error| FromSqlError::Other(error.into()))
+    }
+}
+
+fn decoded<T: for<'b> minicbor::Decode<'b, ()>>(row: &Row, column: usize) -> rusqlite::Result<T> {
+    row.get(column).map(|Cbor(value)| value)
+}
+
+/// SQLite's integers are signed, and a client's "to the end" is not.
+fn clamped(number: u64) -> u64 {
+    number.min(i64::MAX as u64)
+}

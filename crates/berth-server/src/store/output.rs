@@ -1,0 +1,86 @@
+//! Reading tasks' output back.
+
+use berth_core::JobId;
+use berth_core::protocol::Stream;
+use berth_wire::api::{OutputOrder, OutputPage, OutputQuery};
+use rusqlite::params;
+
+use super::{Store, clamped};
+use crate::Error;
+
+const PAGE_ROWS: usize = 2_000;
+const PAGE_BYTES: usize = 1 << 20;
+/// A few lines of a traceback.
+const TAIL_BYTES: usize = 2_000;
+
+impl Store {
+    pub(super) fn output(
+        &mut self,
+        OutputQuery { job, indexes, stream, order, cursor }: &OutputQuery,
+    ) -> Result<OutputPage, Error> {
+        self.summary(*job)?;
+        // Rows that are not wanted are passed over here and not in SQL, so that a page ends after
+        // a bounded search.
+        let read = |row: &rusqlite::Row| <(u64, u64, usize, bool)>::try_from(row);
+        let (start, end, stream) = (clamped(indexes.start), clamped(indexes.end), *stream as u8);
+        let rows = match order {
+            OutputOrder::ByTask(attempt) => {
+                let wanted = "stream = ?5 AND attempt = coalesce(?6, (SELECT max(attempt) FROM attempts WHERE job = ?1 AND idx = output.idx))";
+                let select =
+                    format!("SELECT idx, position, length, coalesce({wanted}, 0) FROM output WHERE job = ?1");
+                let sql = format!(
+                    "{select} AND idx = ?2 AND position >= ?3 AND idx < ?4 UNION ALL {select} AND idx > ?2 AND idx < ?4 ORDER BY 1, 2 LIMIT ?7"
+                );
+                self.db.rows(
+                    &sql,
+                    params![
+                        job.0,
+                        clamped(cursor.0).max(start),
+                        clamped(cursor.1),
+                        end,
+                        stream,
+                        attempt,
+                        PAGE_ROWS
+                    ],
+                    read,
+                )?
+            }
+            OutputOrder::ByArrival => {
+                let sql = "SELECT idx, position, length, job = ?1 AND idx >= ?2 AND idx < ?4 AND stream = ?5 FROM output \
+                           WHERE position >= max(?3, (SELECT log_start FROM jobs WHERE job = ?1)) ORDER BY position LIMIT ?6";
+                self.db.rows(sql, params![job.0, start, clamped(cursor.1), end, stream, PAGE_ROWS], read)?
+            }
+        };
+        let mut page = OutputPage { chunks: Vec::new(), cursor: *cursor, has_more: rows.len() == PAGE_ROWS };
+        let mut bytes = 0;
+        for (index, position, length, wanted) in rows {
+            if bytes >= PAGE_BYTES {
+                page.has_more = true;
+                break;
+            }
+            if wanted {
+                page.chunks.push((index, self.log.read(position, length)?.into()));
+                bytes += length;
+            }
+            page.cursor = (index, position + 1);
+        }
+        Ok(page)
+    }
+
+    pub(super) fn stderr_tail(&mut self, job: JobId, index: u64, attempt: u32) -> Result<Vec<u8>, Error> {
+        let sql = "SELECT position, length FROM output WHERE job = ? AND idx = ? AND attempt = ? AND stream = ? ORDER BY position DESC LIMIT ?";
+        let pieces =
+            self.db.rows(sql, params![job.0, index, attempt, Stream::Stderr as u8, TAIL_BYTES], |row| {
+                <(u64, usize)>::try_from(row)
+            })?;
+        let mut tail = Vec::new();
+        for (position, length) in pieces {
+            let wanted = length.min(TAIL_BYTES - tail.len());
+            if wanted == 0 {
+                break;
+            }
+            tail.splice(..0, self.log.read(position + (length - wanted) as u64, wanted)?);
+        }
+        Ok(tail)
+    }
+}

@@ -1,0 +1,159 @@
+//! Making a sound store from what can be read of a damaged one.
+
+use std::fs;
+use std::path::PathBuf;
+
+use berth_core::server::WorkerEnd;
+use berth_core::{JobId, State};
+use rusqlite::types::Value;
+use rusqlite::{Connection, OpenFlags, params_from_iter};
+
+use super::log::Log;
+use super::{Db, Store, database};
+use crate::Owner;
+use crate::error::{Error, cannot};
+
+pub struct Salvaged {
+    /// Where the damaged files are now, unchanged.
+    pub set_aside: PathBuf,
+    pub jobs_kept: u64,
+    /// Jobs whose command or entries could not be read.
+    pub jobs_lost: Vec<JobId>,
+    /// Jobs in which every task that is not known to have succeeded waits again.
+    pub jobs_reopened: Vec<JobId>,
+}
+
+impl Store {
+    pub fn salvage(owner: Owner) -> Result<Salvaged, Error> {
+        let folder = &owner.folder;
+        let file = database::create(folder)?;
+        let db = Db(database::connect(file.path(), OpenFlags::SQLITE_OPEN_READ_WRITE, false)?);
+        db.0.execute_batch("PRAGMA journal_mode = MEMORY")?;
+        let new = Self { db, log: Log::new(folder, 0), last_job: None, owner: None, folder: folder.clone() };
+        let mut salvaged = Salvaged {
+            set_aside: PathBuf::new(),
+            jobs_kept: 0,
+            jobs_lost: Vec::new(),
+            jobs_reopened: Vec::new(),
+        };
+        // With its first page gone, nothing says where the tables are.
+        match database::connect_to_read(folder).and_then(|old| database::check_format(&old).map(|()| old)) {
+            Err(newer @ Error::Newer { .. }) => return Err(newer),
+            Err(_) => {}
+            Ok(old) => new.transaction(|| new.take_from(&old, &mut salvaged))?,
+        }
+        new.db.0.execute_batch("PRAGMA journal_mode = WAL")?;
+        drop(new);
+        file.as_file().sync_all().map_err(cannot("write to", folder))?;
+
+        let aside = tempfile::Builder::new()
+            .prefix("damaged-")
+            .tempdir_in(folder)
+            .map_err(cannot("write to", folder))?
+            .keep();
+        for path in
+            [database::wal_path(folder), database::path(folder)].into_iter().filter(|path| path.exists())
+        {
+            fs::rename(&path, aside.join(path.file_name().unwrap_or_default()))
+                .map_err(cannot("move", &path))?;
+        }
+        file.persist(database::path(folder)).map_err(|error| cannot("write to", folder)(error.error))?;
+        Ok(Salvaged { set_aside: aside, ..salvaged })
+    }
+
+    fn take_from(&self, old: &Connection, salvaged: &mut Salvaged) -> Result<(), Error> {
+        for (table, key) in [
+            ("jobs", "job"),
+            ("job_specs", "job"),
+            ("job_order", "earlier"),
+            ("output", "position"),
+            ("workers", "worker"),
+        ] {
+            self.copy(old, table, "1", key)?;
+        }
+        let count = |sql| old.query_row(sql, (), |row| row.get::<_, u64>(0)).unwrap_or(0);
+        let last_job = count("SELECT seq FROM sqlite_sequence")
+            .max(self.db.value("SELECT coalesce(max(job), 0) FROM jobs", ())?);
+        self.db.0.execute_batch(&format!(
+            "DELETE FROM sqlite_sequence; INSERT INTO sqlite_sequence VALUES ('jobs', {last_job})"
+        ))?;
+        // Their loans may be lost, so they are dismissed when they call.
+        if self.end_workers(WorkerEnd::GivenUp).is_err() {
+            self.db.run("DELETE FROM workers", ())?;
+        }
+
+        let jobs = self.db.rows(
+            "SELECT job, upload FROM job_specs LEFT JOIN jobs USING (job) UNION SELECT job, upload FROM jobs",
+            (),
+            |row| <(u64, Option<i64>)>::try_from(row),
+        )?;
+        for (job, upload) in jobs {
+            let (id, of_job) = (JobId(job), format!("job = {job}"));
+            for (table, key) in [("steps", "idx"), ("progress", "position"), ("attempts", "idx")] {
+                self.copy(old, table, &of_job, key)?;
+            }
+            self.copy(old, "entries", &format!("upload = {}", upload.unwrap_or(0)), "idx")?;
+            if self.is_runnable(id).is_err() {
+                self.remove(id)?;
+                salvaged.jobs_lost.push(id);
+                continue;
+            }
+            salvaged.jobs_kept += 1;
+            let counts = self.summary(id)?.counts;
+            let results: u64 = self.db.value(
+                "SELECT count(*) FROM attempts WHERE job = ? AND state IN ('succeeded', 'failed')",
+                [job],
+            )?;
+            if counts.unfinished() > 0
+                || results != counts[State::Succeeded] + counts[State::Failed]
+                || self.open_job(id).is_err()
+            {
+                self.reopen(id)?;
+                salvaged.jobs_reopened.push(id);
+            }
+        }
+        Ok(())
+    }
+
+    fn is_runnable(&self, id: JobId) -> Result<(), Error> {
+        let (steps, total) = (self.job(id).and_then(|_| self.steps(id))?, self.summary(id)?.counts.total());
+        berth_core::job::check(&steps)
+            .and_then(|()| steps.last().filter(|step| step.plan.indexes.end == total).ok_or(String::new()))
+            .map_err(Error::Damaged)?;
+        for indexes in
+            steps.into_iter().filter(|step| step.plan.entry_bytes.is_some()).map(|step| step.plan.indexes)
+        {
+            indexes
+                .clone()
+                .step_by(1024)
+                .try_for_each(|start| self.entries(id, start..indexes.end.min(start + 1024)).map(drop))?;
+        }
+        Ok(())
+    }
+
+    /// Copies rows in the order of `key`. At a bad page it jumps ahead, further each time, until
+    /// it lands on a good one.
+    fn copy(&self, old: &Connection, table: &str, filter: &str, key: &str) -> Result<(), Error> {
+        let Ok(mut statement) = old
+            .prepare(&format!("SELECT {key}, * FROM {table} WHERE {filter} AND {key} >= ? ORDER BY {key}"))
+        else {
+            return Ok(());
+        };
+        let columns = statement.column_count();
+        let insert = format!("INSERT OR IGNORE INTO {table} VALUES ({})", vec!["?"; columns - 1].join(", "));
+        let (mut from, mut jump) = (0i64, 1i64);
+        loop {
+            let mut rows = statement.query([from])?;
+            while let Ok(row) = rows.next() {
+                let Some(row) = row else { return Ok(()) };
+                let values: Result<Vec<Value>, _> = (1..columns).map(|column| row.get(column)).collect();
+                if let (Ok(found), Ok(values)) = (row.get::<_, i64>(0), values) {
+                    self.db.run(&insert, params_from_iter(values))?;
+                    (from, jump) = (from.max(found), 1);
+                }
+            }
+            let Some(next) = from.checked_add(jump) else { return Ok(()) };
+            (from, jump) = (next, jump.saturating_add(jump / 8 + 1));
+        }
+    }
+}

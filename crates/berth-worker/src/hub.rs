@@ -1,0 +1,218 @@
+//! The state machine behind its lock, and the waking of the threads that serve it.
+//!
+//! Whichever thread brings an event also takes the decisions that follow. So the lane that reaps a
+//! task places the next one itself, and as a rule no other thread wakes for it.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+use berth_core::job::Site;
+use berth_core::protocol::{Profile, Ticket};
+use berth_core::worker::{Action, Exit, Worker};
+use berth_topo::{Cpu, CpuSet, Machine};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::backlog::SpillingBacklog;
+use crate::process::oom::OomKills;
+use crate::process::orphans::Orphans;
+use crate::process::spawn::Spawner;
+
+/// How often orphans that have exited are reaped, and a full backlog is asked whether it may spill.
+const HOUSEKEEPING: Duration = Duration::from_millis(500);
+
+pub type StateMachine = Worker<SpillingBacklog>;
+
+/// Ends the worker when it cannot go on. The guardian cleans up and tells the server.
+pub fn fail(what: &str, error: &dyn std::fmt::Display) -> ! {
+    tracing::error!("{what}: {error}");
+    std::process::exit(3)
+}
+
+struct State {
+    worker: StateMachine,
+    inboxes: Vec<VecDeque<Action>>,
+    /// The lane of each running task.
+    lanes: HashMap<Ticket, usize>,
+    congested: bool,
+    /// The connection that may send.
+    connection: u64,
+    /// When the sending thread and the timekeeper will wake by themselves.
+    sender_alarm: Option<Instant>,
+    timer_alarm: Instant,
+}
+
+pub struct Hub {
+    state: Mutex<State>,
+    sender_wake: Condvar,
+    timer_wake: Condvar,
+    pub lane_wakes: Vec<EventFd>,
+    lane_of_cpu: HashMap<Cpu, usize>,
+    pub site: Site,
+    /// Whether placements name this machine's CPUs.
+    pub binds: bool,
+    pub spawner: Spawner,
+    pub orphans: Orphans,
+    pub oom_kills: OomKills,
+}
+
+/// What a lane learns when it has brought its events.
+pub struct Mail {
+    pub actions: VecDeque<Action>,
+    pub congested: bool,
+}
+
+impl Hub {
+    pub fn new(
+        machine: &Machine,
+        profile: Profile,
+        idle_timeout: Option<Duration>,
+        site: Site,
+        lanes: &[CpuSet],
+    ) -> io::Result<Self> {
+        let (now, backlog) = (Instant::now(), SpillingBacklog::new(profile.lease.is_some()));
+        let own_cpus = if machine.described {
+            lanes.iter().flat_map(CpuSet::iter).collect()
+        } else {
+            profile.cpus.clone()
+        };
+        let state = State {
+            worker: Worker::new(machine, profile, idle_timeout, backlog, now),
+            inboxes: lanes.iter().map(|_| VecDeque::new()).collect(),
+            lanes: HashMap::new(),
+            congested: false,
+            connection: 0,
+            sender_alarm: None,
+            timer_alarm: now,
+        };
+        Ok(Self {
+            state: Mutex::new(state),
+            sender_wake: Condvar::new(),
+            timer_wake: Condvar::new(),
+            lane_wakes: lanes
+                .iter()
+                .map(|_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK))
+                .collect::<Result<_, _>>()?,
+            lane_of_cpu: lanes
+                .iter()
+                .enumerate()
+                .flat_map(|(lane, cpus)| cpus.iter().map(move |cpu| (cpu, lane)))
+                .collect(),
+            site,
+            binds: !machine.described,
+            spawner: Spawner::new(own_cpus)?,
+            orphans: Orphans::adopt()?,
+            oom_kills: OomKills::new(),
+        })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn update<T>(&self, change: impl FnOnce(&mut StateMachine, Instant) -> T) -> T {
+        let (mut state, now) = (self.lock(), Instant::now());
+        let result = change(&mut state.worker, now);
+        self.dispatch(&mut state, None, now);
+        result
+    }
+
+    /// As [`Self::update`], from a lane, which takes its own actions along.
+    pub fn exchange(
+        &self,
+        lane: usize,
+        ended: Option<Ticket>,
+        change: impl FnOnce(&mut StateMachine, Instant),
+    ) -> Mail {
+        let (mut state, now) = (self.lock(), Instant::now());
+        change(&mut state.worker, now);
+        ended.and_then(|ticket| state.lanes.remove(&ticket));
+        self.dispatch(&mut state, Some(lane), now);
+        Mail { actions: std::mem::take(&mut state.inboxes[lane]), congested: state.congested }
+    }
+
+    fn dispatch(&self, state: &mut State, awake: Option<usize>, now: Instant) {
+        let wake = |lane: usize| {
+            if awake != Some(lane) {
+                // It fails only when the counter is full, and then the lane wakes anyway.
+                let _ = self.lane_wakes[lane].write(1);
+            }
+        };
+        let unix_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |time| time.as_millis() as u64);
+        while let Some(action) = state.worker.poll_action(now, unix_ms) {
+            let lane = match &action {
+                Action::Launch(launch) => {
+                    let cpu = launch.placement.cores.first().and_then(CpuSet::first).filter(|_| self.binds);
+                    let beside = cpu.and_then(|cpu| self.lane_of_cpu.get(&cpu).copied());
+                    let lane = beside.or(awake).unwrap_or(state.lanes.len() % state.inboxes.len());
+                    *state.lanes.entry(launch.ticket).or_insert(lane)
+                }
+                Action::End { ticket, .. } => state.lanes.get(ticket).copied().unwrap_or(0),
+            };
+            if state.inboxes[lane].is_empty() {
+                wake(lane);
+            }
+            state.inboxes[lane].push_back(action);
+        }
+        if std::mem::replace(&mut state.congested, state.worker.is_congested()) && !state.congested {
+            (0..state.inboxes.len()).for_each(wake);
+        }
+        if let Some(due) =
+            state.worker.transmit_due().filter(|due| state.sender_alarm.is_none_or(|alarm| *due < alarm))
+        {
+            state.sender_alarm = Some(due);
+            self.sender_wake.notify_all();
+        }
+        if state.worker.poll_exit().is_some()
+            || state.worker.poll_timeout().is_some_and(|due| due < state.timer_alarm)
+        {
+            self.timer_wake.notify_one();
+        }
+    }
+
+    /// Starts or ends a connection, and gives the number under which it may send.
+    pub fn set_connected(&self, connected: bool) -> u64 {
+        let mut state = self.lock();
+        state.connection += 1;
+        if connected {
+            state.worker.handle_connected()
+        } else {
+            state.worker.handle_disconnected()
+        }
+        self.sender_wake.notify_all();
+        state.connection
+    }
+
+    /// Waits for the next message to send. `None` once the connection has ended.
+    pub fn next_transmit(&self, connection: u64) -> Option<Vec<u8>> {
+        let mut state = self.lock();
+        while state.connection == connection {
+            let now = Instant::now();
+            if let Some(message) = state.worker.poll_transmit(now) {
+                return Some(message);
+            }
+            state.sender_alarm = state.worker.transmit_due();
+            let wait = state.sender_alarm.map_or(Duration::MAX, |alarm| alarm.saturating_duration_since(now));
+            state = self.sender_wake.wait_timeout(state, wait).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        None
+    }
+
+    /// Serves the state machine's timers until it is done.
+    pub fn keep_time(&self) -> Exit {
+        loop {
+            self.orphans.tidy();
+            let (mut state, now) = (self.lock(), Instant::now());
+            state.worker.handle_timeout(now);
+            self.dispatch(&mut state, None, now);
+            if let Some(exit) = state.worker.poll_exit() {
+                return exit;
+            }
+            state.timer_alarm =
+                state.worker.poll_timeout().into_iter().fold(now + HOUSEKEEPING, Instant::min);
+            let wait = state.timer_alarm.saturating_duration_since(now);
+            drop(self.timer_wake.wait_timeout(state, wait));
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! System calls for which no crate has a safe form that fits.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::{io, mem, ptr};
+
+use berth_core::Usage;
+use berth_topo::CpuSet;
+use nix::errno::Errno;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+/// For the calling thread. `cpu_set_t` would stop at 1,024 CPUs.
+pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
+    let words = cpus.words();
+    // SAFETY: the kernel reads as many bytes as `words` has.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(words), words.as_ptr())
+    })
+    .map(drop)
+}
+
+/// Collects a child that has ended, with what it and the children that it waited for have used.
+pub fn try_reap(pid: Pid) -> io::Result<Option<(ExitStatus, Usage)>> {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain numbers, and both pointers are to live locals.
+    let (reaped, used) = unsafe {
+        let mut used: libc::rusage = mem::zeroed();
+        (libc::wait4(pid.as_raw(), &mut status, libc::WNOHANG, &mut used), used)
+    };
+    let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
+    let usage = Usage {
+        wall_us: 0,
+        cpu_us: micros(used.ru_utime) + micros(used.ru_stime),
+        max_rss_bytes: used.ru_maxrss as u64 * 1024,
+    };
+    Ok((Errno::result(reaped)? != 0).then(|| (ExitStatus::from_raw(status), usage)))
+}
+
+/// The usage of two processes of one task.
+pub fn combine(a: Usage, b: Usage) -> Usage {
+    Usage {
+        wall_us: a.wall_us.max(b.wall_us),
+        cpu_us: a.cpu_us + b.cpu_us,
+        max_rss_bytes: a.max_rss_bytes.max(b.max_rss_bytes),
+    }
+}
+
+/// See [`super::orphans`].
+pub fn tag_of(pid: Pid) -> Option<u64> {
+    let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: nothing is set, and the old limit is written to a live local.
+    (unsafe { libc::prlimit64(pid.as_raw(), libc::RLIMIT_LOCKS, ptr::null(), &mut limit) } == 0)
+        .then_some(limit.rlim_cur)
+}
+
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: `sigaction` is valid when zeroed; nothing is set, and the old action goes to a live local.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal as i32, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// If whoever started us ignored SIGCHLD, the kernel would throw our children's results away.
+pub fn restore_child_signal() {
+    // SAFETY: the default action involves no handler.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}

@@ -1,0 +1,88 @@
+//! The connection to the server, and finding the server again when it is lost.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_core::protocol::ToWorker;
+use berth_core::worker::Exit;
+use berth_wire::api::Role;
+use berth_wire::{Access, Connection, Error, Sender, identity};
+
+use crate::News;
+use crate::hub::Hub;
+
+/// The pause between tries grows from the first to the second.
+const REDIAL: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
+
+pub struct Uplink {
+    pub hub: Arc<Hub>,
+    pub guardian: Sender,
+    pub silence_limit: Option<Duration>,
+}
+
+impl Uplink {
+    pub fn run(mut self, pair: Option<Connection>) {
+        if let Some(pair) = pair {
+            self.converse(pair);
+            return self.hub.update(|worker, now| worker.abandon(Exit::CutOff, Duration::ZERO, now));
+        }
+        let folder = Path::new(OsStr::from_bytes(&self.hub.site.state_folder)).to_owned();
+        let longest_pause = REDIAL[1].min(self.silence_limit.unwrap_or(Duration::MAX) / 4);
+        let (mut access, mut pause) = (None, REDIAL[0]);
+        loop {
+            // A server that restarts elsewhere writes its new addresses there.
+            access = Access::read(&folder).ok().or(access);
+            if let Some(Ok(connection)) = access.as_ref().map(|access| Connection::dial(access, Role::Worker))
+            {
+                let (welcomed, error) = self.converse(connection);
+                if welcomed {
+                    tracing::warn!("lost the server ({error}); tasks go on");
+                    pause = REDIAL[0];
+                }
+            }
+            // Unequal pauses, so that thousands of workers do not all come back in the same instant.
+            std::thread::sleep(
+                pause.mul_f64(0.5 + identity::token().map_or(0.0, |random| (random % 512) as f64 / 1024.0)),
+            );
+            pause = (pause * 2).min(longest_pause);
+        }
+    }
+
+    /// Tells whether the server welcomed us, and what ended the conversation.
+    fn converse(&mut self, Connection { mut sender, mut receiver }: Connection) -> (bool, Error) {
+        let (hub, mut welcomed) = (&*self.hub, false);
+        let connection = hub.set_connected(true);
+        let error = std::thread::scope(|scope| {
+            let sending = move || {
+                while hub
+                    .next_transmit(connection)
+                    .is_some_and(|message| sender.send_encoded(&message).is_ok())
+                {}
+            };
+            let mut receiving = || -> Result<std::convert::Infallible, Error> {
+                receiver.set_timeout(self.silence_limit)?;
+                loop {
+                    let message = receiver.receive()?;
+                    if let ToWorker::Welcome(id) = message {
+                        welcomed = true;
+                        // If the guardian is gone, another thread is seeing to that.
+                        let _ = self.guardian.send(&News::Joined(id));
+                    }
+                    hub.update(|worker, now| worker.handle_message(message, now));
+                }
+            };
+            let Err(error) = std::thread::Builder::new()
+                .name("sender".into())
+                .spawn_scoped(scope, sending)
+                .map_err(Error::from)
+                .and_then(|_| receiving());
+            receiver.hang_up();
+            hub.set_connected(false);
+            error
+        });
+        (welcomed, error)
+    }
+}
