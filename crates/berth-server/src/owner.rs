@@ -78,7 +78,12 @@ impl Owner {
 
     /// The process that has the folder now, as far as can be told.
     pub fn current(folder: &Path) -> Result<Option<Holder>, Error> {
-        Ok(newest(folder)?.1.filter(Holder::holds))
+        Ok(Self::last(folder)?.filter(Holder::holds))
+    }
+
+    /// The process that had the folder last, unless it gave it up in good order.
+    pub fn last(folder: &Path) -> Result<Option<Holder>, Error> {
+        Ok(newest(folder)?.1)
     }
 
     /// Creates the folder if need be.

@@ -1,0 +1,65 @@
+//! The tree of commands. Each command's own arguments are in its module.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::commands::{job, log, run, server, submit, task, topo, why, worker};
+
+const EXAMPLES: &str = "\
+Examples:
+  berth run --each-line files.txt -- gzip -kf {}
+  berth run --table params.csv --cores 8 --gpus 1 --dir study -- ./simulate --rate {rate}
+  berth server start --detach && berth worker start --detach && berth submit --wait -- hostname";
+
+/// Runs many tasks on the cores and GPUs that you hold, each in its exact place.
+#[derive(Parser)]
+#[command(name = "berth", version, after_help = EXAMPLES, args_override_self = true, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// The state folder [default: $BERTH_DIR, then ~/.berth; for `run`, a new one]
+    #[arg(long, global = true, display_order = 900)]
+    pub dir: Option<PathBuf>,
+    /// Use the folder of the newest `berth run` that had no --dir
+    #[arg(long, global = true, conflicts_with = "dir", display_order = 901)]
+    pub last_run: bool,
+    /// Print the result as JSON
+    #[arg(long, global = true, display_order = 902)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a job to its end on this machine, with no set-up
+    Run(Box<run::Run>),
+    /// Queue a job on the server and print its id
+    Submit(Box<submit::Submit>),
+    /// Start, stop and check the server
+    #[command(subcommand)]
+    Server(server::Command),
+    /// Start, stop and list workers
+    #[command(subcommand)]
+    Worker(worker::Command),
+    /// List, await, cancel, retry and forget jobs
+    #[command(subcommand)]
+    Job(job::Command),
+    /// List and inspect tasks
+    #[command(subcommand)]
+    Task(task::Command),
+    /// Print the output of a job or task
+    Log(log::Log),
+    /// Say why a job or task waits or failed
+    Why(why::Why),
+    /// Show this machine, and the part of it that Berth would use
+    Topo(topo::Topo),
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+}

@@ -1,0 +1,37 @@
+//! One module for each command. Each gives its exit code.
+
+pub mod job;
+pub mod log;
+pub mod run;
+pub mod server;
+pub mod submit;
+pub mod task;
+pub mod topo;
+pub mod why;
+pub mod worker;
+
+use std::io::Write;
+
+use clap::CommandFactory;
+
+use crate::cli::{Cli, Command};
+use crate::error::{Result, SUCCESS};
+
+pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
+    match command {
+        Command::Run(run) => run.execute(&global),
+        Command::Submit(submit) => submit.execute(&global),
+        Command::Server(command) => command.execute(&global),
+        Command::Worker(command) => command.execute(&global),
+        Command::Job(command) => command.execute(&global),
+        Command::Task(command) => command.execute(&global),
+        Command::Log(log) => log.execute(&global),
+        Command::Why(why) => why.execute(&global),
+        Command::Topo(topo) => topo.execute(&global),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "berth", &mut script);
+            Ok(std::io::stdout().write_all(&script).map(|()| SUCCESS)?)
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Tasks' output on its way to ours: each task's whole, and none of it held in memory.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use berth_core::protocol::Stream;
+use berth_core::server::{AttemptRecord, Output};
+use berth_core::{AttemptId, IndexSet, Outcome, State};
+use tempfile::SpooledTempFile;
+
+use crate::error::{Error, Result};
+
+/// Of each stream of a running task. More goes to a nameless file in the state folder, since
+/// `TMPDIR` is often memory.
+const HELD_BYTES: usize = 64 << 10;
+/// How much of the end of live output is kept in case the task fails.
+const LIVE_TAIL_BYTES: u64 = 16 << 20;
+/// Kept output goes to the store in pieces of this size.
+const KEEP_BYTES: usize = 1 << 20;
+
+pub enum Mode {
+    /// The job has one task, so nothing can get between its lines.
+    Live,
+    AsTasksEnd,
+    /// With the tasks that have not ended.
+    InOrder(IndexSet),
+}
+
+/// Stores output that the server does not log by itself.
+pub type Keep<'a> = &'a mut dyn FnMut(&[Output]) -> Result<()>;
+
+pub struct Printer {
+    mode: Mode,
+    folder: PathBuf,
+    ours: [Own; 2],
+    /// What running tasks have written.
+    held: HashMap<(AttemptId, Stream), SpooledTempFile>,
+    /// Of live output, the part before the one in `held`.
+    older: HashMap<(AttemptId, Stream), SpooledTempFile>,
+    /// Output of tasks that have ended before their turn, and where in it each task's is.
+    early: SpooledTempFile,
+    early_parts: BTreeMap<u64, Vec<(Stream, Range<u64>)>>,
+}
+
+/// One of our own streams.
+struct Own {
+    writer: BufWriter<File>,
+    is_terminal: bool,
+    mid_line: bool,
+}
+
+impl Own {
+    fn new(stream: impl AsFd) -> io::Result<Self> {
+        let file = File::from(stream.as_fd().try_clone_to_owned()?);
+        Ok(Self {
+            is_terminal: file.is_terminal(),
+            writer: BufWriter::with_capacity(HELD_BYTES, file),
+            mid_line: false,
+        })
+    }
+}
+
+impl Write for Own {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.writer.write(bytes)?;
+        self.mid_line = bytes[..count].last().map_or(self.mid_line, |last| *last != b'\n');
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writer.flush()
+    }
+}
+
+fn failed(error: io::Error) -> Error {
+    match Error::from(error) {
+        Error::System(cause) => Error::System(format!("cannot write tasks' output: {cause}")),
+        closed => closed,
+    }
+}
+
+impl Printer {
+    /// With `reserve_stdout`, all goes to stderr.
+    pub fn new(mode: Mode, folder: PathBuf, reserve_stdout: bool) -> Result<Self> {
+        let stdout = if reserve_stdout { Own::new(io::stderr()) } else { Own::new(io::stdout()) };
+        let early = SpooledTempFile::new_in(HELD_BYTES, &folder);
+        Ok(Self {
+            mode,
+            folder,
+            ours: [stdout?, Own::new(io::stderr())?],
+            held: HashMap::new(),
+            older: HashMap::new(),
+            early,
+            early_parts: BTreeMap::new(),
+        })
+    }
+
+    /// Whether this may write anything.
+    pub fn is_concerned(&self, output: &[Output]) -> bool {
+        !output.is_empty() || !self.held.is_empty() || !self.early_parts.is_empty()
+    }
+
+    /// Takes in one commit.
+    pub fn take(
+        &mut self,
+        output: &[Output],
+        attempts: &[AttemptRecord],
+        mut keep: Option<Keep>,
+    ) -> Result<()> {
+        output.iter().try_for_each(|piece| self.hold(piece, keep.is_some())).map_err(failed)?;
+        let mut kept = Vec::new();
+        for attempt in attempts.iter().filter(|attempt| attempt.outcome.is_some()) {
+            for stream in Stream::BOTH {
+                let key = (attempt.id, stream);
+                for mut text in self.older.remove(&key).into_iter().chain(self.held.remove(&key)) {
+                    let has_failed = !matches!(
+                        attempt.outcome,
+                        Some(Outcome::Exited(0) | Outcome::Cancelled | Outcome::Interrupted)
+                    );
+                    if let Some(keep) = keep.as_mut().filter(|_| has_failed) {
+                        gather(key, &mut text, &mut kept, keep)?;
+                    }
+                    // A task that is to run again will write its results again.
+                    if stream == Stream::Stderr || matches!(attempt.state, State::Succeeded | State::Failed) {
+                        self.print(attempt.id.index, stream, &mut text).map_err(failed)?;
+                    }
+                }
+            }
+            if let (Mode::InOrder(unfinished), true) = (&mut self.mode, attempt.state.is_final()) {
+                unfinished.remove(attempt.id.index);
+                let next = unfinished.first().unwrap_or(u64::MAX);
+                self.release_before(next).map_err(failed)?;
+            }
+        }
+        if let Some(keep) = keep.filter(|_| !kept.is_empty()) {
+            keep(&kept)?;
+        }
+        self.flush().map_err(failed)
+    }
+
+    fn hold(&mut self, Output { id, stream, bytes }: &Output, may_be_kept: bool) -> io::Result<()> {
+        let (key, is_live) = ((*id, *stream), matches!(self.mode, Mode::Live));
+        if is_live {
+            self.own(*stream)?.write_all(bytes)?;
+        }
+        if !is_live || may_be_kept {
+            let text =
+                self.held.entry(key).or_insert_with(|| SpooledTempFile::new_in(HELD_BYTES, &self.folder));
+            text.write_all(bytes)?;
+            if is_live && text.stream_position()? >= LIVE_TAIL_BYTES {
+                self.older.extend(self.held.remove_entry(&key));
+            }
+        }
+        Ok(())
+    }
+
+    /// Our two streams may be one file, so the other's buffer goes out first.
+    fn own(&mut self, stream: Stream) -> io::Result<&mut Own> {
+        self.ours[1 - stream as usize].flush()?;
+        Ok(&mut self.ours[stream as usize])
+    }
+
+    fn print(&mut self, index: u64, stream: Stream, text: &mut SpooledTempFile) -> io::Result<()> {
+        text.rewind()?;
+        match &self.mode {
+            Mode::Live => {}
+            Mode::InOrder(unfinished) if unfinished.first().is_some_and(|first| first < index) => {
+                let start = self.early.seek(SeekFrom::End(0))?;
+                let length = io::copy(text, &mut self.early)?;
+                self.early_parts.entry(index).or_default().push((stream, start..start + length));
+            }
+            _ => {
+                self.release_before(index + 1)?;
+                io::copy(text, self.own(stream)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn release_before(&mut self, index: u64) -> io::Result<()> {
+        while let Some(entry) = self.early_parts.first_entry().filter(|entry| *entry.key() < index) {
+            for (stream, part) in entry.remove() {
+                self.early.seek(SeekFrom::Start(part.start))?;
+                self.own(stream)?;
+                io::copy(
+                    &mut Read::take(&mut self.early, part.end - part.start),
+                    &mut self.ours[stream as usize],
+                )?;
+            }
+            if self.early_parts.is_empty() {
+                self.early.set_len(0)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// On a terminal, the progress bar would overwrite a last line that has no end.
+    fn flush(&mut self) -> io::Result<()> {
+        for own in &mut self.ours {
+            if own.is_terminal && own.mid_line && !matches!(self.mode, Mode::Live) {
+                own.write_all(b"\n")?;
+            }
+            own.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Prints what still waits for its turn.
+    pub fn finish(mut self) -> Result<()> {
+        self.mode = Mode::AsTasksEnd;
+        self.release_before(u64::MAX).and_then(|()| self.flush()).map_err(failed)
+    }
+}
+
+fn gather(
+    (id, stream): (AttemptId, Stream),
+    text: &mut SpooledTempFile,
+    kept: &mut Vec<Output>,
+    keep: &mut Keep,
+) -> Result<()> {
+    text.rewind().map_err(failed)?;
+    loop {
+        let mut bytes = Vec::new();
+        let count = Read::take(&mut *text, KEEP_BYTES as u64).read_to_end(&mut bytes).map_err(failed)?;
+        kept.push(Output { id, stream, bytes: bytes.into() });
+        if count >= HELD_BYTES {
+            keep(&std::mem::take(kept))?;
+        }
+        if count < KEEP_BYTES {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! `berth server`
+
+use std::time::{Duration, Instant};
+
+use berth_server::{Claim, Config, Instance, Kind, Listen, Owner, Store};
+use berth_wire::api::{Request, Response};
+use berth_worker::signals::Stops;
+use clap::Subcommand;
+use serde_json::json;
+
+use super::job::counts_object;
+use crate::cli::Global;
+use crate::detach::Detach;
+use crate::error::{Error, Result, SUCCESS};
+use crate::folder::{self, Folder, answer};
+use crate::show;
+
+/// How long `stop` waits for the store to be closed once the server has hung up.
+const CLOSING_TIME: Duration = Duration::from_secs(60);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start the server. Workers and jobs of an earlier one carry on
+    Start {
+        #[command(flatten)]
+        detach: Detach,
+        /// Listen only here [default: every address, and a free port]
+        #[arg(long, value_name = "ADDR[:PORT]", env = "BERTH_LISTEN")]
+        listen: Option<Listen>,
+        /// Replace a server that may still be running, such as one on a host that has gone
+        #[arg(long)]
+        take_over: bool,
+    },
+    /// Stop the server and its workers. Running tasks will run again after the next start
+    Stop {
+        /// Leave the workers and their tasks running, for a restart
+        #[arg(long)]
+        keep_workers: bool,
+    },
+    /// Show whether the server runs, and where
+    Status,
+    /// Keep what can be read of a damaged state folder, and set the damaged files aside
+    Salvage,
+}
+
+impl Command {
+    pub fn execute(self, global: &Global) -> Result<u8> {
+        match self {
+            Self::Start { detach, listen, take_over } => match detach.hand_over()? {
+                Some(code) => return Ok(code),
+                None => start(
+                    global,
+                    &detach,
+                    listen.unwrap_or_default(),
+                    if take_over { Claim::TakeOver } else { Claim::IfFree },
+                )?,
+            },
+            Self::Stop { keep_workers } => stop(global, keep_workers)?,
+            Self::Status => status(global)?,
+            Self::Salvage => salvage(global)?,
+        }
+        Ok(SUCCESS)
+    }
+}
+
+fn start(global: &Global, detach: &Detach, listen: Listen, claim: Claim) -> Result<()> {
+    let (path, signals) = (folder::path(global)?, Stops::block()?);
+    let owner = Owner::claim(&path, Kind::Server, claim).map_err(|error| match &error {
+        berth_server::Error::Owned { holder, .. } if holder.is_alive().is_none() => Error::System(format!(
+            "{error}, last heard {} ago; if it has gone, wait {} or use --take-over",
+            show::duration(holder.silent_for),
+            show::duration(Owner::LEASE.saturating_sub(holder.silent_for)),
+        )),
+        _ => error.into(),
+    })?;
+    show::start_logging();
+    let instance =
+        Instance::start(Store::open(owner)?, Config { listen: Some(listen), ..Config::default() })?;
+    detach.log_to(&path.join("server.log"))?;
+    let (pid, addresses) = (std::process::id(), instance.addresses());
+    detach.ready(&match global.json {
+        true => json!({"pid": pid, "addresses": addresses}).to_string(),
+        false => {
+            format!("server started (pid {pid}) in {}, listening on {}", path.display(), addresses.join(", "))
+        }
+    })?;
+
+    // A login node that shuts down sends TERM. That must not cost the allocations their work.
+    let handle = instance.handle();
+    std::thread::Builder::new()
+        .name("signals".into())
+        .spawn(move || signals.wait().map(|_| handle.stop(false)))?;
+    Ok(instance.finish(|_| Ok(()))?)
+}
+
+fn stop(global: &Global, keep_workers: bool) -> Result<()> {
+    let mut folder = Folder::connect(global)?;
+    let pid = answer!(folder.call(&Request::Status)?, Response::Status(status) => status.pid);
+    folder.call(&Request::Stop(!keep_workers))?;
+    let path = folder.path.clone();
+    folder.into_client().into_iter().for_each(berth_wire::Client::wait_for_close);
+    let start = Instant::now();
+    while Owner::current(&path)?.is_some_and(|holder| holder.pid == pid) && start.elapsed() < CLOSING_TIME {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    if global.json { show::print(json!({"pid": pid})) } else { Ok(()) }
+}
+
+fn status(global: &Global) -> Result<()> {
+    let mut folder = Folder::connect(global)?;
+    let status = answer!(folder.call(&Request::Status)?, Response::Status(status) => status);
+    if global.json {
+        return show::print(json!({
+            "pid": status.pid,
+            "addresses": status.addresses,
+            "host": status.host,
+            "dir": folder.path.to_string_lossy(),
+            "version": status.version,
+            "started_at": status.started_ms as f64 / 1e3,
+            "workers": status.workers,
+            "counts": counts_object(&status.counts),
+            "trouble": status.trouble,
+        }));
+    }
+    show::fields(&[
+        (
+            "server",
+            format!(
+                "version {}, pid {} on {}, up for {}",
+                status.version,
+                status.pid,
+                show::safe(&status.host),
+                show::since(status.started_ms, None)
+            ),
+        ),
+        ("folder", show::safe(folder.path.as_os_str().as_encoded_bytes())),
+        ("addresses", status.addresses.join(", ")),
+        ("workers", show::number(status.workers)),
+        ("open jobs", show::counts(&status.counts)),
+        ("trouble", status.trouble.unwrap_or_default()),
+    ])
+}
+
+fn salvage(global: &Global) -> Result<()> {
+    let path = folder::path(global)?;
+    if !path.is_dir() {
+        return Err(berth_server::Error::NoStore(path).into());
+    }
+    let salvaged = Store::salvage(Owner::claim(&path, Kind::Server, Claim::IfFree)?)?;
+    let ids = |jobs: &[berth_core::JobId]| jobs.iter().map(|job| job.0).collect::<Vec<_>>();
+    let (lost, reopened) = (ids(&salvaged.jobs_lost), ids(&salvaged.jobs_reopened));
+    if global.json {
+        return show::print(
+            json!({"kept": salvaged.jobs_kept, "lost": lost, "reopened": reopened, "set_aside": salvaged.set_aside.to_string_lossy()}),
+        );
+    }
+    let list = |ids: &[u64]| ids.iter().map(u64::to_string).collect::<Vec<_>>().join(",");
+    show::fields(&[
+        ("jobs kept", show::number(salvaged.jobs_kept)),
+        ("jobs lost", list(&lost)),
+        ("jobs whose tasks run again, unless known to have succeeded", list(&reopened)),
+        ("the damaged files are in", salvaged.set_aside.display().to_string()),
+    ])
+}

@@ -1,0 +1,275 @@
+//! `berth task`
+
+use std::ops::Range;
+
+use berth_core::job::Invocation;
+use berth_core::{AttemptId, JobId, Outcome, State};
+use berth_topo::{GpuToken, Placement, Size};
+use berth_wire::api::{Attempt, JobSummary, Query, Response, TaskDetails, TaskSummary};
+use bstr::ByteSlice;
+use clap::Subcommand;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde_json::{Value, json};
+
+use super::job;
+use super::topo::cpu_numbers;
+use crate::cli::Global;
+use crate::error::{Error, Result, SUCCESS, refuse};
+use crate::folder::{Folder, answer};
+use crate::options::{Selection, TaskRef};
+use crate::show::{self, Listing, Table};
+
+const TAIL_LINES: usize = 10;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the tasks of jobs
+    List {
+        /// Ids, ranges, `last` or `all`
+        #[arg(value_name = "JOB", default_value = "last")]
+        jobs: Vec<Selection>,
+        /// Only tasks in these states
+        #[arg(long, value_delimiter = ',', value_parser = state_parser())]
+        state: Vec<State>,
+    },
+    /// Show one task, with all its attempts
+    Info {
+        /// As in 3.17; in a workflow also 3.NAME or 3.NAME[ID]
+        #[arg(value_name = "JOB.TASK")]
+        task: TaskRef,
+    },
+}
+
+pub fn state_parser() -> impl TypedValueParser<Value = State> {
+    PossibleValuesParser::new(State::ALL.map(State::name))
+        .try_map(|name| State::from_name(&name).ok_or("unknown state"))
+}
+
+impl Command {
+    pub fn execute(self, global: &Global) -> Result<u8> {
+        let folder = &mut Folder::open(global)?;
+        match self {
+            Self::List { jobs, state } => list(folder, &jobs, &state, global.json)?,
+            Self::Info { task } => {
+                let (job, indexes) = resolve(folder, &task)?;
+                if indexes.end - indexes.start > 1 {
+                    refuse!(
+                        "that is {}; name one, as listed by `berth task list {}`",
+                        show::count(indexes.end - indexes.start, "task"),
+                        job.id
+                    );
+                }
+                let details = details(folder, job.id, indexes.start)?;
+                if global.json {
+                    show::print(details_object(job.id, &details))?
+                } else {
+                    print_details(job.id, &details)?
+                }
+            }
+        }
+        Ok(SUCCESS)
+    }
+}
+
+/// The job, and the indexes of the tasks that are meant.
+pub fn resolve(folder: &mut Folder, TaskRef { job, task }: &TaskRef) -> Result<(JobSummary, Range<u64>)> {
+    let job = job::select(folder, std::slice::from_ref(job))?
+        .pop()
+        .ok_or_else(|| Error::Usage("there is no job yet".into()))?;
+    let indexes = match task {
+        Some(task) => {
+            answer!(folder.read(Query::Find(job.id, task.clone()))?, Response::Indexes(indexes) => indexes)
+        }
+        None => 0..job.counts.total(),
+    };
+    Ok((job, indexes))
+}
+
+pub fn details(folder: &mut Folder, job: JobId, index: u64) -> Result<TaskDetails> {
+    Ok(answer!(folder.read(Query::Task(job, index))?, Response::Task(details) => *details))
+}
+
+/// Calls `take` with each page from the index `from` on, until it says that it has enough.
+pub fn each_page(
+    folder: &mut Folder,
+    job: JobId,
+    from: u64,
+    states: &[State],
+    mut take: impl FnMut(Vec<TaskSummary>) -> Result<bool>,
+) -> Result<()> {
+    let mut cursor = Some(from);
+    while let Some(from) = cursor {
+        let (tasks, next) = answer!(folder.read(Query::Tasks(job, from, states.to_vec()))?, Response::Tasks(tasks, next) => (tasks, next));
+        cursor = if take(tasks)? { None } else { next };
+    }
+    Ok(())
+}
+
+pub fn first_in_state(
+    folder: &mut Folder,
+    job: JobId,
+    state: State,
+    count: usize,
+) -> Result<Vec<TaskDetails>> {
+    let mut indexes = Vec::new();
+    each_page(folder, job, 0, &[state], |tasks| {
+        indexes.extend(tasks.iter().map(|task| task.index));
+        Ok(indexes.len() >= count)
+    })?;
+    indexes.into_iter().take(count).map(|index| details(folder, job, index)).collect()
+}
+
+fn list(folder: &mut Folder, jobs: &[Selection], states: &[State], json: bool) -> Result<()> {
+    let mut listing = Listing::new(
+        json,
+        &["TASK", "STATE", "ATTEMPTS", "EXIT", "HOST", "CPUS", "GPUS", "WALL", "CPU", "MEMORY"],
+    );
+    for job in job::select(folder, jobs)?
+        .iter()
+        .filter(|job| states.is_empty() || states.iter().any(|state| job.counts[*state] > 0))
+    {
+        let row = |task: &TaskSummary| {
+            let name = task.name.as_ref().map_or(task.number.to_string(), show::safe);
+            let tried = task.last.as_ref().map_or(vec![String::new(); 8], attempt_row);
+            [vec![format!("{}.{name}", job.id), show::state(task.state)], tried].concat()
+        };
+        each_page(folder, job.id, 0, states, |tasks| {
+            listing.page(&tasks, row, |task| object(job.id, task)).map(|()| false)
+        })?;
+    }
+    listing.finish("no such tasks")
+}
+
+fn attempt_row(attempt: &Attempt) -> Vec<String> {
+    let running_for =
+        attempt.started_ms.filter(|_| attempt.outcome.is_none()).map(|started| show::since(started, None));
+    vec![
+        attempt.number.to_string(),
+        attempt.outcome.as_ref().map(show::short_outcome).unwrap_or_default(),
+        show::safe(&attempt.host),
+        attempt.cpus.to_string(),
+        show::safe(GpuToken::comma_list(&attempt.gpus)),
+        attempt.usage.map(|usage| show::micros(usage.wall_us)).or(running_for).unwrap_or_default(),
+        attempt.usage.map(|usage| show::micros(usage.cpu_us)).unwrap_or_default(),
+        attempt.usage.map(|usage| Size(usage.max_rss_bytes).to_string()).unwrap_or_default(),
+    ]
+}
+
+/// Every field is there, as null or empty, also for a task that has not been tried.
+fn attempt_object(attempt: Option<&Attempt>) -> Value {
+    let (outcome, usage) =
+        (attempt.and_then(|attempt| attempt.outcome.as_ref()), attempt.and_then(|attempt| attempt.usage));
+    json!({
+        "attempts": attempt.map_or(0, |attempt| attempt.number),
+        "outcome": outcome.map(Outcome::name),
+        "exit_code": outcome.and_then(Outcome::exit_code),
+        "signal": outcome.and_then(Outcome::signal),
+        "error": outcome.and_then(Outcome::error),
+        "worker": attempt.map(|attempt| attempt.worker.0),
+        "host": attempt.map(|attempt| &attempt.host),
+        "cpus": attempt.map(|attempt| cpu_numbers(&attempt.cpus)).unwrap_or_default(),
+        "gpus": Value::from_iter(attempt.iter().flat_map(|attempt| &attempt.gpus).map(|gpu| gpu.0.as_str())),
+        "started_at": attempt.and_then(|attempt| attempt.started_ms).map(|ms| ms as f64 / 1e3),
+        "wall_s": usage.map(|usage| usage.wall_us as f64 / 1e6),
+        "cpu_s": usage.map(|usage| usage.cpu_us as f64 / 1e6),
+        "max_rss_bytes": usage.map(|usage| usage.max_rss_bytes),
+    })
+}
+
+fn merged(mut first: Value, mut second: Value) -> Value {
+    first
+        .as_object_mut()
+        .zip(second.as_object_mut())
+        .into_iter()
+        .for_each(|(first, second)| first.append(second));
+    first
+}
+
+fn object(job: JobId, task: &TaskSummary) -> Value {
+    merged(
+        json!({"job": job.0, "task": task.number, "name": task.name, "state": task.state.name()}),
+        attempt_object(task.last.as_ref()),
+    )
+}
+
+/// The command and the folder of its last attempt, or else of its first.
+fn invocation(job: JobId, task: &TaskDetails) -> (Vec<Vec<u8>>, Vec<u8>) {
+    let id = AttemptId {
+        job,
+        index: task.summary.index,
+        attempt: task.summary.last.as_ref().map_or(1, |last| last.number),
+    };
+    let invocation = Invocation {
+        id,
+        job: &task.job,
+        step: &task.step,
+        entry: task.entry.as_ref().map(|entry| &entry[..]),
+        placement: &Placement::default(),
+    };
+    (invocation.argv().unwrap_or_else(|_| show::command(&task.step)), invocation.cwd().unwrap_or_default())
+}
+
+fn entry(task: &TaskDetails) -> Option<Vec<u8>> {
+    task.entry.as_ref().map(|entry| show::entry(entry, &task.step))
+}
+
+fn details_object(job: JobId, task: &TaskDetails) -> Value {
+    let (argv, cwd) = invocation(job, task);
+    let details = json!({
+        "argv": Value::from_iter(argv.iter().map(|word| word.to_str_lossy())),
+        "cwd": cwd.to_str_lossy(),
+        "entry": entry(task).map(|entry| entry.to_str_lossy().into_owned()),
+        "history": Value::from_iter(task.attempts.iter().map(|attempt| attempt_object(Some(attempt)))),
+    });
+    merged(object(job, &task.summary), details)
+}
+
+/// As in `17 (sample.txt)`.
+pub fn label(task: &TaskDetails) -> String {
+    let name = task.summary.name.as_ref().map_or(task.summary.number.to_string(), show::safe);
+    entry(task).map_or(name.clone(), |entry| {
+        format!("{name} ({})", console::truncate_str(&show::safe(entry), 60, "…"))
+    })
+}
+
+/// How its last attempt ended. Completes "The task …".
+pub fn fate(task: &TaskDetails) -> String {
+    let Some(Attempt { outcome: Some(outcome), number, .. }) = &task.summary.last else {
+        return String::new();
+    };
+    let circumstance = match (outcome, task.summary.state) {
+        (Outcome::Lost | Outcome::Interrupted, State::Failed) => {
+            format!(", more often than --max-requeues {} allows", task.step.plan.max_requeues)
+        }
+        _ if *number > 1 => format!(" on attempt {number}"),
+        _ => String::new(),
+    };
+    show::outcome(outcome, &task.step) + &circumstance
+}
+
+fn print_details(job: JobId, task: &TaskDetails) -> Result<()> {
+    let ((argv, cwd), summary) = (invocation(job, task), &task.summary);
+    show::fields(&[
+        ("task", format!("{job}.{}", summary.number)),
+        ("name", summary.name.as_ref().map(show::safe).unwrap_or_default()),
+        ("state", show::state(summary.state)),
+        ("outcome", fate(task)),
+        ("entry", entry(task).map(show::safe).unwrap_or_default()),
+        ("command", show::shell_line(&argv)),
+        ("folder", show::safe(cwd)),
+        ("request", job::requests(&task.step)),
+        (
+            "started",
+            summary.last.as_ref().and_then(|last| last.started_ms).map(show::time).unwrap_or_default(),
+        ),
+    ])?;
+    if !task.attempts.is_empty() {
+        show::print("")?;
+        Table::new(&["ATTEMPT", "EXIT", "HOST", "CPUS", "GPUS", "WALL", "CPU", "MEMORY"])
+            .print(task.attempts.iter().map(attempt_row).collect())?;
+    }
+    match &show::tail(&task.stderr_tail, TAIL_LINES)[..] {
+        [] => Ok(()),
+        lines => show::print(format_args!("\nThe end of its stderr:\n{}", lines.join("\n"))),
+    }
+}

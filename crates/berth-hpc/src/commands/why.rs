@@ -1,0 +1,166 @@
+//! `berth why`
+
+use berth_core::job::Step;
+use berth_core::server::Obstacle;
+use berth_core::{Counts, JobId, State};
+use berth_wire::api::{JobSummary, Request, Response, TaskDetails};
+use clap::Args;
+use serde_json::json;
+
+use super::{job, task};
+use crate::cli::Global;
+use crate::error::{Result, SUCCESS};
+use crate::folder::{Folder, answer};
+use crate::options::TaskRef;
+use crate::show;
+
+#[derive(Args)]
+pub struct Why {
+    #[arg(value_name = "JOB[.TASK]", default_value = "last")]
+    what: TaskRef,
+}
+
+impl Why {
+    pub fn execute(self, global: &Global) -> Result<u8> {
+        let folder = &mut Folder::open(global)?;
+        let (job, indexes) = task::resolve(folder, &self.what)?;
+        let (state, why) = match self.what.task {
+            None if job.counts.total() > 1 => (job.counts.state(), of_job(folder, &job)?),
+            _ => {
+                // Of a whole array in a workflow, the first task that has not succeeded speaks for it.
+                let mut index = indexes.start;
+                let others =
+                    State::ALL.into_iter().filter(|state| *state != State::Succeeded).collect::<Vec<_>>();
+                if indexes.end - indexes.start > 1 {
+                    task::each_page(folder, job.id, indexes.start, &others, |tasks| {
+                        index = tasks
+                            .first()
+                            .map(|task| task.index)
+                            .filter(|index| indexes.contains(index))
+                            .unwrap_or(index);
+                        Ok(!tasks.is_empty())
+                    })?;
+                }
+                let task = task::details(folder, job.id, index)?;
+                (
+                    task.summary.state,
+                    format!("Task {}.{} {}.", job.id, task::label(&task), of_task(folder, &job, &task)?),
+                )
+            }
+        };
+        show::print(if global.json {
+            json!({"job": job.id.0, "state": state.name(), "why": why}).to_string()
+        } else {
+            why
+        })?;
+        Ok(SUCCESS)
+    }
+}
+
+fn of_job(folder: &mut Folder, job: &JobSummary) -> Result<String> {
+    let JobSummary { id, counts, .. } = job;
+    let mut text = format!("Job {id}: {}.", show::counts(counts));
+    if counts[State::Waiting] > 0 {
+        text += &format!(" The next task {}.", waiting(folder, *id, None)?);
+    }
+    let worst =
+        [State::Failed, State::Cancelled, State::Skipped].into_iter().find(|state| counts[*state] > 0);
+    if let Some(task) = worst
+        .map(|state| task::first_in_state(folder, *id, state, 1))
+        .transpose()?
+        .into_iter()
+        .flatten()
+        .next()
+    {
+        text += &format!(" Task {} {}.", task::label(&task), of_task(folder, job, &task)?);
+    }
+    Ok(text)
+}
+
+/// Completes "The task …".
+fn of_task(folder: &mut Folder, job: &JobSummary, task: &TaskDetails) -> Result<String> {
+    let last = task.summary.last.as_ref();
+    Ok(match task.summary.state {
+        State::Succeeded => "succeeded".into(),
+        State::Running => {
+            format!("is running on {}", last.map(|last| show::safe(&last.host)).unwrap_or_default())
+        }
+        State::Failed => {
+            let last_words = show::tail(&task.stderr_tail, 1)
+                .pop()
+                .map(|line| format!("; its last words were \"{}\"", line.trim()));
+            format!("failed: it {}{}", task::fate(task), last_words.unwrap_or_default())
+        }
+        State::Waiting => {
+            let before = Some(task::fate(task))
+                .filter(|fate| !fate.is_empty())
+                .map(|fate| format!("{fate}, and now "));
+            before.unwrap_or_default() + &waiting(folder, job.id, Some(task.summary.index))?
+        }
+        State::Cancelled => {
+            match task.job.limits.max_fails.filter(|most| job.counts[State::Failed] > *most) {
+                Some(most) => {
+                    format!("was cancelled because more tasks failed than --max-fails {most} allows")
+                }
+                None => "was cancelled".into(),
+            }
+        }
+        State::Skipped => format!("was skipped because {}", culprit(folder, job.id, task)?),
+    })
+}
+
+fn name(steps: &[(Step, Counts)], position: u32) -> String {
+    show::safe(steps.get(position as usize).and_then(|(step, _)| step.name.as_deref()).unwrap_or_default())
+}
+
+/// Follows skipped steps back to the one that started it.
+fn culprit(folder: &mut Folder, id: JobId, task: &TaskDetails) -> Result<String> {
+    let steps = job::steps(folder, id)?.1;
+    let (mut needs, mut found) = (&task.step.plan.needs, None);
+    let unsuccessful = |need: &&u32| {
+        steps
+            .get(**need as usize)
+            .is_some_and(|(_, counts)| counts.unfinished() == 0 && !counts.all_succeeded())
+    };
+    while let Some(&need) = needs.iter().find(unsuccessful) {
+        (needs, found) = (&steps[need as usize].0.plan.needs, Some((need, steps[need as usize].1.state())));
+    }
+    let ended =
+        |state: State| if state == State::Failed { "failed".into() } else { format!("was {}", state.name()) };
+    if let Some((position, state)) = found.filter(|(_, state)| *state != State::Skipped) {
+        return Ok(format!("`{}`, which it depends on, {}", name(&steps, position), ended(state)));
+    }
+    let earlier = task
+        .job
+        .after
+        .iter()
+        .filter_map(|earlier| folder.job(*earlier).ok())
+        .find(|job| job.counts.unfinished() == 0 && !job.counts.all_succeeded());
+    Ok(earlier.map_or("a job that it came after did not succeed".into(), |job| {
+        format!("job {}, which it comes after, {}", job.id, ended(job.counts.state()))
+    }))
+}
+
+fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String> {
+    if !folder.is_live() {
+        return Ok("waits because neither a server nor `berth run` is running in this folder".into());
+    }
+    Ok(match answer!(folder.call(&Request::Why(id, index))?, Response::Why(obstacle) => obstacle) {
+        Some(Obstacle::Job(earlier)) => format!("waits for job {earlier}"),
+        Some(Obstacle::Step(position)) => {
+            format!("waits for task `{}`", name(&job::steps(folder, id)?.1, position))
+        }
+        Some(Obstacle::NoWorker) => "waits for a worker; start one with `berth worker start`".into(),
+        Some(Obstacle::TooLarge(what)) => {
+            format!("waits for a worker that can hold it: it asks for {}", show::safe(what))
+        }
+        Some(Obstacle::MaxRunning(limit)) => format!("waits because of --max-running {limit}"),
+        Some(Obstacle::Busy(resource)) => format!("waits for {resource} that other tasks are using"),
+        Some(Obstacle::SilentWorker(worker, left_s)) => format!(
+            "is held by worker {worker}, which has fallen silent; it goes elsewhere in {}, or at once after `berth worker stop --lost {worker}`",
+            show::duration(std::time::Duration::from_secs(left_s))
+        ),
+        Some(Obstacle::Queued) => "waits behind tasks that are older or of higher priority".into(),
+        None => "is about to start".into(),
+    })
+}

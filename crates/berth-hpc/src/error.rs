@@ -1,0 +1,88 @@
+//! Errors, and the exit codes of the interface.
+
+use std::io;
+
+use nix::sys::signal::Signal;
+
+use crate::show;
+
+pub const SUCCESS: u8 = 0;
+/// A task failed or was cancelled.
+pub const TASK_FAILED: u8 = 1;
+const USAGE: u8 = 2;
+const SYSTEM: u8 = 3;
+
+pub fn stopped_by(signal: Signal) -> u8 {
+    128 + signal as u8
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug)]
+pub enum Error {
+    /// Bad usage or input. Nothing was started.
+    Usage(String),
+    /// The server, the store or the machine failed.
+    System(String),
+    /// Whoever read our output has gone, as `head` does. That needs no message.
+    ClosedPipe,
+}
+
+/// Returns an [`Error::Usage`].
+macro_rules! refuse {
+    ($($words:tt)*) => {
+        return Err($crate::error::Error::Usage(format!($($words)*)))
+    };
+}
+pub(crate) use refuse;
+
+impl Error {
+    /// Says where bad input stands, as in `flow.toml line 7`.
+    pub fn at(self, place: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Usage(what) => Self::Usage(format!("{place}: {what}")),
+            other => other,
+        }
+    }
+
+    /// Prints it, and gives the exit code.
+    pub fn report(self) -> u8 {
+        let (message, code) = match self {
+            Self::Usage(message) => (message, USAGE),
+            Self::System(message) => (message, SYSTEM),
+            Self::ClosedPipe => return stopped_by(Signal::SIGPIPE),
+        };
+        show::error(&message);
+        code
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            Self::ClosedPipe
+        } else {
+            Self::System(error.to_string())
+        }
+    }
+}
+
+impl From<berth_server::Error> for Error {
+    fn from(error: berth_server::Error) -> Self {
+        match error {
+            berth_server::Error::Refused(_) | berth_server::Error::NoStore(_) => {
+                Self::Usage(error.to_string())
+            }
+            _ => Self::System(error.to_string()),
+        }
+    }
+}
+
+impl From<berth_wire::Error> for Error {
+    fn from(error: berth_wire::Error) -> Self {
+        match error {
+            berth_wire::Error::TooLarge { .. } => Self::Usage(error.to_string()),
+            _ => Self::System(format!("lost the server: {error}")),
+        }
+    }
+}

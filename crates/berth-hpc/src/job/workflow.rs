@@ -1,0 +1,287 @@
+//! Workflow files: a graph of `[[task]]` tables in TOML. Their keys are the command line's options.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::ops::Range;
+use std::path::Path;
+
+use berth_core::job::{Array, Limits, MAX_STEPS, Step, find_cycle};
+use clap::Args;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::input::Input;
+use super::spool::Spool;
+use super::step;
+use crate::error::{Error, Result, refuse};
+use crate::options::{Options, RequestOptions, Source, TaskOptions, from_words};
+
+/// The parsed file is in memory, at several times this size.
+const MAX_BYTES: u64 = 512 << 20;
+/// A worker says by one byte which it has chosen.
+const MAX_ALTERNATIVES: usize = 100;
+
+type Value<'a> = Spanned<DeValue<'a>>;
+
+/// Keys above the first table are options of the job, and go beneath those in `options`. Both
+/// together are the defaults of every task.
+pub fn read(path: &Path, options: &mut Options, spool: &mut Spool) -> Result<Vec<Step>> {
+    let mut input = Input::open(path)?;
+    let bytes = input.head(MAX_BYTES + 1)?;
+    if bytes.len() as u64 > MAX_BYTES {
+        refuse!(
+            "{} is larger than the limit of {} MiB; arrays and tables say the same in less",
+            input.name,
+            MAX_BYTES >> 20
+        );
+    }
+    let text = String::from_utf8(bytes).map_err(|error| {
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
+        Error::Usage(format!("{} line {line} is not UTF-8, which TOML requires", input.name))
+    })?;
+    let file = File { name: &input.name, text: &text };
+    let top = DeTable::parse(&text)
+        .map_err(|error| file.error(error.span().unwrap_or(0..0), error.message()))?
+        .into_inner();
+    *options = options.clone().over(&file.options(&top, &["task"])?);
+    if options.task.source != Source::default() || options.task.shell.is_some() {
+        refuse!("{}: commands and their sources belong in a [[task]] table", file.name);
+    }
+    let tables = top.get("task").map(|tasks| file.tables(tasks, "task")).transpose()?.unwrap_or_default();
+    if !(1..=MAX_STEPS).contains(&tables.len()) {
+        refuse!("{} must have from 1 to {MAX_STEPS} [[task]] tables", file.name);
+    }
+
+    let mut positions: HashMap<&str, u32> = HashMap::new();
+    for ((span, table), position) in tables.iter().zip(0..) {
+        let name = file.name_of(span, table)?;
+        if let Some(earlier) = positions.insert(name, position) {
+            return Err(file.error(
+                span.clone(),
+                &format!(
+                    "the name `{name}` is taken by the task on line {}",
+                    file.line(&tables[earlier as usize].0)
+                ),
+            ));
+        }
+    }
+    let mut steps: Vec<Step> = Vec::new();
+    for (span, table) in &tables {
+        let mut step = file.step(
+            span,
+            table,
+            &options.task,
+            steps.last().map_or(0, |last| last.plan.indexes.end),
+            spool,
+        )?;
+        step.plan.needs =
+            table.get("needs").map(|needs| file.needs(needs, &positions)).transpose()?.unwrap_or_default();
+        steps.push(step);
+    }
+    if let Some(cycle) = find_cycle(steps.len(), |step| &steps[step].plan.needs) {
+        let names: Vec<&str> = cycle
+            .iter()
+            .take(20)
+            .chain(cycle.first())
+            .filter_map(|step| steps[*step].name.as_deref())
+            .collect();
+        let (span, table) = &tables[cycle[0]];
+        return Err(file.error(
+            table.get("needs").map_or(span.clone(), Spanned::span),
+            &format!("there is a cycle: {}", names.join(" needs ")),
+        ));
+    }
+    Ok(steps)
+}
+
+struct File<'a> {
+    name: &'a str,
+    text: &'a str,
+}
+
+/// A value, or each of a list.
+fn each<'a, 'b>(value: &'a Value<'b>) -> &'a [Value<'b>] {
+    value.get_ref().as_array().map_or(std::slice::from_ref(value), |list| list)
+}
+
+impl File<'_> {
+    fn line(&self, span: &Range<usize>) -> usize {
+        self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1
+    }
+
+    fn place(&self, span: &Range<usize>) -> String {
+        format!("{} line {}", self.name, self.line(span))
+    }
+
+    fn error(&self, span: Range<usize>, what: &str) -> Error {
+        Error::Usage(what.to_owned()).at(self.place(&span))
+    }
+
+    fn tables<'a, 'b>(
+        &self,
+        value: &'a Value<'b>,
+        key: &str,
+    ) -> Result<Vec<(Range<usize>, &'a DeTable<'b>)>> {
+        let table = |item: &'a Value<'b>| Some((item.span(), item.get_ref().as_table()?));
+        each(value)
+            .iter()
+            .map(table)
+            .collect::<Option<_>>()
+            .ok_or_else(|| self.error(value.span(), &format!("expected [[{key}]] tables")))
+    }
+
+    /// A string, or any other single value as it is written.
+    fn word(&self, value: &Value) -> Result<String> {
+        match value.get_ref() {
+            DeValue::String(text) => Ok(text.to_string()),
+            DeValue::Array(_) | DeValue::Table(_) => {
+                Err(self.error(value.span(), "expected a string or a number"))
+            }
+            _ => Ok(self.text[value.span()].replace('_', "")),
+        }
+    }
+
+    fn name_of<'a>(&self, span: &Range<usize>, table: &'a DeTable) -> Result<&'a str> {
+        let name = table.get("name").ok_or_else(|| self.error(span.clone(), "this task has no `name`"))?;
+        let usable = |name: &&str| {
+            (1..=super::MAX_NAME_BYTES).contains(&name.len())
+                && !name.contains('[')
+                && name.parse::<u64>().is_err()
+        };
+        name.get_ref().as_str().filter(usable).ok_or_else(|| {
+            self.error(name.span(), "a name is a string of up to 256 bytes, not a number, and has no [")
+        })
+    }
+
+    /// Reads the table's keys, except those in `special`, as flags.
+    fn options<T: Args + Default>(&self, table: &DeTable, special: &[&str]) -> Result<T> {
+        let mut keys: Vec<_> =
+            table.iter().filter(|(key, _)| !special.contains(&key.get_ref().as_ref())).collect();
+        keys.sort_by_key(|(key, _)| key.span().start);
+        let mut words: Vec<OsString> = Vec::new();
+        let mut ends = Vec::new();
+        for (key, value) in &keys {
+            let flag = format!("--{}", key.get_ref().replace('_', "-"));
+            match value.get_ref() {
+                DeValue::Boolean(set) => words.extend(set.then(|| flag.into())),
+                DeValue::Table(pairs) => pairs.iter().try_for_each(|(name, value)| {
+                    self.word(value).map(|value| words.push(format!("{flag}={name}={value}").into()))
+                })?,
+                DeValue::Array(items) if matches!(flag.as_str(), "--array" | "--export") => {
+                    words.push(
+                        format!(
+                            "{flag}={}",
+                            items.iter().map(|item| self.word(item)).collect::<Result<Vec<_>>>()?.join(",")
+                        )
+                        .into(),
+                    );
+                }
+                _ => each(value).iter().try_for_each(|item| {
+                    self.word(item).map(|item| words.push(format!("{flag}={item}").into()))
+                })?,
+            }
+            ends.push(words.len());
+        }
+        // The key at fault is the first with which parsing fails.
+        from_words(&words).map_err(|error| {
+            let Some(((key, _), _)) =
+                keys.iter().zip(ends).find(|(_, end)| from_words::<T>(&words[..*end]).is_err())
+            else {
+                return error;
+            };
+            let command = T::augment_args(clap::Command::new(""));
+            let flags = command
+                .get_arguments()
+                .flat_map(|arg| arg.get_long_and_visible_aliases().unwrap_or_default());
+            let known: Vec<&str> = flags.chain(special.iter().copied()).collect();
+            match known.contains(&key.get_ref().replace('_', "-").as_str()) {
+                true => error.at(self.place(&key.span())),
+                false => self
+                    .error(key.span(), &format!("unknown key `{key}`{}", suggestion(key.get_ref(), known))),
+            }
+        })
+    }
+
+    fn step(
+        &self,
+        span: &Range<usize>,
+        table: &DeTable,
+        defaults: &TaskOptions,
+        first: u64,
+        spool: &mut Spool,
+    ) -> Result<Step> {
+        let own: TaskOptions = self.options(table, &["name", "command", "needs", "or"])?;
+        let (limits, has_source) = (
+            Limits { max_running: own.max_running, max_fails: own.max_fails },
+            own.source != Source::default(),
+        );
+        let has_request = own.request != RequestOptions::default();
+        let command: Vec<String> = match table
+            .get("command")
+            .map(|command| (command, command.get_ref().as_str()))
+        {
+            None if own.shell.is_none() && own.source.commands.is_none() => {
+                return Err(self.error(span.clone(), "this task has neither `command` nor `shell`"));
+            }
+            None => Vec::new(),
+            Some((command, Some(line))) => {
+                let is_plain = |words: &Vec<String>| {
+                    !words.iter().any(|word| ["|", ">", ">>", "<", "&&", "||", ";"].contains(&word.as_str()))
+                };
+                shlex::split(line).filter(is_plain).ok_or_else(|| {
+                    self.error(command.span(), "`command` runs no shell; use `shell`, or a list of words")
+                })?
+            }
+            Some((command, None)) => {
+                each(command).iter().map(|word| self.word(word)).collect::<Result<_>>()?
+            }
+        };
+        let command: Vec<OsString> = command.into_iter().map(OsString::from).collect();
+        let mut step = step::build(&own.over(defaults), &command, first, spool)
+            .map_err(|error| error.at(self.place(span)))?;
+        step.name = Some(self.name_of(span, table)?.to_owned());
+        step.plan.limits = limits;
+        if !has_source {
+            step.array = Array::consecutive(first + 1, 1);
+        }
+        if let Some(alternatives) = table.get("or") {
+            // Else the default of one core would always fit first.
+            step.plan.requests.retain(|_| has_request);
+            for (_, alternative) in self.tables(alternatives, "task.or")? {
+                step.plan.requests.push(self.options::<RequestOptions>(alternative, &[])?.request());
+            }
+            if !(1..=MAX_ALTERNATIVES).contains(&step.plan.requests.len()) {
+                return Err(self.error(
+                    alternatives.span(),
+                    &format!("a task can have from 1 to {MAX_ALTERNATIVES} alternatives"),
+                ));
+            }
+        }
+        Ok(step)
+    }
+
+    fn needs(&self, needs: &Value, positions: &HashMap<&str, u32>) -> Result<Vec<u32>> {
+        let position = |need: &Value| {
+            let name = self.word(need)?;
+            let unknown = || {
+                self.error(
+                    need.span(),
+                    &format!(
+                        "there is no task named `{name}`{}",
+                        suggestion(&name, positions.keys().copied())
+                    ),
+                )
+            };
+            positions.get(name.as_str()).copied().ok_or_else(unknown)
+        };
+        each(needs).iter().map(position).collect()
+    }
+}
+
+fn suggestion<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let nearest = known.into_iter().map(|name| (strsim::osa_distance(written, name), name)).min();
+    nearest
+        .filter(|(distance, _)| *distance <= 2)
+        .map(|(_, name)| format!("; did you mean `{name}`?"))
+        .unwrap_or_default()
+}

@@ -1,0 +1,11 @@
+//! The one definition of every option. Flags, `#BERTH` lines and workflow files are all parsed by it.
+
+mod duration;
+mod job;
+mod machine;
+mod selection;
+
+pub use self::duration::duration;
+pub use self::job::{Export, Options, RequestOptions, Source, TaskOptions, from_words};
+pub use self::machine::MachineOptions;
+pub use self::selection::{Selection, TaskRef};

@@ -1,0 +1,151 @@
+//! Numbers, times, states and outcomes in words.
+
+use std::time::Duration;
+
+use berth_core::job::{FIELD_SEPARATOR, Piece, Step, Template, Value};
+use berth_core::{Counts, Outcome, State};
+use berth_topo::Size;
+use bstr::ByteSlice;
+use console::Style;
+use nix::sys::signal::Signal;
+
+/// Text with its control characters spelled out.
+pub fn safe(text: impl AsRef<[u8]>) -> String {
+    let is_special =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let text = text.as_ref().chars();
+    text.map(|c| if is_special(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// A word as it would be typed.
+pub fn shell_word(word: &[u8]) -> String {
+    let is_plain = !word.is_empty()
+        && word.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-+=/.,:@%{}".contains(byte));
+    let has_brace_list = word.contains(&b'{') && (word.contains(&b',') || word.contains_str(".."));
+    if is_plain && !has_brace_list { safe(word) } else { format!("'{}'", safe(word).replace('\'', r"'\''")) }
+}
+
+pub fn shell_line(argv: &[Vec<u8>]) -> String {
+    argv.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ")
+}
+
+/// A step's command with its placeholders.
+pub fn command(step: &Step) -> Vec<Vec<u8>> {
+    let piece = |piece: &Piece| match piece {
+        Piece::Text(text) => text.to_vec(),
+        Piece::Value(value) | Piece::Integer(value) => match value {
+            Value::Entry => "{}".into(),
+            Value::Task => "{task}".into(),
+            Value::Job => "{job}".into(),
+            Value::Attempt => "{attempt}".into(),
+            Value::Column(column) => format!("{{#{}}}", column + 1).into(),
+        },
+    };
+    step.program.argv.iter().map(|Template(pieces)| pieces.iter().flat_map(piece).collect()).collect()
+}
+
+/// An entry as its file had it.
+pub fn entry(entry: &[u8], step: &Step) -> Vec<u8> {
+    entry.replace([FIELD_SEPARATOR], [step.program.delimiter])
+}
+
+pub fn number(number: u64) -> String {
+    indicatif::HumanCount(number).to_string()
+}
+
+pub fn count(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
+}
+
+/// To about three digits, and without spaces, in a form that options accept.
+pub fn duration(time: Duration) -> String {
+    let (ms, s) = (time.as_millis(), time.as_secs());
+    match s {
+        _ if time.is_zero() => "0s".into(),
+        0 => format!("{}ms", ms.max(1)),
+        1..60 => format!("{}s", (ms / 100) as f64 / 10.0),
+        60..3600 => format!("{}m{:02}s", s / 60, s % 60),
+        3600..86_400 => format!("{}h{:02}m", s / 3600, s / 60 % 60),
+        _ => format!("{}d{:02}h", s / 86_400, s / 3600 % 24),
+    }
+}
+
+pub fn micros(us: u64) -> String {
+    duration(Duration::from_micros(us))
+}
+
+pub fn since(unix_ms: u64, until_ms: Option<u64>) -> String {
+    let now_ms = jiff::Timestamp::now().as_millisecond() as u64;
+    duration(Duration::from_millis(until_ms.unwrap_or(now_ms).saturating_sub(unix_ms)))
+}
+
+/// In the local time zone.
+pub fn time(unix_ms: u64) -> String {
+    let time = jiff::Timestamp::from_millisecond(unix_ms as i64).unwrap_or_default();
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+pub fn state(state: State) -> String {
+    let style = match state {
+        State::Waiting => Style::new(),
+        State::Running => Style::new().cyan(),
+        State::Succeeded => Style::new().green(),
+        State::Failed => Style::new().red(),
+        State::Cancelled | State::Skipped => Style::new().yellow(),
+    };
+    style.apply_to(state.name()).to_string()
+}
+
+/// As in "7 succeeded, 1 failed".
+pub fn counts(counts: &Counts) -> String {
+    let order =
+        [State::Succeeded, State::Failed, State::Cancelled, State::Skipped, State::Running, State::Waiting];
+    let parts = order
+        .into_iter()
+        .filter(|state| counts[*state] > 0)
+        .map(|state| format!("{} {}", number(counts[state]), state.name()));
+    parts.collect::<Vec<_>>().join(", ")
+}
+
+fn signal_name(number: i32) -> String {
+    Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.to_string())
+}
+
+/// For a table's cell.
+pub fn short_outcome(outcome: &Outcome) -> String {
+    match outcome {
+        Outcome::Exited(code) => code.to_string(),
+        Outcome::Signalled(signal) => signal_name(*signal),
+        other => other.name().replace('_', "-"),
+    }
+}
+
+/// Completes "The task …".
+pub fn outcome(outcome: &Outcome, step: &Step) -> String {
+    match (outcome, step.program.memory_limit_bytes) {
+        (Outcome::Exited(code), _) => format!("exited with code {code}"),
+        (Outcome::Signalled(signal), _) => format!("was killed by {}", signal_name(*signal)),
+        (Outcome::TimedOut, _) => {
+            format!("timed out after {}", duration(step.program.time_limit.unwrap_or_default()))
+        }
+        (Outcome::OutOfMemory, Some(limit)) => {
+            format!("ran out of memory (its --mem-limit is {})", Size(limit))
+        }
+        (Outcome::OutOfMemory, None) => "ran out of memory and was killed by the kernel".into(),
+        (Outcome::CouldNotStart(cause), _) => format!("could not start: {}", safe(cause)),
+        (Outcome::Cancelled, _) => "was cancelled".into(),
+        (Outcome::Interrupted, _) => "was interrupted when its worker stopped".into(),
+        (Outcome::Lost, _) => "lost its worker".into(),
+    }
+}
+
+/// The last few lines, indented.
+pub fn tail(text: &[u8], most_lines: usize) -> Vec<String> {
+    let lines: Vec<&[u8]> = text.lines().filter(|line| !line.trim_ascii().is_empty()).collect();
+    // Of a line that was redrawn with CR, only its last form.
+    let shown = |line: &&[u8]| safe(line.rsplit_str("\r").next().unwrap_or(line).replace("\t", "    "));
+    lines[lines.len().saturating_sub(most_lines)..]
+        .iter()
+        .map(|line| format!("    {}", console::truncate_str(&shown(line), 200, "…")))
+        .collect()
+}
