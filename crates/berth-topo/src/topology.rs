@@ -104,15 +104,16 @@ impl Topology {
             let (package, package_cpus) =
                 parts.packages.iter().find(|(_, cpus)| cpus.contains(cpu)).unwrap_or((&0, all));
             let node = parts.nodes.iter().find(|node| node.cpus.contains(cpu)).unwrap_or(&parts.nodes[0]);
-            let cache = parts.caches.iter().find(|cache| cache.contains(cpu) && cache.len() > cpus.len());
-            let cache = cache.unwrap_or(package_cpus);
+            let cache = parts.caches.iter().find(|cache| cache.contains(cpu));
+            let cache = cache.unwrap_or(if parts.caches.is_empty() { package_cpus } else { &cpus });
+            let position = tree_position([package_cpus, &node.cpus, cache, &cpus]);
             let core = Core {
                 package: *package,
                 node: node.id,
                 cache: cache.first().map_or(0, |first| first.0.into()),
                 cpus,
             };
-            cores.push((tree_position([package_cpus, &node.cpus, cache, &core.cpus]), core));
+            cores.push((position, core));
         }
         cores.sort_by_key(|(position, _)| *position);
         Self {

@@ -20,7 +20,7 @@ impl Fake {
             fake.file(&format!("{topology}/core_cpus"), &format!("{:x}", 0x11 << (cpu % 4)));
             fake.file(&format!("{topology}/physical_package_id"), &(cpu % 2).to_string());
         }
-        for (node, mask) in [(0, "55"), (8, "aa"), (255, "00")] {
+        for (node, mask) in [(0, "55"), (8, "aa\n\0"), (255, "00")] {
             fake.file(&format!("sys/devices/system/node/node{node}/cpumap"), mask);
             fake.file(
                 &format!("sys/devices/system/node/node{node}/meminfo"),

@@ -153,52 +153,45 @@ impl File<'_> {
         })
     }
 
+    /// The flags that say the same as `key = value`.
+    fn flags(&self, key: &str, value: &Value) -> Result<Vec<OsString>> {
+        let flag = format!("--{}", key.replace('_', "-"));
+        let words = || each(value).iter().map(|item| self.word(item)).collect::<Result<Vec<_>>>();
+        let values = match value.get_ref() {
+            DeValue::Boolean(set) => return Ok(set.then(|| flag.into()).into_iter().collect()),
+            DeValue::Table(pairs) => pairs
+                .iter()
+                .map(|(name, value)| Ok(format!("{name}={}", self.word(value)?)))
+                .collect::<Result<_>>()?,
+            _ if matches!(key, "array" | "export") => vec![words()?.join(",")],
+            _ => words()?,
+        };
+        Ok(values.iter().map(|value| format!("{flag}={value}").into()).collect())
+    }
+
     /// Reads the table's keys, except those in `special`, as flags.
     fn options<T: Args + Default>(&self, table: &DeTable, special: &[&str]) -> Result<T> {
         let mut keys: Vec<_> =
             table.iter().filter(|(key, _)| !special.contains(&key.get_ref().as_ref())).collect();
         keys.sort_by_key(|(key, _)| key.span().start);
-        let mut words: Vec<OsString> = Vec::new();
-        let mut ends = Vec::new();
-        for (key, value) in &keys {
-            let flag = format!("--{}", key.get_ref().replace('_', "-"));
-            match value.get_ref() {
-                DeValue::Boolean(set) => words.extend(set.then(|| flag.into())),
-                DeValue::Table(pairs) => pairs.iter().try_for_each(|(name, value)| {
-                    self.word(value).map(|value| words.push(format!("{flag}={name}={value}").into()))
-                })?,
-                DeValue::Array(items) if matches!(flag.as_str(), "--array" | "--export") => {
-                    words.push(
-                        format!(
-                            "{flag}={}",
-                            items.iter().map(|item| self.word(item)).collect::<Result<Vec<_>>>()?.join(",")
-                        )
-                        .into(),
-                    );
-                }
-                _ => each(value).iter().try_for_each(|item| {
-                    self.word(item).map(|item| words.push(format!("{flag}={item}").into()))
-                })?,
-            }
-            ends.push(words.len());
+        let flags_of_first = |count: usize| {
+            let flags = keys[..count].iter().map(|(key, value)| self.flags(key.get_ref(), value));
+            flags.collect::<Result<Vec<_>>>().map(|flags| flags.concat())
+        };
+        if let Ok(options) = flags_of_first(keys.len()).and_then(|flags| from_words(&flags)) {
+            return Ok(options);
         }
         // The key at fault is the first with which parsing fails.
-        from_words(&words).map_err(|error| {
-            let Some(((key, _), _)) =
-                keys.iter().zip(ends).find(|(_, end)| from_words::<T>(&words[..*end]).is_err())
-            else {
-                return error;
-            };
-            let command = T::augment_args(clap::Command::new(""));
-            let flags = command
-                .get_arguments()
-                .flat_map(|arg| arg.get_long_and_visible_aliases().unwrap_or_default());
-            let known: Vec<&str> = flags.chain(special.iter().copied()).collect();
-            match known.contains(&key.get_ref().replace('_', "-").as_str()) {
-                true => error.at(self.place(&key.span())),
-                false => self
-                    .error(key.span(), &format!("unknown key `{key}`{}", suggestion(key.get_ref(), known))),
+        let command = T::augment_args(clap::Command::new(""));
+        let flags =
+            command.get_arguments().flat_map(|arg| arg.get_long_and_visible_aliases().unwrap_or_default());
+        let known: Vec<&str> = flags.chain(special.iter().copied()).collect();
+        keys.iter().zip(1..).try_fold(T::default(), |_, ((key, _), count)| {
+            if !known.contains(&key.get_ref().replace('_', "-").as_str()) {
+                let advice = suggestion(key.get_ref(), known.iter().copied());
+                return Err(self.error(key.span(), &format!("unknown key `{key}`{advice}")));
             }
+            from_words(&flags_of_first(count)?).map_err(|error| error.at(self.place(&key.span())))
         })
     }
 

@@ -16,6 +16,10 @@ use crate::error::Result;
 
 /// Messages are best effort: with stderr gone, there is nobody to tell.
 pub fn say(line: &str) {
+    // The test harness captures only the macro.
+    #[cfg(test)]
+    eprintln!("{line}");
+    #[cfg(not(test))]
     let _ = writeln!(io::stderr(), "{line}");
 }
 

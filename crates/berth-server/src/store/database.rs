@@ -37,7 +37,8 @@ pub fn wal_path(folder: &Path) -> PathBuf {
 pub fn connect(path: &Path, flags: OpenFlags, locks: bool) -> Result<Connection, Error> {
     let flags = flags | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let db = Connection::open_with_flags_and_vfs(path, flags, if locks { "unix" } else { NO_LOCKS })?;
-    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    let only_reads = flags.contains(OpenFlags::SQLITE_OPEN_READ_ONLY);
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, only_reads)?;
     db.set_prepared_statement_cache_capacity(64);
     db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
     Ok(db)
@@ -77,30 +78,34 @@ pub fn connect_to_read(folder: &Path) -> Result<Connection, Error> {
 
 pub fn open_to_write(owner: &Owner) -> Result<Connection, Error> {
     let (folder, path) = (&owner.folder, path(&owner.folder));
-    let is_new = !path.exists();
-    if is_new {
-        if wal_path(folder).exists() || folder.join("output").join("1.log").exists() {
-            return Err(Error::Damaged("berth.db is missing".into()));
+    if path.exists() {
+        for file in [&path, &wal_path(folder)].into_iter().filter(|_| owner.contested) {
+            replace_by_copy(file).map_err(cannot("copy", file))?;
         }
+        examine(folder)?;
+    } else if wal_path(folder).exists() || folder.join("output").join("1.log").exists() {
+        return Err(Error::Damaged("berth.db is missing".into()));
+    } else {
         create(folder)?.persist(&path).map_err(|error| cannot("create", &path)(error.error))?;
-    } else if owner.contested {
-        [path.clone(), wal_path(folder)]
-            .iter()
-            .try_for_each(|file| replace_by_copy(file).map_err(cannot("copy", file)))?;
     }
-    wal::check(&wal_path(folder))?;
     let mut db = connect(&path, OpenFlags::SQLITE_OPEN_READ_WRITE, has_locks(&path)?)?;
-    format(&db, MIGRATIONS)?;
-    if !is_new && fs::metadata(&path).map_err(cannot("read", &path))?.len() <= CHECKED_BYTES {
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")?;
+    migrate(&mut db, MIGRATIONS)?;
+    Ok(db)
+}
+
+/// Looks for damage and for a newer format with a connection that cannot write.
+fn examine(folder: &Path) -> Result<(), Error> {
+    wal::check(&wal_path(folder))?;
+    let (db, path) = (connect_to_read(folder)?, path(folder));
+    check_format(&db)?;
+    if fs::metadata(&path).map_err(cannot("read", &path))?.len() <= CHECKED_BYTES {
         let verdict: String = db.query_row("PRAGMA quick_check(1)", (), |row| row.get(0))?;
         if verdict != "ok" {
             return Err(Error::Damaged(verdict.lines().last().unwrap_or_default().to_owned()));
         }
     }
-    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
-    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")?;
-    migrate(&mut db, MIGRATIONS)?;
-    Ok(db)
+    Ok(())
 }
 
 /// A database is made whole under another name. So one that is empty has been damaged, and is not

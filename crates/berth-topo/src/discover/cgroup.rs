@@ -18,12 +18,7 @@ pub(super) struct Limits {
 pub(super) fn limits(root: &Root) -> Limits {
     let cgroups = Cgroups::read(root);
     let list = |kind: &str| {
-        let files = [
-            format!("cpuset.{kind}.effective"),
-            format!("cpuset.effective_{kind}"),
-            format!("cpuset.{kind}"),
-            kind.into(),
-        ];
+        let files = [format!("cpuset.{kind}.effective"), format!("cpuset.{kind}"), kind.into()];
         cgroups.folders("cpuset").iter().find_map(|folder| {
             files.iter().find_map(|file| {
                 root.parsed(&format!("{folder}/{file}")).filter(|set: &CpuSet| !set.is_empty())

@@ -77,7 +77,10 @@ impl Root<'_> {
     }
 
     fn text(&self, path: &str) -> Option<String> {
-        fs::read_to_string(self.path(path)).ok().map(|text| text.trim().to_owned())
+        // Some kernels end their masks with a NUL byte.
+        fs::read_to_string(self.path(path))
+            .ok()
+            .map(|text| text.trim_end_matches(['\0', '\n']).trim().to_owned())
     }
 
     fn parsed<T: std::str::FromStr>(&self, path: &str) -> Option<T> {

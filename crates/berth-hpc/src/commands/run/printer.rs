@@ -62,6 +62,12 @@ impl Own {
             mid_line: false,
         })
     }
+    /// Writes one task's output. On a terminal, the next task's or the progress bar must not run
+    /// into a last line that has no end.
+    fn write_whole(&mut self, text: &mut impl Read) -> io::Result<()> {
+        io::copy(text, self)?;
+        if self.is_terminal && self.mid_line { self.write_all(b"\n") } else { Ok(()) }
+    }
 }
 
 impl Write for Own {
@@ -175,7 +181,7 @@ impl Printer {
             }
             _ => {
                 self.release_before(index + 1)?;
-                io::copy(text, self.own(stream)?)?;
+                self.own(stream)?.write_whole(text)?;
             }
         }
         Ok(())
@@ -186,10 +192,8 @@ impl Printer {
             for (stream, part) in entry.remove() {
                 self.early.seek(SeekFrom::Start(part.start))?;
                 self.own(stream)?;
-                io::copy(
-                    &mut Read::take(&mut self.early, part.end - part.start),
-                    &mut self.ours[stream as usize],
-                )?;
+                self.ours[stream as usize]
+                    .write_whole(&mut Read::take(&mut self.early, part.end - part.start))?;
             }
             if self.early_parts.is_empty() {
                 self.early.set_len(0)?;
@@ -198,15 +202,8 @@ impl Printer {
         Ok(())
     }
 
-    /// On a terminal, the progress bar would overwrite a last line that has no end.
     fn flush(&mut self) -> io::Result<()> {
-        for own in &mut self.ours {
-            if own.is_terminal && own.mid_line && !matches!(self.mode, Mode::Live) {
-                own.write_all(b"\n")?;
-            }
-            own.flush()?;
-        }
-        Ok(())
+        self.ours.iter_mut().try_for_each(Own::flush)
     }
 
     /// Prints what still waits for its turn.

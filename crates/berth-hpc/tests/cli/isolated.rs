@@ -1,0 +1,53 @@
+//! The scripts in `tests/scripts`, which need namespaces or a kernel of their own.
+
+use crate::support::*;
+
+/// Everything that the script starts or mounts ends with it, and it has no network but its own.
+const NAMESPACES: &str = "unshare --map-root-user --mount --net --pid --mount-proc --kill-child";
+
+fn in_namespaces(script: &str) {
+    if has(
+        "namespaces and iproute2",
+        &format!("PATH=$PATH:/sbin {NAMESPACES} ip link add near type veth peer name far"),
+    ) {
+        let ran = Shell::new()
+            .run(&format!("{NAMESPACES} bash {}/{script}", crate_file("tests/scripts").display()))
+            .exits(0);
+        assert!(ran.stdout.ends_with("passed\n"), "{ran:#?}");
+    }
+}
+
+#[test]
+fn a_partition_shorter_than_the_lease_costs_nothing() {
+    in_namespaces("partition.sh short");
+}
+
+#[test]
+fn in_a_longer_partition_no_task_runs_in_two_places() {
+    in_namespaces("partition.sh long");
+}
+
+#[test]
+fn a_worker_finds_the_one_address_that_it_can_reach() {
+    in_namespaces("partition.sh addresses");
+}
+
+#[test]
+fn a_full_disk_refuses_submissions_and_loses_nothing() {
+    in_namespaces("full-disk.sh");
+}
+
+#[test]
+fn on_a_numa_kernel_masks_and_memory_policies_are_applied() {
+    let rig = crate_file("../../rigs/numa-vm").display().to_string();
+    if has("the numa-vm rig (rigs/numa-vm --setup)", &format!("{rig} --ready")) {
+        let cache = std::env::var("NUMA_VM_CACHE")
+            .unwrap_or_else(|_| format!("{}/.cache/numa-vm", std::env::var("HOME").unwrap()));
+        let script = crate_file("tests/scripts/numa.sh");
+        let ran = Shell::new()
+            .start(&format!("env NUMA_VM_CACHE={cache} {rig} -- bash {}", script.display()))
+            .finish_within(std::time::Duration::from_secs(400))
+            .exits(0);
+        assert!(ran.stdout.ends_with("passed\n"), "{ran:#?}");
+    }
+}

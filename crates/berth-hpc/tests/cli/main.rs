@@ -1,0 +1,16 @@
+//! The real binary, used as a user would.
+
+mod graphs;
+mod isolated;
+mod limits;
+mod output;
+mod places;
+mod processes;
+mod resume;
+mod security;
+mod server;
+mod sources;
+mod store;
+mod support;
+mod survival;
+mod topology;

@@ -1,0 +1,145 @@
+//! State folders in trouble. The full disk is in `isolated`.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn zero(sh: &Shell, file: &str, offset: u64, length: usize) {
+    fs::File::options()
+        .write(true)
+        .open(sh.path(file))
+        .unwrap()
+        .write_all_at(&vec![0; length], offset)
+        .unwrap();
+}
+
+/// Makes the owner look like a process on another host.
+fn move_owner_away(sh: &Shell, folder: &str) {
+    let file = sh.path(sh.out(&format!("ls {folder}/owner.*")).trim());
+    let mut owner: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    (owner["host"], owner["space"]) = (json!("login2"), json!("another boot"));
+    fs::write(file, owner.to_string()).unwrap();
+}
+
+#[test]
+fn a_folder_of_format_1_opens_whole() {
+    let sh = Shell::new();
+    sh.out(&format!("cp -r {} .berth", crate_file("tests/data/format-1").display()));
+    let server = sh.server();
+    assert_eq!(column(&sh.json("berth job list --json"), "state"), json!(["failed", "running", "waiting"]));
+    assert_eq!(sh.tasks(1, "exit_code"), json!([0, 3]));
+    assert_eq!(sh.out("berth log 1; berth log 1.2 --stderr"), "alpha 1\nbeta 2\nbroken\n");
+
+    // Its worker was killed with the server, holding one running task and a queue.
+    let _worker = sh.worker(&format!("{FOUR} --provide seat=1"));
+    sh.out("berth worker stop --lost 1 && berth job wait 2 3");
+    assert_eq!(sh.out("berth log 2; berth log 3"), "1.2\n2.1\n3.1\nfirst\nsecond 7\nsecond 9\n");
+    server.stop_with(Signal::SIGTERM).exits(0);
+}
+
+#[test]
+fn a_folder_from_a_newer_version_is_left_alone() {
+    let sh = Shell::new();
+    sh.out("berth run --dir d -- true");
+    rusqlite::Connection::open(sh.path("d/berth.db"))
+        .unwrap()
+        .pragma_update(None, "user_version", 99)
+        .unwrap();
+    let before = sh.out("cksum d/berth.db*");
+    for command in ["server start", "run", "job list", "server salvage"] {
+        sh.run(&format!("berth {command} --dir d")).exits(3).says("format 99, from a newer Berth");
+    }
+    assert_eq!(sh.out("cksum d/berth.db*"), before);
+}
+
+#[test]
+fn damage_is_named_never_overwritten_and_salvaged() {
+    let sh = Shell::new();
+    let job = "berth run --dir d --array 1-1500 --shell 'echo {task} >> ran'";
+    sh.out(job);
+    let size = fs::metadata(sh.path("d/berth.db")).unwrap().len();
+    zero(&sh, "d/berth.db", size - 5 * 4096, 4096);
+    let damaged = sh.out("cksum < d/berth.db");
+    for command in ["berth server start --dir d", job, "berth task list 1 --dir d"] {
+        sh.run(command).exits(3).says("is damaged");
+    }
+    assert_eq!(sh.json("berth server salvage --dir d --json")["reopened"], json!([1]));
+    assert_eq!(sh.out("cksum < d/damaged-*/berth.db"), damaged);
+    sh.out(job);
+    assert!((1501..1700).contains(&sh.lines("ran").len()), "only the tasks of the lost page run again");
+
+    for harm in [": > d/berth.db", "head -c 8192 /dev/zero > d/berth.db"] {
+        sh.run(&format!("{harm}; berth server start --dir d")).exits(3).says("is damaged");
+    }
+}
+
+#[test]
+fn a_hole_in_the_log_is_not_taken_for_a_torn_end() {
+    let sh = Shell::new();
+    let server = sh.server();
+    sh.out("for n in $(seq 10); do berth submit -- true; done");
+    server.stop_with(Signal::SIGKILL);
+    let size = fs::metadata(sh.path(".berth/berth.db-wal")).unwrap().len();
+    sh.out("cp -r .berth torn; truncate -s -100 torn/berth.db-wal");
+    assert_eq!(sh.json("berth job list --dir torn --json").as_array().unwrap().len(), 9);
+
+    zero(&sh, ".berth/berth.db-wal", size / 2, 8192);
+    sh.run("berth server start").exits(3).says("has a hole in the middle");
+    assert!((3..10).contains(&sh.json("berth server salvage --json")["kept"].as_u64().unwrap()));
+    let _instance = (sh.server(), sh.worker(FOUR));
+    sh.out("berth job wait all");
+}
+
+#[test]
+fn without_file_locks_it_starts_and_still_refuses_a_second_server() {
+    let sh = Shell::new();
+    sh.out(&format!("cc -shared -fPIC -o nolocks.so {}", crate_file("tests/data/no-locks.c").display()));
+    let start = "env LD_PRELOAD=./nolocks.so berth server start";
+    let server = sh.start(start).ready();
+    assert!(sh.path("lock-refused").exists());
+    sh.run(start).exits(3).says(&format!("(pid {})", server.pid()));
+    sh.out("berth submit -- true");
+    server.stop_with(Signal::SIGKILL);
+    let _instance = (sh.start(start).ready(), sh.worker(FOUR));
+    sh.out("berth job wait 1");
+}
+
+#[test]
+fn of_servers_that_start_at_once_one_wins() {
+    let sh = Shell::new();
+    let servers: Vec<Process> = (0..8).map(|_| sh.start("berth server start")).collect();
+    until("each has its answer", || {
+        servers.iter().all(|server| {
+            server.stdout().contains("started") || server.stderr().contains("is in use by a server")
+        })
+    });
+    assert_eq!(servers.iter().filter(|server| server.stdout().contains("started")).count(), 1);
+}
+
+#[test]
+fn an_owner_on_another_host_is_replaced_after_its_lease() {
+    let sh = Shell::new();
+    sh.server().stop_with(Signal::SIGKILL);
+    move_owner_away(&sh, ".berth");
+    sh.run("berth server start").exits(3).says("a server on login2").says("--take-over");
+    sh.out("touch -d '2 minutes ago' .berth/owner.*");
+    sh.server();
+}
+
+#[test]
+fn a_server_that_is_taken_over_stops_writing() {
+    let sh = Shell::new();
+    let (old, _worker) = (sh.server(), sh.worker(&format!("{FOUR} --reconnect 20s")));
+    sh.out(&format!("berth submit --shell '{GATE}; echo once'"));
+    sh.await_count(1, "running", 1);
+    sh.out("mkdir stale; cp .berth/access.json stale");
+    let _new = sh.start("berth server start --take-over").ready();
+    sh.run("berth submit --dir stale -- true").exits(3);
+    old.finish().exits(3).says("taken over");
+    assert_eq!(sh.out("touch go; berth job wait all && berth log 1"), "once\n");
+    assert_eq!(column(&sh.json("berth job list --json"), "job"), json!([1]));
+}
