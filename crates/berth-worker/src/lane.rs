@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use berth_core::protocol::{Stream, Ticket};
 use berth_core::worker::{Action, Launch};
@@ -30,6 +30,11 @@ const READ_BYTES: usize = 64 << 10;
 /// Enough to empty the largest pipe that a task can make. Only a process that is not the task's can
 /// keep it full for longer.
 const LAST_READS: usize = 32;
+
+/// After a task that was this brief and did not fill a pipe, the next one's pipes are not watched
+/// for as long. Closing them would wake the lane just before the exit does, and that second wake-up
+/// is a large part of what a brief task costs.
+const BRIEF: Duration = Duration::from_millis(5);
 
 /// An epoll key is a task's slot and one of these, or [`WAKE`].
 const SOURCES: u64 = 3;
@@ -55,8 +60,9 @@ pub struct Lane {
     tasks: Vec<Option<Task>>,
     actions: VecDeque<Action>,
     congested: bool,
-    /// Pipes that are left unread while the backlog is full.
-    paused: Vec<(usize, Stream)>,
+    /// Pipes that are not watched until this time has come and the backlog has room.
+    paused: Vec<(usize, Stream, Instant)>,
+    last_was_brief: bool,
     preparer: Preparer,
     stack: Stack,
     buffer: Vec<u8>,
@@ -75,6 +81,7 @@ impl Lane {
             actions: VecDeque::new(),
             congested: false,
             paused: Vec::new(),
+            last_was_brief: false,
             preparer: Preparer::default(),
             stack: Stack::new(),
             buffer: vec![0; READ_BYTES],
@@ -104,15 +111,14 @@ impl Lane {
                 None => {}
             }
         }
-        if !self.congested {
-            std::mem::take(&mut self.paused)
-                .into_iter()
-                .try_for_each(|(slot, stream)| self.watch_pipe(slot, stream))?;
-        }
-
         let now = Instant::now();
-        let due =
-            self.tasks.iter().flatten().filter_map(Task::due).chain(self.actions.front().map(|_| now)).min();
+        let resumed: Vec<_> =
+            self.paused.extract_if(.., |(.., until)| !self.congested && *until <= now).collect();
+        resumed.into_iter().try_for_each(|(slot, stream, _)| self.watch_pipe(slot, stream))?;
+
+        let pauses = self.paused.iter().map(|(.., until)| *until).filter(|_| !self.congested);
+        let tasks = self.tasks.iter().flatten().filter_map(Task::due);
+        let due = tasks.chain(pauses).chain(self.actions.front().map(|_| now)).min();
         let wait_ms = due.map(|due| due.saturating_duration_since(now).as_micros().div_ceil(1000));
         let timeout =
             wait_ms.map_or(PollTimeout::NONE, |ms| PollTimeout::try_from(ms).unwrap_or(PollTimeout::MAX));
@@ -158,7 +164,9 @@ impl Lane {
             self.epoll.add(pidfd, EpollEvent::new(EpollFlags::EPOLLIN, slot as u64 * SOURCES + EXIT))?;
         }
         self.tasks[slot] = Some(task);
-        Stream::BOTH.into_iter().try_for_each(|stream| self.watch_pipe(slot, stream))
+        let until = Instant::now() + if self.last_was_brief { BRIEF } else { Duration::ZERO };
+        self.paused.extend(Stream::BOTH.map(|stream| (slot, stream, until)));
+        Ok(())
     }
 
     fn watch_pipe(&self, slot: usize, stream: Stream) -> io::Result<()> {
@@ -174,19 +182,20 @@ impl Lane {
     fn pause(&mut self, slot: usize, stream: Stream) -> io::Result<()> {
         if let Some(pipe) = self.tasks[slot].as_ref().and_then(|task| task.pipes[stream as usize].as_ref()) {
             self.epoll.delete(pipe)?;
-            self.paused.push((slot, stream));
+            self.paused.push((slot, stream, Instant::now()));
         }
         Ok(())
     }
 
     /// Tells whether there was output.
     fn read(&mut self, slot: usize, stream: Stream) -> io::Result<bool> {
-        let Some(task) = &self.tasks[slot] else { return Ok(false) };
+        let Some(task) = &mut self.tasks[slot] else { return Ok(false) };
         let Some(pipe) = &task.pipes[stream as usize] else { return Ok(false) };
         match nix::unistd::read(pipe, &mut self.buffer) {
             Err(Errno::EAGAIN) => Ok(false),
             Ok(0) | Err(_) => self.close(slot, stream).map(|()| false),
             Ok(count) => {
+                task.output_bytes += count;
                 let (ticket, bytes) = (task.ticket, self.buffer[..count].to_vec());
                 self.exchange(None, |worker, now| worker.handle_output(ticket, stream, bytes, now));
                 Ok(true)
@@ -198,7 +207,7 @@ impl Lane {
     /// reached its `exec`, still holds a copy.
     fn close(&mut self, slot: usize, stream: Stream) -> io::Result<()> {
         let pipe = self.tasks[slot].as_mut().and_then(|task| task.pipes[stream as usize].take());
-        match self.paused.iter().position(|paused| *paused == (slot, stream)) {
+        match self.paused.iter().position(|paused| (paused.0, paused.1) == (slot, stream)) {
             Some(position) => _ = self.paused.swap_remove(position),
             None => pipe.map_or(Ok(()), |pipe| self.epoll.delete(pipe))?,
         }
@@ -219,6 +228,7 @@ impl Lane {
         };
         let Some((outcome, usage)) = task.supervise(&self.hub, now) else { return Ok(()) };
         let ticket = task.ticket;
+        self.last_was_brief = Duration::from_micros(usage.wall_us) < BRIEF && task.output_bytes < READ_BYTES;
         for stream in Stream::BOTH {
             for _ in 0..LAST_READS {
                 if !self.read(slot, stream)? {

@@ -28,6 +28,7 @@ const STRAY_POLL: Duration = Duration::from_millis(5);
 pub struct Task {
     pub ticket: Ticket,
     pub pipes: [Option<OwnedFd>; 2],
+    pub output_bytes: usize,
     /// Of the first process, which also leads the task's process group.
     pid: Pid,
     pidfd: Option<OwnedFd>,
@@ -66,6 +67,7 @@ impl Task {
         Ok(Self {
             ticket: launch.ticket,
             pipes,
+            output_bytes: 0,
             pid,
             pidfd: Some(pidfd),
             tag,
