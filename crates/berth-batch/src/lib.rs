@@ -1,0 +1,25 @@
+//! The batch job that this process runs in: its nodes, its limits, and how to reach every node.
+//!
+//! [`detect`] finds each [`Allocation`] from variables and files; [`Allocation::read`] asks its
+//! system for a [`Reading`]. Each system has one module. [`power`] measures a core's speed.
+
+mod allocation;
+mod clock;
+mod condor;
+mod duration;
+mod features;
+mod flux;
+mod grid_engine;
+mod hosts;
+mod launch;
+mod lsf;
+mod pbs;
+pub mod power;
+mod query;
+mod reading;
+mod slurm;
+mod variables;
+
+pub use allocation::{Allocation, System, detect};
+pub use hosts::expand_hosts;
+pub use reading::{Limit, Reading};
