@@ -103,6 +103,10 @@ fn lowest<'a>(
 
 /// The execution daemon writes this file once, as it starts the job.
 fn spool_time(variables: &Variables) -> Option<SystemTime> {
+    // A task of `qrsh` has a file of its own, which is younger than the job.
+    if is_inside_step(variables) {
+        return None;
+    }
     Path::new(variables.get("SGE_JOB_SPOOL_DIR")?).join("config").metadata().ok()?.modified().ok()
 }
 

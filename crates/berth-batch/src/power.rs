@@ -18,8 +18,8 @@ const LAPS: u32 = 15;
 /// A fraction of a millisecond, so that reading the clock is well under 1 % of the work.
 const DRAWS_PER_BATCH: u32 = 50_000;
 
-/// Draws in a CPU second on a core that DB12 scores as 1, from running both on one machine.
-const DRAWS_PER_UNIT: f64 = 1.0e7;
+/// Draws in a CPU second for each unit of power: a core that DB12 scored as 25.8 made 133 million.
+const DRAWS_PER_UNIT: f64 = 5.15e6;
 
 /// The power of the core that this thread runs on. Cores are slower when all are busy, so run it
 /// on all of them at once.
