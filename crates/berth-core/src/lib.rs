@@ -11,6 +11,7 @@ mod outcome;
 pub mod protocol;
 pub mod server;
 mod state;
+pub mod time;
 pub mod worker;
 
 pub use ids::{AttemptId, JobId, LoanId, StepId, WorkerId};

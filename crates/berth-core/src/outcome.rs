@@ -24,6 +24,9 @@ pub enum Outcome {
     /// Its worker died or fell silent.
     #[n(7)]
     Lost,
+    /// Its allocation ended, or it failed after being warned of that.
+    #[n(8)]
+    CutOff,
 }
 
 impl Outcome {
@@ -38,6 +41,7 @@ impl Outcome {
             Self::Cancelled => "cancelled",
             Self::Interrupted => "interrupted",
             Self::Lost => "lost",
+            Self::CutOff => "cut_off",
         }
     }
 
@@ -60,7 +64,8 @@ impl Outcome {
         signal: Option<i32>,
         error: Option<String>,
     ) -> Option<Self> {
-        let plain = [Self::TimedOut, Self::OutOfMemory, Self::Cancelled, Self::Interrupted, Self::Lost];
+        let plain =
+            [Self::TimedOut, Self::OutOfMemory, Self::Cancelled, Self::Interrupted, Self::Lost, Self::CutOff];
         let detailed =
             [exit_code.map(Self::Exited), signal.map(Self::Signalled), error.map(Self::CouldNotStart)];
         detailed.into_iter().flatten().chain(plain).find(|outcome| outcome.name() == name)

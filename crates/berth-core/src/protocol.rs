@@ -10,6 +10,7 @@ use berth_topo::{CpuSet, Placement, Resources};
 use minicbor::{Decode, Encode};
 
 use crate::job::{Entries, Job, Step};
+use crate::time::{Allowance, Budget, Guess};
 use crate::{Bytes, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -54,9 +55,16 @@ pub struct Profile {
     pub capacity: Resources,
     #[n(4)]
     pub cpus: CpuSet,
-    /// How long it goes on without its server. The worker of a `run` has none: it ends with it.
+    /// How long it goes on without its server. One at the end of a socket pair has none.
     #[n(5)]
     pub lease: Option<Duration>,
+    /// The same for all workers of one allocation, such as `slurm 4711`.
+    #[n(6)]
+    pub allocation: Option<String>,
+    /// Whether a `berth run` started it, and it ends with that.
+    #[n(7)]
+    #[cbor(default)]
+    pub of_run: bool,
 }
 
 impl Profile {
@@ -123,10 +131,19 @@ pub enum Event {
     Returned(#[n(0)] Ticket),
     /// It will start no more tasks.
     #[n(4)]
-    Leaving,
+    Leaving(#[n(0)] Leave),
     /// Nothing runs there any more.
     #[n(5)]
     Left,
+    /// As `Returned`, because they cannot finish in its time.
+    #[n(6)]
+    Declined(#[n(0)] Ticket),
+    /// Sent whenever it changes.
+    #[n(7)]
+    Budget(#[n(0)] Budget),
+    /// What it has read as its allocation's timekeeper.
+    #[n(8)]
+    Allowance(#[n(0)] Allowance),
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -165,6 +182,14 @@ pub enum ToWorker {
     Pong(#[n(0)] u64),
     #[n(8)]
     Leave(#[n(0)] Leave),
+    /// Until the next welcome, ask the batch system on behalf of your allocation.
+    #[n(9)]
+    KeepTime,
+    /// What the allocation's timekeeper has read.
+    #[n(10)]
+    Allowance(#[n(0)] Allowance),
+    #[n(11)]
+    Guess(#[n(0)] LoanId, #[n(1)] Guess),
 }
 
 /// From gentle to harsh. A harsher one overrides a gentler one, never the reverse.
@@ -174,11 +199,23 @@ pub enum Leave {
     /// Let running tasks finish.
     #[n(0)]
     Drain,
+    /// As `Drain`, because nothing fits into its time any more.
+    #[n(3)]
+    Exhausted,
     /// TERM, then KILL after each task's grace.
     #[n(1)]
     Stop,
+    /// As `Stop` with little grace, because the allocation is ending.
+    #[n(4)]
+    CutOff,
     #[n(2)]
     Kill,
+}
+
+impl Leave {
+    pub fn is_for_time(self) -> bool {
+        matches!(self, Self::Exhausted | Self::CutOff)
+    }
 }
 
 /// A loan with what it takes to run it.
@@ -215,6 +252,8 @@ pub struct Loan {
     /// Whether it goes before the other loans of its priority.
     #[n(6)]
     pub has_turn: bool,
+    #[n(7)]
+    pub guess: Option<Guess>,
 }
 
 /// The tasks that one `--max-running` applies to: those of a job, or of one of its steps.

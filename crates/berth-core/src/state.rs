@@ -1,10 +1,12 @@
 //! The states of a task, and the one rule by which an attempt's outcome leads to the next.
 
 use std::ops::{Index, IndexMut};
+use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use crate::Outcome;
+use crate::job::Plan;
+use crate::{Outcome, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 #[cbor(index_only)]
@@ -105,9 +107,13 @@ pub struct Tries {
     /// Attempts that spent a retry.
     #[n(1)]
     pub failures: u32,
-    /// Attempts that lost their worker.
+    /// Attempts that lost their worker or their allocation.
     #[n(2)]
     pub requeues: u32,
+    /// The longest that it has run before being cut off, rounded up. It needs at least that.
+    #[n(3)]
+    #[cbor(default)]
+    pub at_least_s: u64,
 }
 
 impl Tries {
@@ -116,15 +122,29 @@ impl Tries {
         self.attempts + 1
     }
 
+    pub fn at_least(self) -> Duration {
+        Duration::from_secs(self.at_least_s)
+    }
+
+    /// Notes how long an attempt ran before it was cut off. One that checkpoints needs less next time.
+    pub fn note_cut_off(&mut self, wall_us: u64, plan: &Plan) {
+        if plan.timing.warning.is_none() {
+            self.at_least_s = self.at_least_s.max(wall_us.div_ceil(1_000_000));
+        }
+    }
+
     /// The state that a task is in after its next attempt ends so, and its past from then on.
-    pub fn after(mut self, outcome: &Outcome, retries: u32, max_requeues: u32) -> (State, Self) {
+    pub fn after(mut self, outcome: &Outcome, usage: Usage, plan: &Plan) -> (State, Self) {
         self.attempts += 1;
+        if *outcome == Outcome::CutOff {
+            self.note_cut_off(usage.wall_us, plan);
+        }
         let again = match outcome {
             Outcome::Exited(0) => return (State::Succeeded, self),
             Outcome::Cancelled => return (State::Cancelled, self),
-            Outcome::Interrupted | Outcome::Lost => {
+            Outcome::Interrupted | Outcome::Lost | Outcome::CutOff => {
                 self.requeues += 1;
-                self.requeues <= max_requeues
+                self.requeues <= plan.max_requeues
             }
             Outcome::Exited(_)
             | Outcome::Signalled(_)
@@ -132,7 +152,7 @@ impl Tries {
             | Outcome::OutOfMemory
             | Outcome::CouldNotStart(_) => {
                 self.failures += 1;
-                self.failures <= retries
+                self.failures <= plan.retries
             }
         };
         (if again { State::Waiting } else { State::Failed }, self)

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::commands::{job, log, run, server, submit, task, topo, why, worker};
+use crate::commands::{job, log, run, server, submit, task, timeleft, topo, why, worker};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -38,7 +38,7 @@ pub struct Global {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a job to its end on this machine, with no set-up
+    /// Run a job to its end on this machine or allocation, with no set-up
     Run(Box<run::Run>),
     /// Queue a job on the server and print its id
     Submit(Box<submit::Submit>),
@@ -60,6 +60,8 @@ pub enum Command {
     Why(why::Why),
     /// Show this machine, and the part of it that Berth would use
     Topo(topo::Topo),
+    /// Show how much time this allocation has left, and where each figure came from
+    Timeleft(timeleft::Timeleft),
     /// Print a script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
 }

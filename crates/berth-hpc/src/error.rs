@@ -2,6 +2,7 @@
 
 use std::io;
 
+use berth_core::protocol::Leave;
 use nix::sys::signal::Signal;
 
 use crate::show;
@@ -11,9 +12,12 @@ pub const SUCCESS: u8 = 0;
 pub const TASK_FAILED: u8 = 1;
 const USAGE: u8 = 2;
 const SYSTEM: u8 = 3;
+/// Tasks are left for lack of time.
+pub const OUT_OF_TIME: u8 = 4;
 
-pub fn stopped_by(signal: Signal) -> u8 {
-    128 + signal as u8
+/// `leave` is what the signal meant.
+pub fn stopped_by(signal: Signal, leave: Leave) -> u8 {
+    if leave.is_for_time() { OUT_OF_TIME } else { 128 + signal as u8 }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -50,7 +54,7 @@ impl Error {
         let (message, code) = match self {
             Self::Usage(message) => (message, USAGE),
             Self::System(message) => (message, SYSTEM),
-            Self::ClosedPipe => return stopped_by(Signal::SIGPIPE),
+            Self::ClosedPipe => return stopped_by(Signal::SIGPIPE, Leave::Stop),
         };
         show::error(&message);
         code

@@ -82,7 +82,11 @@ impl Folder {
             }
             Err(error) => return Err(error),
         }
-        Ok(Self { source: Source::Store(Box::new(Store::open_to_read(&path)?)), path })
+        let store = Store::open_to_read(&path)?;
+        if store.unended_workers()?.iter().any(|(_, worker)| !worker.profile.of_run) {
+            show::note("no server is running, so this is what the last one knew");
+        }
+        Ok(Self { source: Source::Store(Box::new(store)), path })
     }
 
     pub fn is_live(&self) -> bool {
@@ -131,7 +135,7 @@ impl Folder {
                 Ok(Some(client)) => return Ok(Source::Server(client)),
                 Ok(None) if Owner::last(&self.path)?.is_none_or(|holder| holder.kind == Kind::Run) => {
                     let store = Store::open_to_read(&self.path)?;
-                    if store.unended_workers()?.iter().all(|(_, worker)| worker.profile.lease.is_none()) {
+                    if store.unended_workers()?.iter().all(|(_, worker)| worker.profile.of_run) {
                         return Ok(Source::Store(Box::new(store)));
                     }
                 }
@@ -152,6 +156,9 @@ impl Folder {
 
     /// Gives the job once it has finished or `most` has passed.
     pub fn wait(&mut self, id: JobId, most: Duration) -> Result<JobSummary> {
+        if !self.is_live() && self.job(id)?.counts.unfinished() > 0 {
+            self.source = self.outlast_outage()?;
+        }
         match self.repeat(&Request::Wait(id, most.as_millis() as u64))? {
             Some(response) => {
                 answer!(response, Response::Jobs(mut jobs) => jobs.pop().ok_or_else(|| no_server(&self.path)))
@@ -203,8 +210,15 @@ pub fn no_server(path: &Path) -> Error {
         true => String::new(),
         false => format!(" --dir {}", show::shell_word(path.as_os_str().as_encoded_bytes())),
     };
+    if Store::open_to_read(path).is_ok_and(|store| matches!(store.job_of_run(), Ok(Some(_)))) {
+        return Error::System(format!(
+            "{} belongs to a `berth run` that has ended; `berth run{dir}` runs what has not succeeded",
+            path.display()
+        ));
+    }
+    let missing = if path.exists() { "" } else { ", which does not exist" };
     Error::System(format!(
-        "no server is running in {}; start one with `berth server start --detach{dir}`",
+        "no server is running in {}{missing}; start one with `berth server start --detach{dir}`",
         path.display()
     ))
 }

@@ -11,6 +11,7 @@ mod folder;
 mod job;
 mod options;
 mod show;
+mod spread;
 
 use std::process::ExitCode;
 

@@ -5,16 +5,19 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::sync::mpsc::Sender;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use berth_core::job::Site;
-use berth_core::protocol::{Profile, Ticket};
-use berth_core::worker::{Action, Exit, Worker};
-use berth_topo::{Cpu, CpuSet, Machine};
+use berth_core::protocol::Ticket;
+use berth_core::time::Allowance;
+use berth_core::worker::{Action, Exit, Setup, Worker};
+use berth_topo::{Cpu, CpuSet};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::backlog::SpillingBacklog;
+use crate::chores::Chore;
 use crate::process::oom::OomKills;
 use crate::process::orphans::Orphans;
 use crate::process::spawn::Spawner;
@@ -36,6 +39,7 @@ struct State {
     /// The lane of each running task.
     lanes: HashMap<Ticket, usize>,
     congested: bool,
+    has_seen_estimate: bool,
     /// The connection that may send.
     connection: u64,
     /// When the sending thread and the timekeeper will wake by themselves.
@@ -49,6 +53,7 @@ pub struct Hub {
     timer_wake: Condvar,
     pub lane_wakes: Vec<EventFd>,
     lane_of_cpu: HashMap<Cpu, usize>,
+    chores: Sender<Chore>,
     pub site: Site,
     /// Whether placements name this machine's CPUs.
     pub binds: bool,
@@ -64,13 +69,8 @@ pub struct Mail {
 }
 
 impl Hub {
-    pub fn new(
-        machine: &Machine,
-        profile: Profile,
-        idle_timeout: Option<Duration>,
-        site: Site,
-        lanes: &[CpuSet],
-    ) -> io::Result<Self> {
+    pub fn new(setup: Setup, site: Site, lanes: &[CpuSet], chores: Sender<Chore>) -> io::Result<Self> {
+        let (machine, profile) = (setup.machine, &setup.profile);
         let (now, backlog) = (Instant::now(), SpillingBacklog::new(profile.lease.is_some()));
         let own_cpus = if machine.described {
             lanes.iter().flat_map(CpuSet::iter).collect()
@@ -78,10 +78,11 @@ impl Hub {
             profile.cpus.clone()
         };
         let state = State {
-            worker: Worker::new(machine, profile, idle_timeout, backlog, now),
+            worker: Worker::new(setup, backlog),
             inboxes: lanes.iter().map(|_| VecDeque::new()).collect(),
             lanes: HashMap::new(),
             congested: false,
+            has_seen_estimate: false,
             connection: 0,
             sender_alarm: None,
             timer_alarm: now,
@@ -99,6 +100,7 @@ impl Hub {
                 .enumerate()
                 .flat_map(|(lane, cpus)| cpus.iter().map(move |cpu| (cpu, lane)))
                 .collect(),
+            chores,
             site,
             binds: !machine.described,
             spawner: Spawner::new(own_cpus)?,
@@ -139,16 +141,34 @@ impl Hub {
                 let _ = self.lane_wakes[lane].write(1);
             }
         };
-        let unix_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |time| time.as_millis() as u64);
-        while let Some(action) = state.worker.poll_action(now, unix_ms) {
+        // Their thread lives as long as the process.
+        let ask = |chore| _ = self.chores.send(chore);
+        while let Some(action) = state.worker.poll_action(now) {
             let lane = match &action {
+                Action::ReadAllowance | Action::MeasurePower => {
+                    ask(if let Action::ReadAllowance = action {
+                        Chore::ReadAllowance
+                    } else {
+                        Chore::MeasurePower
+                    });
+                    continue;
+                }
                 Action::Launch(launch) => {
+                    if launch.batch.step.plan.timing.has_estimate()
+                        && !std::mem::replace(&mut state.has_seen_estimate, true)
+                    {
+                        let Allowance { end_ms, is_unlimited, cpu_limit, .. } = state.worker.allowance();
+                        (end_ms.is_none() && cpu_limit.is_none() && !is_unlimited)
+                            .then(|| ask(Chore::WarnOfNoDeadline));
+                    }
                     let cpu = launch.placement.cores.first().and_then(CpuSet::first).filter(|_| self.binds);
                     let beside = cpu.and_then(|cpu| self.lane_of_cpu.get(&cpu).copied());
                     let lane = beside.or(awake).unwrap_or(state.lanes.len() % state.inboxes.len());
                     *state.lanes.entry(launch.ticket).or_insert(lane)
                 }
-                Action::End { ticket, .. } => state.lanes.get(ticket).copied().unwrap_or(0),
+                Action::End { ticket, .. } | Action::Warn { ticket, .. } => {
+                    state.lanes.get(ticket).copied().unwrap_or(0)
+                }
             };
             if state.inboxes[lane].is_empty() {
                 wake(lane);

@@ -108,7 +108,11 @@ impl Lane {
                     let task = self.tasks.iter_mut().flatten().find(|task| task.ticket == ticket);
                     task.into_iter().for_each(|task| task.end(outcome.clone(), grace));
                 }
-                None => {}
+                Some(Action::Warn { ticket, signal }) => {
+                    let task = self.tasks.iter().flatten().find(|task| task.ticket == ticket);
+                    task.into_iter().for_each(|task| task.warn(signal, &self.hub));
+                }
+                Some(Action::ReadAllowance | Action::MeasurePower) | None => {}
             }
         }
         let now = Instant::now();

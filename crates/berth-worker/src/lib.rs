@@ -5,12 +5,14 @@
 //! starts the tasks. Both adopt orphans, and whichever survives the other ends every descendant.
 
 mod backlog;
+mod chores;
 mod guardian;
 mod hub;
 mod lane;
 mod prepare;
 mod process;
 pub mod signals;
+pub mod surroundings;
 mod task;
 mod uplink;
 
@@ -18,11 +20,12 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use berth_core::job::Site;
 use berth_core::protocol::{Leave, Profile};
-use berth_core::worker::Exit;
+use berth_core::time::{Epoch, Overrides};
+use berth_core::worker::{Exit, Setup};
 use berth_core::{Bytes, WorkerId};
 use berth_topo::Machine;
 use berth_wire::{Connection, identity};
@@ -31,6 +34,8 @@ use minicbor::{Decode, Encode};
 pub use self::guardian::{Guardian, Remote};
 use self::hub::Hub;
 pub use self::prepare::{find_program, own_environment};
+pub use self::process::sys::tie_to_this_thread;
+use self::surroundings::Surroundings;
 
 /// The hidden command that calls [`serve`].
 pub const SERVE_COMMAND: &str = "__worker";
@@ -49,6 +54,11 @@ pub struct Config {
     pub lease: Option<Duration>,
     #[n(4)]
     pub idle_timeout: Option<Duration>,
+    #[n(5)]
+    pub overrides: Overrides,
+    /// Whether a `berth run` has started it.
+    #[n(6)]
+    pub of_run: bool,
 }
 
 /// What the guardian hears from the worker.
@@ -59,7 +69,8 @@ pub enum News {
 }
 
 /// The worker's exit codes. After any other end, the guardian has to clean up.
-const EXIT_CODES: [(Exit, i32); 3] = [(Exit::Left, 0), (Exit::CutOff, 10), (Exit::Dismissed, 11)];
+const EXIT_CODES: [(Exit, i32); 4] =
+    [(Exit::Left, 0), (Exit::Unreachable, 10), (Exit::Dismissed, 11), (Exit::OutOfTime, 12)];
 
 fn inherited_socket(descriptor: BorrowedFd) -> io::Result<Connection> {
     Ok(Connection::trusted(UnixStream::from(descriptor.try_clone_to_owned()?)))
@@ -77,7 +88,9 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
     let signals = signals::Stops::block()?;
     let Connection { sender: to_guardian, receiver: mut from_guardian } =
         inherited_socket(io::stdin().as_fd())?;
-    let Config { machine, folder, token, lease, idle_timeout } = from_guardian.receive()?;
+    let Config { machine, folder, token, lease, idle_timeout, overrides, of_run } =
+        from_guardian.receive()?;
+    let surroundings = Arc::new(Surroundings::detect());
     let profile = Profile {
         token,
         host: identity::host(),
@@ -88,6 +101,8 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
         capacity: machine.capacity(),
         cpus: machine.cores().iter().flat_map(|core| core.cpus.iter()).collect(),
         lease,
+        allocation: surroundings.name(),
+        of_run,
     };
     let site = Site {
         environment: own_environment(),
@@ -95,7 +110,18 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
         state_folder: folder.into(),
     };
     let (lanes, silence_limit) = (lane::plan(&machine)?, profile.silence_limit());
-    let hub = Arc::new(Hub::new(&machine, profile, idle_timeout, site, &lanes)?);
+    let epoch = Epoch { instant: Instant::now(), unix_ms: surroundings::unix_ms(SystemTime::now()) };
+    let overrides = Overrides { parent_end_ms: surroundings.parent_end_ms, ..overrides };
+    let setup = Setup {
+        machine: &machine,
+        profile,
+        idle_timeout,
+        epoch,
+        overrides,
+        first_guess: surroundings.allowance(),
+    };
+    let (to_chores, chores) = std::sync::mpsc::channel();
+    let hub = Arc::new(Hub::new(setup, site, &lanes, to_chores)?);
 
     for (index, cpus) in lanes.into_iter().enumerate() {
         let lane = lane::Lane::new(hub.clone(), index, cpus)?;
@@ -111,10 +137,12 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
         }
         ours.update(|worker, now| worker.handle_leave(Leave::Kill, now));
     })?;
+    let (ours, around, cpus) = (hub.clone(), surroundings.clone(), surroundings::benchmark_cpus(&machine));
+    thread("chores", move || chores::run(&chores, &ours, &around, &cpus))?;
     let ours = hub.clone();
     thread("signals", move || {
-        while signals.wait().is_ok() {
-            ours.update(|worker, now| worker.handle_leave(Leave::Stop, now));
+        while let Ok(signal) = signals.wait() {
+            ours.update(|worker, now| worker.handle_leave(surroundings.meaning(signal), now));
         }
     })?;
 

@@ -95,7 +95,7 @@ impl Preparer {
             };
         }
         let (argv, cwd, variables) =
-            (invocation.argv()?, invocation.cwd()?, invocation.variables(&hub.site)?);
+            (invocation.argv()?, invocation.cwd()?, invocation.variables(&hub.site, &launch.outlook)?);
         if program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none()) {
             fs::create_dir_all(path(&cwd))
                 .map_err(|error| format!("cannot create the folder {}: {error}", cwd.as_bstr()))?;

@@ -18,12 +18,17 @@ use crate::prepare::Preparer;
 use crate::process::orphans::Tag;
 use crate::process::spawn::Stack;
 use crate::process::{memory, sys, tree};
+use crate::signals::STOPS;
 
 /// How long processes that a task leaves behind may go on before they are told to end. It lets a
 /// helper such as the `gzip` of `> >(gzip)` write its last block.
 const LINGER: Duration = Duration::from_millis(500);
 /// How often such processes are looked at.
 const STRAY_POLL: Duration = Duration::from_millis(5);
+
+/// A batch system signals all processes of an allocation, and may reach a task before the worker.
+/// So a task that dies of such a signal keeps its place this long, to see whether the worker is next.
+const DOUBT: Duration = Duration::from_millis(300);
 
 pub struct Task {
     pub ticket: Ticket,
@@ -46,6 +51,8 @@ pub struct Task {
     /// Who has had TERM. A second one makes many programs abandon their clean-up.
     warned: Vec<Pid>,
     next_look: Option<Instant>,
+    /// See [`DOUBT`].
+    doubtful_until: Option<Instant>,
     usage: Usage,
 }
 
@@ -81,6 +88,7 @@ impl Task {
             kill_at: None,
             warned: Vec::new(),
             next_look: None,
+            doubtful_until: None,
             usage: Usage::default(),
         })
     }
@@ -97,7 +105,7 @@ impl Task {
     }
 
     pub fn end(&mut self, outcome: Outcome, grace: Duration) {
-        if self.status.is_none() {
+        if self.status.is_none() || self.doubtful_until.take().is_some() {
             self.verdict.get_or_insert(outcome);
         }
         self.terminate_at(Instant::now(), grace);
@@ -117,6 +125,9 @@ impl Task {
             Usage { wall_us: (now - self.started).as_micros() as u64, ..sys::combine(self.usage, usage) };
         (self.status, self.next_look) = (Some(status), Some(now));
         self.terminate_at(now + LINGER, self.grace);
+        let signal = status.signal().or(status.code().map(|code| code - 128));
+        let may_be_for_all = self.verdict.is_none() && STOPS.iter().any(|stop| signal == Some(*stop as i32));
+        self.doubtful_until = may_be_for_all.then(|| now + DOUBT);
         Ok(self.pidfd.take())
     }
 
@@ -125,10 +136,22 @@ impl Task {
         tree::with_descendants(first.into_iter().chain(hub.orphans.of(self.tag, self.pid)).collect())
     }
 
+    /// Signals the processes that are ready for it, or else the first. Sent to all, it would kill
+    /// the shell script around a program that checkpoints, or the children of a script that does.
+    pub fn warn(&self, signal: i32, hub: &Hub) {
+        let (Ok(signal), processes) = (Signal::try_from(signal), self.processes(hub)) else { return };
+        let ready: Vec<Pid> = processes.iter().copied().filter(|pid| tree::awaits(*pid, signal)).collect();
+        let chosen = if ready.is_empty() { &processes[..processes.len().min(1)] } else { &ready };
+        chosen.iter().for_each(|pid| _ = kill(*pid, signal));
+    }
+
     /// Does what is due. Gives the result once the last process is gone.
     pub fn supervise(&mut self, hub: &Hub, now: Instant) -> Option<(Outcome, Usage)> {
         let processes = self.processes(hub);
-        if let Some(status) = self.status.filter(|_| processes.is_empty()) {
+        if let Some(status) = self
+            .status
+            .filter(|_| processes.is_empty() && self.doubtful_until.is_none_or(|until| until <= now))
+        {
             let usage = sys::combine(self.usage, hub.orphans.dismiss(self.tag));
             return Some((self.verdict.take().unwrap_or_else(|| outcome(status, hub)), usage));
         }

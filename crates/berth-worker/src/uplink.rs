@@ -27,16 +27,23 @@ impl Uplink {
     pub fn run(mut self, pair: Option<Connection>) {
         if let Some(pair) = pair {
             self.converse(pair);
-            return self.hub.update(|worker, now| worker.abandon(Exit::CutOff, Duration::ZERO, now));
+            return self.hub.update(|worker, now| worker.abandon(Exit::Unreachable, Duration::ZERO, now));
         }
         let folder = Path::new(OsStr::from_bytes(&self.hub.site.state_folder)).to_owned();
         let longest_pause = REDIAL[1].min(self.silence_limit.unwrap_or(Duration::MAX) / 4);
-        let (mut access, mut pause) = (None, REDIAL[0]);
+        let (mut access, mut pause) = (None::<Access>, REDIAL[0]);
         loop {
-            // A server that restarts elsewhere writes its new addresses there.
-            access = Access::read(&folder).ok().or(access);
-            if let Some(Ok(connection)) = access.as_ref().map(|access| Connection::dial(access, Role::Worker))
-            {
+            // A server that restarts elsewhere writes its new addresses to the folder. But the
+            // folder may hang just when the network fails, so the old ones are tried first.
+            let dial = |access: &Option<Access>| Connection::dial(access.as_ref()?, Role::Worker).ok();
+            let connection = dial(&access).or_else(|| {
+                let new = Access::read(&folder)
+                    .ok()
+                    .filter(|new| access.as_ref().is_none_or(|old| old.socket != new.socket))?;
+                access = Some(new);
+                dial(&access)
+            });
+            if let Some(connection) = connection {
                 let (welcomed, error) = self.converse(connection);
                 if welcomed {
                     tracing::warn!("lost the server ({error}); tasks go on");

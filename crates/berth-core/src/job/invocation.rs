@@ -9,6 +9,7 @@ use bstr::ByteSlice;
 
 use super::{Bind, FIELD_SEPARATOR, Job, Piece, Step, Template, Value};
 use crate::AttemptId;
+use crate::time::Outlook;
 
 pub type Environment = BTreeMap<Vec<u8>, Vec<u8>>;
 
@@ -50,7 +51,7 @@ const PLACE_NAMES: [&str; 14] = [
 /// Few programs work without these, so a task that was not given them gets the worker's.
 const ESSENTIALS: [&str; 4] = ["PATH", "HOME", "USER", "LOGNAME"];
 /// What an enclosing task was told about itself, and must not pass on.
-const TASK_PREFIXES: [&str; 8] = [
+const TASK_PREFIXES: [&str; 12] = [
     "BERTH_JOB",
     "BERTH_TASK",
     "BERTH_ATTEMPT",
@@ -59,6 +60,10 @@ const TASK_PREFIXES: [&str; 8] = [
     "BERTH_GPUS",
     "BERTH_FIELD_",
     "BERTH_RESOURCE_",
+    "BERTH_DEADLINE",
+    "BERTH_TIME_LEFT",
+    "BERTH_POWER",
+    "BERTH_WORK_LEFT",
 ];
 
 pub fn describes_a_place(name: &[u8]) -> bool {
@@ -150,7 +155,7 @@ impl Invocation<'_> {
     }
 
     /// The variables that tell the task who and where it is, and those of `--env`, which win.
-    pub fn variables(&self, site: &Site) -> Result<Environment, String> {
+    pub fn variables(&self, site: &Site, outlook: &Outlook) -> Result<Environment, String> {
         let Self { placement, step: Step { program, .. }, .. } = *self;
         let mut variables = Environment::new();
         let mut set = |name: &str, value: Vec<u8>| variables.insert(name.into(), value);
@@ -170,6 +175,12 @@ impl Invocation<'_> {
                 if items.is_empty() { amount.to_string() } else { items.join(",") }.into(),
             );
         }
+        if let Some((end_ms, left)) = outlook.deadline {
+            set("BERTH_DEADLINE", (end_ms / 1000).to_string().into());
+            set("BERTH_TIME_LEFT", left.as_secs().to_string().into());
+        }
+        outlook.power.and_then(|power| set("BERTH_POWER", power.0.to_string().into()));
+        outlook.work_left.and_then(|work| set("BERTH_WORK_LEFT", work.0.whole().to_string().into()));
         set("PWD", self.cwd()?);
         set(
             "OMP_NUM_THREADS",

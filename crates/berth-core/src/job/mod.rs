@@ -18,6 +18,7 @@ pub use self::array::{Array, MAX_TASKS};
 pub use self::entries::{Entries, FIELD_SEPARATOR};
 pub use self::invocation::{Environment, Invocation, Site, describes_a_place};
 pub use self::template::{Piece, Template, Value};
+use crate::time::Timing;
 use crate::{Bytes, JobId};
 
 /// Each step takes room in the server's memory, unlike the tasks of an array.
@@ -98,6 +99,9 @@ pub struct Plan {
     /// The length of its longest entry, if its tasks have entries.
     #[n(7)]
     pub entry_bytes: Option<u64>,
+    #[n(8)]
+    #[cbor(default)]
+    pub timing: Timing,
 }
 
 impl Plan {
@@ -113,6 +117,7 @@ impl Plan {
             max_requeues: Self::DEFAULT_MAX_REQUEUES,
             limits: Limits::default(),
             entry_bytes: None,
+            timing: Timing::default(),
         }
     }
 

@@ -7,6 +7,7 @@ use std::ops::{Index, IndexMut};
 use berth_topo::{Request, Resources};
 
 use crate::protocol::Throttle;
+use crate::time::Timing;
 use crate::{StepId, WorkerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,6 +17,7 @@ pub(super) struct ClassId(u64);
 pub(super) struct ClassKey {
     pub priority: i32,
     pub requests: Vec<Request>,
+    pub timing: Timing,
     /// With its limit.
     pub throttle: Option<(Throttle, u64)>,
 }
@@ -33,6 +35,8 @@ pub(super) struct Class {
     pub wall_us: Option<u64>,
     /// Whether it has been moved to the front for lack of anything in flight.
     pub had_turn: bool,
+    /// How often its tasks were fetched from a stuck queue since one last started.
+    pub moves: u32,
     steps: u64,
 }
 
@@ -67,6 +71,7 @@ impl Classes {
                 holders: BTreeSet::new(),
                 wall_us: None,
                 had_turn: false,
+                moves: 0,
                 steps: 0,
             };
             self.by_id.insert(ClassId(self.made), class);

@@ -7,7 +7,7 @@ use super::classes::{ClassId, ClassKey, Classes};
 use super::records::{Commit, OpenJob, Progress};
 use crate::job::{Limits, Plan};
 use crate::protocol::Throttle;
-use crate::{Counts, JobId, Outcome, State, StepId, Tries};
+use crate::{Counts, JobId, Outcome, State, StepId, Tries, Usage};
 
 pub(super) struct Step {
     /// Its requests have moved to its class.
@@ -78,6 +78,12 @@ impl Jobs {
         self.open.values().map(|job| job.counts).sum()
     }
 
+    /// Whether tasks are in flight while steps wait for others.
+    pub fn may_unblock_soon(&self) -> bool {
+        let is_blocked = |step: &Step| step.blockers > 0 && step.progress.closed.is_none();
+        self.counts()[State::Running] > 0 && self.open.values().any(|job| job.steps.iter().any(is_blocked))
+    }
+
     pub fn add(&mut self, OpenJob { id, limits, after, steps }: OpenJob) {
         self.ended.remove(&id);
         let state_now =
@@ -91,8 +97,12 @@ impl Jobs {
             let own =
                 plan.limits.max_running.map(|limit| (Throttle { job: id, step: Some(position) }, limit));
             let throttle = own.or(limits.max_running.map(|limit| (Throttle { job: id, step: None }, limit)));
-            let key =
-                ClassKey { priority: plan.priority, requests: std::mem::take(&mut plan.requests), throttle };
+            let key = ClassKey {
+                priority: plan.priority,
+                timing: plan.timing,
+                requests: std::mem::take(&mut plan.requests),
+                throttle,
+            };
             Step {
                 class: self.classes.join(key),
                 plan,
@@ -130,9 +140,9 @@ impl Jobs {
     }
 
     /// Takes up to `most` tasks of a ready step for a loan.
-    pub fn lend(&mut self, id: StepId, most: u64) -> Option<(Tries, Range<u64>)> {
+    pub fn lend(&mut self, id: StepId, tries: Tries, most: u64) -> Option<Range<u64>> {
         let step = &mut self[id];
-        let (tries, indexes) = step.progress.take(most)?;
+        let indexes = step.progress.take(tries, most)?;
         let (class, drained, count) =
             (step.class, step.progress.unlent.is_empty(), indexes.end - indexes.start);
         self.classes[class].ready_tasks -= count;
@@ -141,7 +151,7 @@ impl Jobs {
         }
         self.note_lent(id, count);
         self.changed.insert(id);
-        Some((tries, indexes))
+        Some(indexes)
     }
 
     pub fn note_lent(&mut self, id: StepId, count: u64) {
@@ -177,9 +187,9 @@ impl Jobs {
     }
 
     /// Ends a running task's attempt, and tells the state that this leaves it in.
-    pub fn finish(&mut self, id: StepId, index: u64, tries: Tries, outcome: &Outcome) -> State {
+    pub fn finish(&mut self, id: StepId, index: u64, tries: Tries, outcome: &Outcome, usage: Usage) -> State {
         let Step { plan, progress, .. } = &self[id];
-        let (state, tries) = tries.after(outcome, plan.retries, plan.max_requeues);
+        let (state, tries) = tries.after(outcome, usage, plan);
         if state == State::Waiting {
             let state = progress.closed.unwrap_or(state);
             self.shift(id, State::Running, State::Waiting, 1);

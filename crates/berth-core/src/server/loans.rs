@@ -1,7 +1,7 @@
 //! The life of a loan: lent, started task by task, and finished, returned or lost.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Server;
 use super::classes::ClassId;
@@ -35,12 +35,12 @@ impl Server {
     ) -> u64 {
         let mut lent = 0;
         while lent < most {
-            let Some(&step) = self.jobs.classes[class].ready.first() else { break };
+            let Some((step, tries)) = self.next_fitting(worker, class, now) else { break };
             let per_loan = self.jobs[step]
                 .plan
                 .entry_bytes
                 .map_or(u64::MAX, |bytes| (LOAN_ENTRY_BYTES / (bytes + 4)).max(1));
-            let Some((tries, indexes)) = self.jobs.lend(step, (most - lent).min(per_loan)) else { break };
+            let Some(indexes) = self.jobs.lend(step, tries, (most - lent).min(per_loan)) else { break };
             lent += indexes.end - indexes.start;
 
             let last_loan = &mut self.peer_mut(worker).record.last_loan;
@@ -61,8 +61,20 @@ impl Server {
                 .jobs
                 .get(step.job)
                 .and_then(|job| Some(job.limits.max_fails?.saturating_sub(job.counts[State::Failed])));
-            self.send(worker, Outgoing::Loan(Loan { id, step, indexes, tries, quota, fails_left, has_turn }));
+            let guess = self.jobs[step].progress.durations.guess();
+            self.send(
+                worker,
+                Outgoing::Loan(Loan { id, step, indexes, tries, quota, fails_left, has_turn, guess }),
+            );
             self.changed_workers.insert(worker);
+        }
+        // Its quota may have been raised for tasks that turned out not to fit.
+        if let Some((throttle, _)) = self.jobs.classes[class].key.throttle {
+            self.quotas.shrink(
+                throttle,
+                worker,
+                self.peers[&worker].held_under(throttle, &self.jobs.classes),
+            );
         }
         lent
     }
@@ -81,7 +93,7 @@ impl Server {
         if holding.unstarted > 0 {
             self.jobs.classes[class].holders.insert(worker);
         }
-        self.peer_mut(worker).loans.insert(id, HeldLoan { record, class, recall: None });
+        self.peer_mut(worker).loans.insert(id, HeldLoan { record, class, recall: None, guess: None });
     }
 
     /// Changes a loan and its class's holding, then tidies up after whatever has become empty.
@@ -132,9 +144,9 @@ impl Server {
             Some((loan.record.step, loan.class))
         })?;
         self.jobs.start(step);
+        self.jobs.classes[class].moves = 0;
         self.started.push((worker, ticket));
-        let (key, peer) = (&self.jobs.classes[class].key, self.peers.get_mut(&worker)?);
-        peer.last_start = Some((now, key.priority, key.requests[request].resolve(peer.capacity()).ok()?));
+        self.peer_mut(worker).last_start = Some((now, self.jobs.classes[class].key.priority));
         Some(())
     }
 
@@ -165,7 +177,16 @@ impl Server {
             Some((loan.attempt(ticket.index), start, loan.record.step, loan.record.tries, loan.class))
         })?;
         usage.iter().for_each(|usage| self.jobs.classes[class].observe(usage.wall_us));
-        let state = self.jobs.finish(step, ticket.index, tries, &outcome);
+        let peer = self.peer_mut(worker);
+        peer.has_finished_any = true;
+        let power = peer.record.budget.power;
+        // A task that was cut off before may have gone on from a checkpoint.
+        if let Some(usage) =
+            usage.filter(|_| outcome == Outcome::Exited(0) && (tries.requeues == 0 || tries.at_least_s > 0))
+        {
+            self.jobs[step].progress.durations.add(Duration::from_micros(usage.wall_us), power);
+        }
+        let state = self.jobs.finish(step, ticket.index, tries, &outcome, usage.unwrap_or_default());
         let start = Some(start).filter(|start| start.unix_ms > 0);
         self.pending_bytes += size_of::<AttemptRecord>();
         self.pending.attempts.push(AttemptRecord { id, worker, start, state, outcome: Some(outcome), usage });
@@ -185,6 +206,13 @@ impl Server {
         // Some worker may have been keeping room for these.
         self.jobs.has_new_work = true;
         Some(())
+    }
+
+    pub(super) fn handle_declined(&mut self, worker: WorkerId, ticket: Ticket) -> Option<()> {
+        let peer = self.peers.get_mut(&worker)?;
+        let loan = &peer.loans.get(&ticket.loan)?.record;
+        peer.declined.insert((loan.step, loan.tries));
+        self.handle_returned(worker, ticket)
     }
 
     /// Ends every loan of a worker on which nothing runs any more.

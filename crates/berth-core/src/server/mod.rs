@@ -15,6 +15,7 @@ mod peer;
 mod quotas;
 mod records;
 mod scheduler;
+mod timing;
 mod why;
 mod workers;
 
@@ -30,6 +31,7 @@ pub use self::records::{
 pub use self::why::Obstacle;
 pub use self::workers::WorkerStatus;
 use crate::protocol::{Ticket, ToWorker};
+use crate::time::Epoch;
 use crate::{Counts, JobId, LoanId, State, WorkerId};
 
 /// Results that nothing waits for are gathered this long, so that many share one `fsync`.
@@ -52,6 +54,8 @@ pub struct Server {
     tokens: BTreeMap<u64, WorkerId>,
     last_worker: WorkerId,
     quotas: Quotas,
+    allocations: BTreeMap<String, timing::Allocation>,
+    epoch: Epoch,
     /// Workers whose holdings changed since the last round of scheduling.
     stirred: BTreeSet<WorkerId>,
     last_tick: Instant,
@@ -71,7 +75,8 @@ pub struct Server {
 impl Server {
     /// Every saved worker gets a whole lease from now, since the last server may have renewed it
     /// a moment ago.
-    pub fn new(saved: Saved, now: Instant) -> Self {
+    pub fn new(saved: Saved, epoch: Epoch) -> Self {
+        let now = epoch.instant;
         let mut server = Self {
             jobs: Jobs::default(),
             peers: BTreeMap::new(),
@@ -79,6 +84,8 @@ impl Server {
             tokens: BTreeMap::new(),
             last_worker: saved.last_worker,
             quotas: Quotas::default(),
+            allocations: BTreeMap::new(),
+            epoch,
             stirred: BTreeSet::new(),
             last_tick: now,
             tick_due: false,
@@ -154,6 +161,7 @@ impl Server {
             return;
         }
         (self.last_tick, self.tick_due) = (now, !self.jobs.classes.is_empty());
+        self.replace_silent_timekeepers();
         let silent =
             self.peers.iter().filter(|(_, peer)| peer.presumed_dead().is_some_and(|when| when <= now));
         for worker in silent.map(|(worker, _)| *worker).collect::<Vec<_>>() {

@@ -1,6 +1,6 @@
 //! A worker as the server knows it, and the sums by which it judges the worker's room.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use berth_topo::Resources;
@@ -8,8 +8,9 @@ use berth_topo::Resources;
 use super::Session;
 use super::classes::{ClassId, Classes};
 use super::records::{LoanRecord, WorkerRecord};
-use crate::LoanId;
 use crate::protocol::{Profile, Throttle};
+use crate::time::Guess;
+use crate::{LoanId, StepId, Tries};
 
 /// Added to a lease and its grace before the worker's tasks go elsewhere: time for killed
 /// processes to die, and for two clocks to run at slightly different speeds.
@@ -23,12 +24,17 @@ pub(super) struct Peer {
     pub last_heard: Instant,
     pub loans: BTreeMap<LoanId, HeldLoan>,
     pub holdings: BTreeMap<ClassId, Holding>,
-    /// When it last started a task, and the task's priority and need.
-    pub last_start: Option<(Instant, i32, Resources)>,
+    /// When it last started a task, and that task's priority.
+    pub last_start: Option<(Instant, i32)>,
     /// Until then it gets only tasks that start at once, lest those taken from it come back.
     pub barred_until: Option<Instant>,
     /// Whether a report was dropped for lack of room.
     pub must_resend: bool,
+    pub has_finished_any: bool,
+    /// Tasks for which it has said that it lacks the time.
+    pub declined: BTreeSet<(StepId, Tries)>,
+    /// Since when it has been idle only for lack of time.
+    pub exhausted_since: Option<Instant>,
 }
 
 pub(super) struct HeldLoan {
@@ -36,6 +42,8 @@ pub(super) struct HeldLoan {
     pub class: ClassId,
     /// When tasks were recalled, and from which index on.
     pub recall: Option<(Instant, u64)>,
+    /// The last that the worker was told.
+    pub guess: Option<Guess>,
 }
 
 /// A worker's tasks of one class.
@@ -69,6 +77,9 @@ impl Peer {
             last_start: None,
             barred_until: None,
             must_resend: false,
+            has_finished_any: false,
+            declined: BTreeSet::new(),
+            exhausted_since: None,
         }
     }
 

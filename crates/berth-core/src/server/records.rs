@@ -8,6 +8,7 @@ use minicbor::{Decode, Encode};
 use super::Session;
 use crate::job::{Limits, Plan};
 use crate::protocol::{Leave, Loan, Profile, Start, Stream, ToWorker};
+use crate::time::{Budget, Durations};
 use crate::{
     AttemptId, Bytes, Counts, IndexSet, JobId, LoanId, Outcome, State, StepId, Tries, Usage, WorkerId,
 };
@@ -43,12 +44,15 @@ pub struct Progress {
     /// Cancelled or skipped: the state of every task that has no final state of its own.
     #[n(2)]
     pub closed: Option<State>,
+    #[n(3)]
+    #[cbor(default)]
+    pub durations: Durations,
 }
 
 impl Progress {
     pub fn new(plan: &Plan) -> Self {
         let unlent = vec![(Tries::default(), plan.indexes.clone().into())];
-        Self { counts: Counts::waiting(plan.count()), unlent, closed: None }
+        Self { counts: Counts::waiting(plan.count()), unlent, ..Self::default() }
     }
 
     pub fn put_back(&mut self, tries: Tries, indexes: Range<u64>) {
@@ -59,11 +63,9 @@ impl Progress {
         }
     }
 
-    /// Takes up to `most` consecutive tasks, lowest first, so that a retry does not wait for the
-    /// rest of its array.
-    pub(super) fn take(&mut self, most: u64) -> Option<(Tries, Range<u64>)> {
-        let (tries, set) = self.unlent.iter_mut().min_by_key(|(_, set)| set.first())?;
-        let taken = (*tries, set.take_first(most)?);
+    /// Takes up to `most` consecutive tasks with this past.
+    pub(super) fn take(&mut self, tries: Tries, most: u64) -> Option<Range<u64>> {
+        let taken = self.unlent.iter_mut().find(|(other, _)| *other == tries)?.1.take_first(most)?;
         self.unlent.retain(|(_, set)| !set.is_empty());
         Some(taken)
     }
@@ -85,6 +87,9 @@ pub struct WorkerRecord {
     pub leaving: Option<Leave>,
     #[n(4)]
     pub end: Option<WorkerEnd>,
+    #[n(5)]
+    #[cbor(default)]
+    pub budget: Budget,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

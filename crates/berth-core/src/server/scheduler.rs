@@ -52,11 +52,16 @@ impl Server {
         let round = &mut Round { now, ranked: self.jobs.classes.ranked(), incoming: BTreeMap::new() };
         workers.retain(|worker| self.fill(*worker, round));
         // Where a task has just started, the next one is likely to start soon.
-        workers.sort_by_key(|worker| Reverse(self.peers[worker].last_start.as_ref().map(|(when, ..)| *when)));
+        workers.sort_by_key(|worker| Reverse(self.peers[worker].last_start.map(|(when, _)| when)));
         workers.iter().for_each(|worker| self.stock(*worker, round));
         if tick {
             self.give_a_turn(&workers, round);
-            workers.iter().for_each(|worker| self.fetch_more_urgent(*worker, round));
+            for worker in workers {
+                self.fetch_more_urgent(worker, round);
+                self.free_unused_quota(worker, round);
+                self.update_guesses(worker);
+                self.send_home_if_exhausted(worker, &round.ranked, now);
+            }
         }
     }
 
@@ -197,6 +202,13 @@ impl Server {
             {
                 return None;
             }
+            let mut queued =
+                peer.loans.values().filter(|loan| loan.class == class && !loan.record.unstarted.is_empty());
+            if !queued
+                .all(|loan| self.fits(&self.peers[&taker], loan.record.step, loan.record.tries, now).is_ok())
+            {
+                return None;
+            }
             let starting = match now < holding.moved + PATIENCE {
                 true => peer.free(classes).fill(&classes[class].needs(peer.capacity()), holding.unstarted),
                 false => 0,
@@ -236,9 +248,10 @@ impl Server {
         let mut left_out =
             peers_of_top.filter(|class| !classes[**class].had_turn && classes[**class].lent.is_empty());
         let chosen = left_out.find_map(|&class| {
-            let able = workers
-                .iter()
-                .find(|worker| !classes[class].needs(self.peers[*worker].capacity()).is_empty());
+            let able = workers.iter().find(|worker| {
+                !classes[class].needs(self.peers[*worker].capacity()).is_empty()
+                    && self.next_fitting(**worker, class, round.now).is_some()
+            });
             Some((class, *able?))
         });
         let Some((class, worker)) = chosen else { return };
@@ -253,28 +266,52 @@ impl Server {
     }
 
     /// A worker that keeps starting tasks of low priority fetches those of higher priority that
-    /// are stuck in another's queue, if they would fit where its own just did.
+    /// are stuck in another's queue. A wide task needs a worker to drain, so each move doubles the
+    /// time for which it is left where it is.
     fn fetch_more_urgent(&mut self, worker: WorkerId, round: &mut Round) {
-        let peer = &self.peers[&worker];
-        let Some((_, priority, room)) =
-            peer.last_start.as_ref().filter(|(when, ..)| round.now < *when + PATIENCE)
-        else {
+        let (peer, classes) = (&self.peers[&worker], &self.jobs.classes);
+        let Some((_, priority)) = peer.last_start.filter(|(when, _)| round.now < *when + PATIENCE) else {
             return;
         };
-        let classes = &self.jobs.classes;
         let mut more_urgent =
-            round.ranked.iter().copied().take_while(|class| classes[*class].key.priority > *priority);
+            round.ranked.iter().copied().take_while(|class| classes[*class].key.priority > priority);
         let stuck = more_urgent.find(|&class| {
+            let patience = PATIENCE * (1 << classes[class].moves.min(20));
+            let has_waited =
+                |holder: &WorkerId| round.now >= self.peers[holder].holdings[&class].moved + patience;
             peer.unstarted(class) == 0
                 && classes[class].key.throttle.is_none()
-                && room.clone().fill(&classes[class].needs(peer.capacity()), 1) == 1
-                && classes[class]
-                    .holders
-                    .iter()
-                    .any(|holder| round.now >= self.peers[holder].holdings[&class].moved + PATIENCE)
+                && !classes[class].needs(peer.capacity()).is_empty()
+                && classes[class].holders.iter().any(has_waited)
         });
-        if let Some(class) = stuck {
-            self.await_recalled(class, 1, worker, round);
+        if let Some(class) = stuck
+            && self.await_recalled(class, 1, worker, round) > 0
+        {
+            self.jobs.classes[class].moves += 1;
+        }
+    }
+
+    /// For a worker that has room but no part of a `--max-running`: empties the queue of one that
+    /// is too busy to use its part, which frees that.
+    fn free_unused_quota(&mut self, worker: WorkerId, round: &Round) {
+        let (peer, classes) = (&self.peers[&worker], &self.jobs.classes);
+        let idle = round.ranked.iter().find_map(|&class| {
+            let (throttle, _) = classes[class].key.throttle.filter(|_| peer.unstarted(class) == 0)?;
+            let is_idle = |holder: &&WorkerId| {
+                let holding = &self.peers[*holder].holdings[&class];
+                holding.running_count() < self.quotas.of(throttle, **holder)
+                    && round.now >= holding.moved + PATIENCE
+            };
+            let holder = classes[class]
+                .holders
+                .iter()
+                .filter(|holder| self.peers[*holder].session.is_some())
+                .find(is_idle)?;
+            (peer.free(classes).fill(&classes[class].needs(peer.capacity()), 1) == 1)
+                .then_some((*holder, class))
+        });
+        if let Some((holder, class)) = idle {
+            self.recall(holder, class, u64::MAX, round.now);
         }
     }
 }

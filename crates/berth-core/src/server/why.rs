@@ -5,6 +5,7 @@ use minicbor::{Decode, Encode};
 
 use super::Server;
 use super::peer::Peer;
+use crate::time::Short;
 use crate::{JobId, State, StepId, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -30,6 +31,9 @@ pub enum Obstacle {
     /// There is room, but tasks of higher rank get it.
     #[n(7)]
     Queued,
+    /// No worker has enough time left: what it needs, and whether that is CPU time and not wall time.
+    #[n(8)]
+    NoTime(#[n(0)] std::time::Duration, #[n(1)] bool),
 }
 
 impl Server {
@@ -106,7 +110,23 @@ impl Server {
                 return Some(Obstacle::MaxRunning(limit));
             }
         }
-        let able = self.peers.values().filter(|peer| peer.takes_work());
+        let able =
+            self.peers.values().filter(|peer| peer.takes_work() && !class.needs(peer.capacity()).is_empty());
+        let past = step
+            .progress
+            .unlent
+            .iter()
+            .find(|(_, indexes)| index.is_none_or(|index| indexes.contains(index)));
+        let shorts = past.and_then(|(tries, _)| {
+            able.clone()
+                .map(|peer| self.fits(peer, StepId { job: id, position }, *tries, now).err())
+                .collect::<Option<Vec<_>>>()
+        });
+        match shorts.unwrap_or_default().first() {
+            Some(Short::Wall(needed)) => return Some(Obstacle::NoTime(*needed, false)),
+            Some(Short::Cpu(needed)) => return Some(Obstacle::NoTime(*needed, true)),
+            None => {}
+        }
         let mut lacks = able.filter_map(|peer| {
             Some(peer.free(&self.jobs.classes).lacks(class.needs(peer.capacity()).first()?))
         });

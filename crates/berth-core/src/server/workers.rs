@@ -40,6 +40,7 @@ impl Server {
                     last_loan: LoanId(0),
                     leaving: None,
                     end: None,
+                    budget: Default::default(),
                 };
                 self.enrol(self.last_worker, record, now);
                 self.last_worker
@@ -62,6 +63,7 @@ impl Server {
         if !known {
             self.send(worker, Outgoing::Message(ToWorker::Welcome(worker)));
         }
+        self.join_allocation(worker);
         for (loan, step) in loans {
             if loan > hello.last_loan {
                 self.handle_returned(worker, Ticket { loan, index: 0 });
@@ -98,10 +100,13 @@ impl Server {
                     self.handle_finished(worker, ticket, outcome, Some(usage))
                 }
                 Event::Returned(ticket) => self.handle_returned(worker, ticket),
-                Event::Leaving => self
+                Event::Declined(ticket) => self.handle_declined(worker, ticket),
+                Event::Budget(budget) => self.handle_budget(worker, budget),
+                Event::Allowance(allowance) => self.handle_allowance(worker, allowance),
+                Event::Leaving(leave) => self
                     .peers
                     .get_mut(&worker)
-                    .map(|peer| _ = peer.record.leaving.get_or_insert(Leave::Drain)),
+                    .map(|peer| peer.record.leaving = peer.record.leaving.max(Some(leave))),
                 Event::Left => self.end_worker(worker, WorkerEnd::Left, now),
             };
         }

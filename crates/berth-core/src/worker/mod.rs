@@ -4,6 +4,7 @@
 //! [`Worker::poll_transmit`] once [`Worker::transmit_due`] has come. It calls
 //! [`Worker::handle_timeout`] at [`Worker::poll_timeout`], and exits on [`Worker::poll_exit`].
 
+mod clock;
 mod link;
 mod queue;
 
@@ -13,16 +14,39 @@ use std::time::{Duration, Instant};
 
 use berth_topo::{Grant, Machine, Placement, Pool};
 
+use self::clock::Clock;
 pub use self::link::Backlog;
 use self::link::Link;
-use self::queue::{Queue, Started};
+use self::queue::{Queue, Started, TooLong};
 use crate::job::{Entries, Invocation, Job, Step};
 use crate::protocol::{Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToWorker};
-use crate::{AttemptId, LoanId, Outcome, State, Usage, WorkerId};
+use crate::time::{Allowance, Budget, Claim, Epoch, Outlook, Overrides, Power};
+use crate::{AttemptId, LoanId, Outcome, State, Usage};
 
 /// How long a worker that was told to stop still tries to hand in its last results. Batch systems
 /// follow TERM with KILL after ten to thirty seconds.
 const LAST_WORDS: Duration = Duration::from_secs(5);
+
+/// The most grace that tasks get once their allocation is ending: their results must be in before
+/// the batch system's KILL, which some send five seconds after their warning.
+const CUT_OFF_GRACE: Duration = Duration::from_secs(3);
+/// Tasks that start this soon after a worker's first count as first too, and no guess holds them back.
+const FIRST_WAVE: Duration = Duration::from_secs(2);
+
+/// How long after their KILL tasks may take to be reported as gone. Beyond it, the thread that
+/// watches them must be stuck, as on a file system that hangs.
+const STUCK: Duration = Duration::from_secs(1);
+
+/// What a worker is told as it starts.
+pub struct Setup<'a> {
+    pub machine: &'a Machine,
+    pub profile: Profile,
+    pub idle_timeout: Option<Duration>,
+    pub epoch: Epoch,
+    pub overrides: Overrides,
+    /// In an allocation: what is known of it before the batch system has been asked.
+    pub first_guess: Option<Allowance>,
+}
 
 /// A loan with everything that its tasks share.
 #[derive(Debug)]
@@ -44,6 +68,7 @@ pub struct Launch {
     pub ticket: Ticket,
     pub batch: Arc<Batch>,
     pub placement: Placement,
+    pub outlook: Outlook,
 }
 
 impl Launch {
@@ -61,15 +86,23 @@ pub enum Action {
     Launch(Launch),
     /// Send TERM, then KILL after `grace`, and report `outcome`. It may come again with less grace.
     End { ticket: Ticket, outcome: Outcome, grace: Duration },
+    /// Send this signal, by which the task has asked to be told that its end is near.
+    Warn { ticket: Ticket, signal: i32 },
+    /// Ask the batch system, and answer with [`Worker::handle_allowance`].
+    ReadAllowance,
+    /// Answer with [`Worker::handle_power`].
+    MeasurePower,
 }
 
-/// Why a worker is done. Nothing runs on it by then.
+/// Why a worker is done. The driver kills whatever still runs, which as a rule is nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     /// As it was told to, and the server has all its results.
     Left,
+    /// The same, because its time is up or too short for any task that waits.
+    OutOfTime,
     /// Its lease ended, or it was stopped while it could not reach the server.
-    CutOff,
+    Unreachable,
     /// The server had given it up.
     Dismissed,
 }
@@ -77,12 +110,27 @@ pub enum Exit {
 struct Running {
     batch: Arc<Batch>,
     grant: Grant,
+    /// Whether it has been told that the allocation is ending.
+    warned_of_end: bool,
+}
+
+/// A `--warn` that has not been sent.
+struct Warning {
+    signal: i32,
+    ahead: Duration,
+    time_limit: Option<Instant>,
 }
 
 pub struct Worker<B> {
     link: Link<B>,
     queue: Queue,
+    clock: Clock,
+    /// The last that the server was told.
+    reported_budget: Budget,
+    first_launch: Option<Instant>,
+    has_finished_any: bool,
     running: BTreeMap<Ticket, Running>,
+    warnings: BTreeMap<Ticket, Warning>,
     ends: VecDeque<Action>,
     /// The job of the last loan, which the next one need not repeat.
     last_job: Option<Arc<Job>>,
@@ -92,20 +140,26 @@ pub struct Worker<B> {
     said_left: bool,
     /// Set once there is no server to report to any more.
     abandoned: Option<Exit>,
+    /// When the driver must kill what is left by itself, and whether that time has come.
+    last_call: Option<Instant>,
+    overdue: bool,
 }
 
 impl<B: Backlog> Worker<B> {
     pub fn new(
-        machine: &Machine,
-        profile: Profile,
-        idle_timeout: Option<Duration>,
+        Setup { machine, profile, idle_timeout, epoch, overrides, first_guess }: Setup,
         backlog: B,
-        now: Instant,
     ) -> Self {
+        let now = epoch.instant;
         Self {
             link: Link::new(profile, backlog, now),
             queue: Queue::new(Pool::new(machine)),
+            clock: Clock::new(epoch, overrides, first_guess),
+            reported_budget: Budget::default(),
+            first_launch: None,
+            has_finished_any: false,
             running: BTreeMap::new(),
+            warnings: BTreeMap::new(),
             ends: VecDeque::new(),
             last_job: None,
             idle_timeout,
@@ -113,11 +167,13 @@ impl<B: Backlog> Worker<B> {
             leaving: None,
             said_left: false,
             abandoned: None,
+            last_call: None,
+            overdue: false,
         }
     }
 
-    pub fn id(&self) -> Option<WorkerId> {
-        self.link.worker
+    pub fn allowance(&self) -> Allowance {
+        self.clock.allowance()
     }
 
     /// While this holds, the driver must stop reading output, which in time blocks the tasks.
@@ -136,7 +192,17 @@ impl<B: Backlog> Worker<B> {
 
     pub fn handle_message(&mut self, message: ToWorker, now: Instant) {
         match message {
-            ToWorker::Welcome(worker) => self.link.welcomed(worker),
+            ToWorker::Welcome(worker) => {
+                self.link.welcomed(worker);
+                self.clock.keeps_time = false;
+                self.report_budget(now);
+            }
+            ToWorker::KeepTime => self.clock.keeps_time = true,
+            ToWorker::Allowance(allowance) => {
+                self.clock.hear(Some(allowance), now);
+                self.report_budget(now);
+            }
+            ToWorker::Guess(loan, guess) => self.queue.set_guess(loan, guess),
             // The server has our last report, and only its acknowledgement was lost.
             ToWorker::Dismissed if self.said_left => self.abandon(Exit::Left, Duration::ZERO, now),
             ToWorker::Dismissed => self.abandon(Exit::Dismissed, Duration::ZERO, now),
@@ -153,6 +219,27 @@ impl<B: Backlog> Worker<B> {
         }
     }
 
+    /// `None` if the batch system gave no answer.
+    pub fn handle_allowance(&mut self, allowance: Option<Allowance>, now: Instant) {
+        self.clock.hear(allowance, now);
+        if let Some(allowance) = allowance.filter(|_| !self.said_left) {
+            self.report(Event::Allowance(allowance), now);
+        }
+        self.report_budget(now);
+    }
+
+    pub fn handle_power(&mut self, power: Power, now: Instant) {
+        self.clock.hear_power(power);
+        self.report_budget(now);
+    }
+
+    fn report_budget(&mut self, now: Instant) {
+        let budget = self.clock.budget();
+        if std::mem::replace(&mut self.reported_budget, budget) != budget && !self.said_left {
+            self.report(Event::Budget(budget), now);
+        }
+    }
+
     fn borrow(&mut self, Lend { loan, job, step, entries }: Lend, now: Instant) {
         self.last_job = job.map(Arc::new).or(self.last_job.take());
         self.link.last_loan = loan.id;
@@ -160,6 +247,8 @@ impl<B: Backlog> Worker<B> {
             Some(job) if self.leaving.is_none() => {
                 self.queue.add(Arc::new(Batch { loan, job, step, entries }))
             }
+            // The server takes back all loans of a worker that has left.
+            _ if self.said_left => {}
             _ => self.report(Event::Returned(Ticket { loan: loan.id, index: loan.indexes.start }), now),
         }
     }
@@ -184,14 +273,24 @@ impl<B: Backlog> Worker<B> {
         if self.leaving >= Some(leave) {
             return;
         }
-        if self.leaving.replace(leave).is_none() {
-            self.report(Event::Leaving, now);
-            self.queue.loans().into_iter().for_each(|loan| self.give_back(Ticket { loan, index: 0 }, now));
+        self.leaving = Some(leave);
+        if !self.said_left {
+            self.report(Event::Leaving(leave), now);
         }
+        self.queue.loans().into_iter().for_each(|loan| self.give_back(Ticket { loan, index: 0 }, now));
         match leave {
-            Leave::Drain => {}
+            Leave::Drain | Leave::Exhausted => {}
+            Leave::CutOff => {
+                // When we stop by our own clock, there is the reserve to do it in.
+                let by_clock =
+                    self.clock.stop_at().filter(|stop| *stop <= now).map(|_| self.clock.budget().reserve / 2);
+                self.end_running(None, &Outcome::CutOff, by_clock.unwrap_or(CUT_OFF_GRACE));
+            }
             Leave::Stop => self.end_running(None, &Outcome::Interrupted, Duration::MAX),
-            Leave::Kill => self.end_running(None, &Outcome::Interrupted, Duration::ZERO),
+            Leave::Kill => {
+                self.end_running(None, &Outcome::Interrupted, Duration::ZERO);
+                self.last_call.get_or_insert(now + LAST_WORDS);
+            }
         }
         self.note_if_idle(now);
     }
@@ -199,6 +298,7 @@ impl<B: Backlog> Worker<B> {
     /// Ends every task without a word to the server.
     pub fn abandon(&mut self, exit: Exit, most_grace: Duration, now: Instant) {
         self.abandoned.get_or_insert(exit);
+        self.last_call = self.last_call.into_iter().chain([now + most_grace + STUCK]).min();
         self.handle_leave(Leave::Drain, now);
         self.end_running(None, &Outcome::Lost, most_grace);
     }
@@ -210,11 +310,16 @@ impl<B: Backlog> Worker<B> {
     }
 
     /// The attempt's last process is gone, or it never started.
-    pub fn handle_end(&mut self, ticket: Ticket, outcome: Outcome, usage: Usage, now: Instant) {
-        let Some(Running { batch, grant }) = self.running.remove(&ticket) else { return };
+    pub fn handle_end(&mut self, ticket: Ticket, mut outcome: Outcome, usage: Usage, now: Instant) {
+        let Some(Running { batch, grant, warned_of_end }) = self.running.remove(&ticket) else { return };
+        if warned_of_end && matches!(outcome, Outcome::Exited(1..) | Outcome::Signalled(_)) {
+            outcome = Outcome::CutOff;
+        }
+        self.warnings.remove(&ticket);
+        self.clock.finish(ticket, Duration::from_micros(usage.cpu_us));
+        self.has_finished_any = true;
         self.ends.retain(|action| !matches!(action, Action::End { ticket: other, .. } if *other == ticket));
-        let (state, _) =
-            batch.loan.tries.after(&outcome, batch.step.plan.retries, batch.step.plan.max_requeues);
+        let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan);
         self.queue.finish(&batch, grant, state == State::Failed);
         self.link.record(Event::Finished(ticket, outcome, usage), now);
         // The server may have work that waited for this. And a task that lost a worker before must
@@ -242,42 +347,107 @@ impl<B: Backlog> Worker<B> {
     fn idle_end(&self) -> Option<Instant> {
         let wait = match self.leaving {
             None => self.idle_timeout.filter(|_| !self.queue.has_unstarted()),
-            Some(Leave::Drain) => None,
-            Some(Leave::Stop | Leave::Kill) => Some(LAST_WORDS),
+            Some(Leave::Drain | Leave::Exhausted) => None,
+            Some(Leave::Stop | Leave::CutOff | Leave::Kill) => Some(LAST_WORDS),
         };
         wait.filter(|_| self.running.is_empty()).map(|wait| self.idle_since + wait)
     }
 
+    fn cut_off_at(&self) -> Option<Instant> {
+        self.clock.stop_at().filter(|_| self.leaving < Some(Leave::CutOff))
+    }
+
+    /// The warning that is due first: when, for whom, and whether of the allocation's end.
+    fn next_warning(&self) -> Option<(Instant, Ticket, bool)> {
+        let due = self.warnings.iter().filter_map(|(ticket, warning)| {
+            let ends = [(warning.time_limit, false), (self.clock.stop_at(), true)];
+            let (end, of_allocation) =
+                ends.into_iter().filter_map(|(end, which)| Some((end?, which))).min()?;
+            Some((end.checked_sub(warning.ahead).unwrap_or(self.clock.epoch.instant), *ticket, of_allocation))
+        });
+        due.min()
+    }
+
+    /// [`Self::poll_action`] must be called then too.
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.link.lease_end().into_iter().chain(self.idle_end()).min().filter(|_| self.abandoned.is_none())
+        let warning = self.next_warning().map(|(due, ..)| due);
+        let timers = [
+            self.link.lease_end(),
+            self.idle_end(),
+            self.cut_off_at(),
+            warning,
+            self.clock.held_until,
+            self.clock.reading_due(),
+        ];
+        timers.into_iter().flatten().filter(|_| self.abandoned.is_none()).chain(self.last_call).min()
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
-        if self.poll_timeout().is_none_or(|due| due > now) {
+        let is_due = |timer: Option<Instant>| timer.is_some_and(|due| due <= now);
+        self.overdue |= is_due(self.last_call);
+        if self.abandoned.is_some() {
             return;
         }
-        if self.leaving.is_some() || self.link.lease_end().is_some_and(|end| end <= now) {
-            self.abandon(Exit::CutOff, Profile::LEASE_GRACE, now);
-        } else {
+        if is_due(self.link.lease_end()) || (is_due(self.idle_end()) && self.leaving.is_some()) {
+            self.abandon(Exit::Unreachable, Profile::LEASE_GRACE, now);
+        } else if is_due(self.cut_off_at()) {
+            self.handle_leave(Leave::CutOff, now);
+        } else if is_due(self.idle_end()) {
             self.handle_leave(Leave::Drain, now);
         }
     }
 
-    pub fn poll_action(&mut self, now: Instant, unix_ms: u64) -> Option<Action> {
+    pub fn poll_action(&mut self, now: Instant) -> Option<Action> {
         // A process that was frozen must find its lease ended before it starts anything.
         self.handle_timeout(now);
-        if let Some(end) = self.ends.pop_front() {
-            return Some(end);
-        }
+        self.ends
+            .pop_front()
+            .or_else(|| self.warn(now))
+            .or_else(|| self.launch(now))
+            .or_else(|| self.clock.poll_action(now))
+    }
+
+    fn warn(&mut self, now: Instant) -> Option<Action> {
+        let (_, ticket, of_allocation) = self.next_warning().filter(|(due, ..)| *due <= now)?;
+        self.running.get_mut(&ticket)?.warned_of_end = of_allocation;
+        Some(Action::Warn { ticket, signal: self.warnings.remove(&ticket)?.signal })
+    }
+
+    fn launch(&mut self, now: Instant) -> Option<Action> {
+        self.clock.held_until.take_if(|until| *until <= now);
         if self.is_congested() {
             return None;
         }
-        let Started { ticket, batch, request, mut grant } = self.queue.start_next()?;
+        let is_fresh =
+            !self.has_finished_any && self.first_launch.is_none_or(|first| now < first + FIRST_WAVE);
+        let Started { ticket, batch, request, mut grant, reserved_cpu } = loop {
+            let judge = |claim: Claim| {
+                self.clock.judge(&Claim { guess: claim.guess.filter(|_| !is_fresh), ..claim }, now)
+            };
+            match self.queue.start_next(judge)? {
+                Ok(started) => break started,
+                Err(TooLong(ticket)) => self
+                    .queue
+                    .give_back(ticket)
+                    .into_iter()
+                    .for_each(|first| self.report(Event::Declined(first), now)),
+            }
+        };
+        let (unix_ms, time_limit) = (self.clock.epoch.unix_ms(now), batch.step.program.time_limit);
+        let outlook = self.clock.unreserved(now).outlook(time_limit, grant.need.cores, unix_ms);
+        self.clock.start(ticket, grant.need.cores, reserved_cpu, now);
+        self.first_launch.get_or_insert(now);
+        if let Some((signal, ahead)) = batch.step.plan.timing.warning {
+            self.warnings.insert(
+                ticket,
+                Warning { signal, ahead, time_limit: time_limit.and_then(|limit| now.checked_add(limit)) },
+            );
+        }
         let placement = std::mem::take(&mut grant.placement);
         self.link
             .record(Event::Started(ticket, Start { request, unix_ms, placement: placement.clone() }), now);
-        self.running.insert(ticket, Running { batch: batch.clone(), grant });
-        Some(Action::Launch(Launch { ticket, batch, placement }))
+        self.running.insert(ticket, Running { batch: batch.clone(), grant, warned_of_end: false });
+        Some(Action::Launch(Launch { ticket, batch, placement, outlook }))
     }
 
     pub fn transmit_due(&self) -> Option<Instant> {
@@ -290,7 +460,11 @@ impl<B: Backlog> Worker<B> {
     }
 
     pub fn poll_exit(&self) -> Option<Exit> {
+        if self.overdue {
+            return Some(self.abandoned.unwrap_or(Exit::Unreachable));
+        }
         let exit = if self.link.is_settled() { Some(Exit::Left) } else { self.abandoned };
-        exit.filter(|_| self.said_left)
+        let for_time = |exit| exit == Exit::Left && self.leaving.is_some_and(Leave::is_for_time);
+        exit.filter(|_| self.said_left).map(|exit| if for_time(exit) { Exit::OutOfTime } else { exit })
     }
 }

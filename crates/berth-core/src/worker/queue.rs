@@ -4,10 +4,14 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use std::time::Duration;
+
 use berth_topo::{Demand, Grant, Pool, Request, Resources};
 
 use super::Batch;
+use super::clock::Verdict;
 use crate::protocol::{Throttle, Ticket};
+use crate::time::{Claim, Guess, Timing};
 use crate::{JobId, LoanId};
 
 /// Loans whose tasks ask the same, oldest job first. If the first cannot start, none can.
@@ -15,6 +19,7 @@ struct Line {
     priority: i32,
     requests: Vec<Request>,
     throttle: Option<Throttle>,
+    timing: Timing,
     /// For each request that this machine can ever meet: its position, and its demand.
     demands: Vec<(u8, Demand)>,
     /// How many such tasks the idle machine holds at once.
@@ -26,12 +31,14 @@ struct Line {
 struct Unstarted {
     batch: Arc<Batch>,
     indexes: std::ops::Range<u64>,
+    guess: Option<Guess>,
 }
 
 impl Line {
     fn takes(&self, batch: &Batch) -> bool {
-        (self.priority, self.throttle, &self.requests)
-            == (batch.step.plan.priority, batch.throttle(), &batch.step.plan.requests)
+        let plan = &batch.step.plan;
+        (self.priority, self.throttle, self.timing, &self.requests)
+            == (plan.priority, batch.throttle(), plan.timing, &plan.requests)
     }
 }
 
@@ -51,7 +58,11 @@ pub(super) struct Started {
     pub batch: Arc<Batch>,
     pub request: u8,
     pub grant: Grant,
+    pub reserved_cpu: Duration,
 }
+
+/// This task and the rest of its loan can never finish here.
+pub(super) struct TooLong(pub Ticket);
 
 pub(super) struct Queue {
     pool: Pool,
@@ -96,6 +107,7 @@ impl Queue {
                 priority,
                 requests,
                 throttle,
+                timing: plan.timing,
                 demands,
                 slots,
                 running: 0,
@@ -106,7 +118,13 @@ impl Queue {
         let loans = &mut self.lines[position].loans;
         let order = |batch: &Batch| (!batch.loan.has_turn, batch.loan.step, batch.loan.indexes.start);
         let place = loans.partition_point(|other| order(&other.batch) <= order(&batch));
-        loans.insert(place, Unstarted { indexes: batch.loan.indexes.clone(), batch });
+        loans
+            .insert(place, Unstarted { indexes: batch.loan.indexes.clone(), guess: batch.loan.guess, batch });
+    }
+
+    pub fn set_guess(&mut self, id: LoanId, guess: Guess) {
+        let loans = self.lines.iter_mut().flat_map(|line| &mut line.loans);
+        loans.filter(|loan| loan.batch.loan.id == id).for_each(|loan| loan.guess = Some(guess));
     }
 
     /// Drops the loan's unstarted tasks from `ticket` on, and tells the first of them.
@@ -127,7 +145,10 @@ impl Queue {
 
     /// Goes through the lines by rank. One that has to wait keeps what it needs from the lines
     /// behind it, so that narrow tasks cannot starve a wide one; they may still use the rest.
-    pub fn start_next(&mut self) -> Option<Started> {
+    pub fn start_next(
+        &mut self,
+        mut judge: impl FnMut(Claim) -> Verdict,
+    ) -> Option<Result<Started, TooLong>> {
         self.lines.sort_by_key(|line| {
             let head = line.loans.front().map(|loan| (!loan.batch.loan.has_turn, loan.batch.loan.step));
             (Reverse(line.priority), head)
@@ -142,14 +163,31 @@ impl Queue {
             {
                 continue;
             }
-            let mut allowed = line.demands.iter().filter(|(_, demand)| {
+            let claim = Claim {
+                timing: line.timing,
+                at_least: head.batch.loan.tries.at_least(),
+                guess: head.guess,
+                ..Claim::default()
+            };
+            let (mut in_time, mut may_fit_later) = (Vec::new(), line.demands.is_empty());
+            for (request, demand) in &line.demands {
+                match judge(Claim { cores: demand.need.cores, ..claim }) {
+                    Verdict::Fits(reserved_cpu) => in_time.push((*request, demand, reserved_cpu)),
+                    Verdict::Later => may_fit_later = true,
+                    Verdict::Never => {}
+                }
+            }
+            if in_time.is_empty() && !may_fit_later {
+                return Some(Err(TooLong(Ticket { loan: head.batch.loan.id, index: head.indexes.start })));
+            }
+            let mut allowed = in_time.iter().filter(|(_, demand, _)| {
                 unreserved.as_ref().is_none_or(|left| left.lacks(&demand.need).is_none())
             });
-            let Some((request, grant)) =
-                allowed.find_map(|(request, demand)| Some((*request, self.pool.place(demand)?)))
+            let Some((request, grant, reserved_cpu)) =
+                allowed.find_map(|(request, demand, cpu)| Some((*request, self.pool.place(demand)?, *cpu)))
             else {
                 // With as many running as ever fit, only the end of one of its own can help it.
-                if let Some((_, demand)) = line.demands.first().filter(|_| line.running < line.slots) {
+                if let Some((_, demand, _)) = in_time.first().filter(|_| line.running < line.slots) {
                     let left = unreserved.get_or_insert_with(|| self.pool.free().clone());
                     // Enough in sum but in the wrong places: only draining the machine is sure to help.
                     let count = if self.pool.free().lacks(&demand.need).is_none() { u64::MAX } else { 1 };
@@ -165,7 +203,7 @@ impl Queue {
             }
             quota.into_iter().for_each(|(_, used)| *used += 1);
             line.running += 1;
-            return Some(Started { ticket, batch, request, grant });
+            return Some(Ok(Started { ticket, batch, request, grant, reserved_cpu }));
         }
         None
     }

@@ -132,7 +132,12 @@ impl Checker {
                 .rfind(|run| (run.node, run.attempt) == (node, id.attempt));
             let (ended, outcome) =
                 run.and_then(|run| run.end.clone()).expect("the recorded attempt never ended");
-            assert_eq!(record.outcome, Some(outcome));
+            let was_warned =
+                disk.jobs[&id.job].steps.iter().any(|(step, _)| step.plan.timing.warning.is_some());
+            assert!(
+                record.outcome == Some(outcome) || (was_warned && record.outcome == Some(Outcome::CutOff)),
+                "{record:?}"
+            );
             assert_eq!(disk.output[&id], words(id).repeat(2));
             if self.calm_since.is_some_and(|since| since <= ended) {
                 assert!(
@@ -162,7 +167,7 @@ impl Checker {
                     };
                     let (failures, losses) = (
                         count(|o| *o == Outcome::Exited(1)),
-                        count(|o| matches!(o, Outcome::Lost | Outcome::Interrupted)),
+                        count(|o| matches!(o, Outcome::Lost | Outcome::Interrupted | Outcome::CutOff)),
                     );
                     assert_eq!(
                         own == Some(State::Failed),

@@ -7,6 +7,7 @@ mod checks;
 mod disk;
 mod scheduling;
 mod storm;
+mod time;
 mod world;
 
 use std::panic::catch_unwind;

@@ -6,13 +6,9 @@ use berth_core::job::{Job, Limits, Plan};
 use berth_core::{JobId, State};
 use berth_topo::{Amount, Request, Want};
 
-use crate::world::{World, job, ms, step};
+use crate::world::{World, job, ms, s, started, step};
 
 const LEASE: Duration = Duration::from_secs(900);
-
-fn s(count: u64) -> Duration {
-    Duration::from_secs(count)
-}
 
 fn cluster(cores: &[u64]) -> World {
     let mut world = World::new(1);
@@ -34,10 +30,6 @@ fn submit(world: &mut World, count: u64, cores: u64, priority: i32, time: Durati
         job(),
         vec![step(Plan { requests: vec![request(cores, 0)], priority, ..Plan::new(0..count) }, time, 0)],
     )
-}
-
-fn started(world: &World, job: JobId) -> usize {
-    world.checker.runs.range((job, 0)..(job, u64::MAX)).count()
 }
 
 fn time_to_finish(world: &mut World) -> Duration {
@@ -167,4 +159,30 @@ fn a_huge_array_stays_a_range() {
     world.run_for(s(10));
     assert_eq!(world.disk.jobs[&job].steps[0].1.unlent.iter().flat_map(|(_, set)| set.ranges()).count(), 1);
     assert!(world.disk.loans.len() < 10);
+}
+
+#[test]
+fn an_urgent_wide_task_finds_the_worker_that_can_drain() {
+    for seed in 0..8 {
+        let world = &mut cluster(&[2, 2]);
+        world.random.seed(seed);
+        submit(world, 1, 1, 0, s(1_000));
+        submit(world, 10_000, 1, 0, s(2));
+        world.run_for(s(9));
+        let wide = submit(world, 1, 2, 1, s(1));
+        assert!(world.run_until(s(30), |world| started(world, wide) == 1), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_busy_worker_does_not_sit_on_a_max_running() {
+    let world = &mut cluster(&[1]);
+    submit(world, 1, 1, 0, s(1_000));
+    world.run_for(s(1));
+    let limits = Limits { max_running: Some(1), max_fails: None };
+    let job =
+        world.submit(Job { limits, ..job() }, vec![step(Plan { priority: 1, ..Plan::new(0..3) }, ms(10), 0)]);
+    world.run_for(s(1));
+    world.add_worker(4, 0, LEASE);
+    assert!(world.run_until(s(3), |world| started(world, job) == 3));
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use berth_core::JobId;
 use berth_core::job::{Job, Limits, Plan};
 use berth_core::protocol::Leave;
+use berth_core::time::Timing;
 use berth_topo::{Amount, Place, Request, Want};
 use fastrand::Rng;
 
@@ -35,13 +36,18 @@ pub fn run(seed: u64) {
 
 fn add_worker(world: &mut World) {
     let (cores, gpus) = (world.random.u64(1..=8), world.random.u64(0..=2));
-    world.add_worker(cores, gpus, LEASE);
+    if world.random.u8(0..3) > 0 {
+        world.add_worker(cores, gpus, LEASE);
+    } else {
+        let lifetime = ms(world.random.u64(500..25_000));
+        world.allocate(world.allowance(lifetime), 1 + gpus / 2, cores, LEASE);
+    }
 }
 
 fn disturb(world: &mut World) {
     let (random, now) = (&mut world.random.fork(), world.now);
     let worker = random.choice(world.tokens());
-    let leave = random.choice([Leave::Drain, Leave::Stop, Leave::Kill]).unwrap();
+    let leave = random.choice([Leave::Drain, Leave::Stop, Leave::CutOff, Leave::Kill]).unwrap();
     match (random.u8(0..30), worker) {
         (0..=6, _) => submit(world, random),
         (7..=9, _) | (_, None) => add_worker(world),
@@ -103,6 +109,7 @@ fn submit(world: &mut World, random: &mut Rng) {
             retries: random.u32(0..3),
             max_requeues: random.choice([0, 1, 5, 5]).unwrap(),
             limits: limits(random),
+            timing: Timing { request: (random.u8(0..4) == 0).then_some(ms(time_ms)), ..Timing::default() },
             ..Plan::new(next - count..next)
         };
         step(plan, ms(time_ms), random.choice([0, 0, 0, 20]).unwrap())

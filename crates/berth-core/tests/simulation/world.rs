@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use berth_core::job::{Array, Job, Limits, Plan, Program, Step};
 use berth_core::protocol::*;
 use berth_core::server::{Commit, Outgoing, Server, Session, WorkerEnd};
-use berth_core::worker::{Action, Backlog, Launch, Worker};
+use berth_core::time::{Allowance, Epoch, Overrides, Power};
+use berth_core::worker::{Action, Backlog, Launch, Setup, Worker};
 use berth_core::*;
 use berth_topo::{Gpu, GpuToken, Machine, discover};
 
@@ -15,6 +16,15 @@ use crate::disk::Disk;
 
 pub fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
+}
+
+pub fn s(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+/// How many of a job's tasks have ever been started.
+pub fn started(world: &World, job: JobId) -> usize {
+    world.checker.runs.range((job, 0)..(job, u64::MAX)).count()
 }
 
 pub fn job() -> Job {
@@ -73,6 +83,7 @@ struct Node {
     redial: Instant,
     /// Until then the network holds everything to and from it.
     cut_until: Instant,
+    allocation: Option<String>,
 }
 
 enum Packet {
@@ -90,6 +101,11 @@ pub struct World {
     pub server: Option<Server>,
     /// The most that a message or a commit takes.
     pub latency_ms: u64,
+    /// How far tasks' times spread around their mean.
+    pub spread: f64,
+    /// What the batch system says of each allocation, and how often it has been asked.
+    pub allocations: BTreeMap<String, (Option<Allowance>, u32)>,
+    epoch: Epoch,
     committing: Option<(Instant, Commit)>,
     /// By token.
     nodes: BTreeMap<u64, Node>,
@@ -102,13 +118,17 @@ pub struct World {
 impl World {
     pub fn new(seed: u64) -> Self {
         let (disk, now) = (Disk::default(), Instant::now());
+        let epoch = Epoch { instant: now, unix_ms: 1 << 40 };
         Self {
             random: fastrand::Rng::with_seed(seed),
             now,
-            server: Some(Server::new(disk.load(), now)),
+            server: Some(Server::new(disk.load(), epoch)),
             disk,
             checker: Checker::default(),
             latency_ms: 2,
+            spread: 0.2,
+            allocations: BTreeMap::new(),
+            epoch,
             committing: None,
             nodes: BTreeMap::new(),
             sessions: BTreeMap::new(),
@@ -122,7 +142,32 @@ impl World {
         self.serial
     }
 
+    fn epoch(&self) -> Epoch {
+        Epoch { instant: self.now, unix_ms: self.epoch.unix_ms(self.now) }
+    }
+
+    /// One that begins now.
+    pub fn allowance(&self, lifetime: Duration) -> Allowance {
+        Allowance {
+            end_ms: Some(self.epoch.unix_ms(self.now + lifetime)),
+            lifetime: Some(lifetime),
+            ..Allowance::default()
+        }
+    }
+
     pub fn add_worker(&mut self, cores: u64, gpus: u64, lease: Duration) -> u64 {
+        self.add_worker_in(None, cores, gpus, lease)
+    }
+
+    /// Starts an allocation with so many workers, and gives its name.
+    pub fn allocate(&mut self, allowance: Allowance, nodes: u64, cores: u64, lease: Duration) -> String {
+        let name = self.next_serial().to_string();
+        self.allocations.insert(name.clone(), (Some(allowance), 0));
+        (0..nodes).for_each(|_| _ = self.add_worker_in(Some(name.clone()), cores, 0, lease));
+        name
+    }
+
+    fn add_worker_in(&mut self, allocation: Option<String>, cores: u64, gpus: u64, lease: Duration) -> u64 {
         let shape = if cores.is_multiple_of(2) {
             format!("numa:2 core:{} pu:1", cores / 2)
         } else {
@@ -141,9 +186,20 @@ impl World {
             capacity: machine.capacity(),
             cpus,
             lease: Some(lease),
+            allocation: allocation.clone(),
+            of_run: false,
         };
         let backlog = Reports { queue: VecDeque::new(), most: self.random.usize(8..200) };
-        let machine = Worker::new(&machine, profile, None, backlog, self.now);
+        let first_guess = allocation.as_ref().map(|_| Allowance::default());
+        let setup = Setup {
+            machine: &machine,
+            profile,
+            idle_timeout: None,
+            epoch: self.epoch(),
+            overrides: Overrides::default(),
+            first_guess,
+        };
+        let machine = Worker::new(setup, backlog);
         self.nodes.insert(
             token,
             Node {
@@ -152,6 +208,7 @@ impl World {
                 session: None,
                 redial: self.now,
                 cut_until: self.now,
+                allocation,
             },
         );
         token
@@ -180,7 +237,8 @@ impl World {
 
     pub fn restart_server(&mut self) {
         self.disk.load().check().unwrap();
-        self.server.get_or_insert_with(|| Server::new(self.disk.load(), self.now));
+        let epoch = self.epoch();
+        self.server.get_or_insert_with(|| Server::new(self.disk.load(), epoch));
     }
 
     /// Its processes die with it. If `noticed`, its guardian gets to tell the server.
@@ -295,16 +353,19 @@ impl World {
         for (ticket, process) in node.processes.extract_if(.., |_, process| process.ends <= now) {
             self.checker.ended(token, &process.launch, Some(&process.outcome), now);
             node.machine.handle_output(ticket, Stream::Stdout, words(process.launch.invocation().id), now);
-            let usage = Usage { wall_us: (now - process.started).as_micros() as u64, ..Usage::default() };
+            let wall_us = (now - process.started).as_micros() as u64;
+            let usage = Usage { wall_us, cpu_us: wall_us, max_rss_bytes: 0 };
             node.machine.handle_end(ticket, process.outcome, usage, now);
         }
-        while let Some(action) = node.machine.poll_action(now, 1) {
+        while let Some(action) = node.machine.poll_action(now) {
             match action {
                 Action::Launch(launch) => {
                     self.checker.launched(&self.disk, token, &launch);
                     let (time, fail_percent) =
                         launch.batch.step.name.as_ref().unwrap().split_once(' ').unwrap();
-                    let ends = now + ms(time.parse().unwrap()).mul_f64(0.8 + 0.4 * self.random.f64());
+                    let ends = now
+                        + ms(time.parse().unwrap())
+                            .mul_f64(1.0 + self.spread * (2.0 * self.random.f64() - 1.0));
                     let outcome =
                         Outcome::Exited(i32::from(self.random.u8(0..100) < fail_percent.parse().unwrap()));
                     node.machine.handle_output(
@@ -314,6 +375,20 @@ impl World {
                         now,
                     );
                     node.processes.insert(launch.ticket, Process { launch, started: now, ends, outcome });
+                }
+                Action::ReadAllowance => {
+                    let (allowance, asked) =
+                        self.allocations.get_mut(node.allocation.as_ref().unwrap()).unwrap();
+                    *asked += 1;
+                    node.machine.handle_allowance(*allowance, now);
+                }
+                Action::MeasurePower => node.machine.handle_power(Power::new(10.0).unwrap(), now),
+                // A task that is warned checkpoints and gives up.
+                Action::Warn { ticket, .. } => {
+                    let process = node.processes.get_mut(&ticket).unwrap();
+                    if process.ends > now + ms(10) {
+                        (process.ends, process.outcome) = (now + ms(10), Outcome::Exited(1));
+                    }
                 }
                 Action::End { ticket, outcome, grace } => {
                     // Half of all processes ignore TERM.

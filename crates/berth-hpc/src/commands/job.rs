@@ -233,6 +233,8 @@ fn print_details(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> R
         ("ids", of_plain(&|step| Some(console::truncate_str(&step.array.to_string(), 200, "…").into()))),
         ("command", of_plain(&|step| Some(show::shell_line(&show::command(step))))),
         ("request", of_plain(&|step| Some(requests(step)))),
+        ("time request", of_plain(&|step| step.plan.timing.request.map(show::duration))),
+        ("work", of_plain(&|step| step.plan.timing.work.map(|work| work.0.to_string()))),
         ("time limit", of_plain(&|step| step.program.time_limit.map(show::duration))),
         ("retries", of_plain(&|step| positive(step.plan.retries.into()))),
         ("priority", of_plain(&|step| positive(step.plan.priority.into()))),
@@ -287,8 +289,8 @@ pub fn wait(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<JobSummary>> {
             State::Failed,
             FAILURES_NAMED.min(counts[State::Failed] as usize),
         )?;
-        report_failures(&failed, counts, &format!("berth task list {id} --state failed"));
         show::say(&format!("job {id}: {}", show::counts(counts)));
+        report_failures(&failed, counts, &format!("berth task list {id} --state failed"));
     }
     Ok(jobs)
 }

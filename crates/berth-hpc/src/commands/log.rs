@@ -1,7 +1,7 @@
 //! `berth log`
 
 use std::collections::HashMap;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::time::Duration;
 
 use berth_core::protocol::Stream;
@@ -14,6 +14,7 @@ use crate::cli::Global;
 use crate::error::{Result, SUCCESS, refuse};
 use crate::folder::{Folder, answer};
 use crate::options::TaskRef;
+use crate::show;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 /// A line that grows beyond this is printed unfinished.
@@ -54,9 +55,10 @@ impl Log {
         let mut out = BufWriter::new(io::stdout().lock());
         // The unfinished last line of each task.
         let mut partial: HashMap<u64, Vec<u8>> = HashMap::new();
-        let mut finished = !follows;
+        let (mut finished, mut is_empty) = (!follows, true);
         loop {
             let page = answer!(folder.read(Query::Output(query.clone()))?, Response::Output(page) => page);
+            is_empty &= page.chunks.is_empty();
             for (index, bytes) in page.chunks {
                 let mut text = partial.remove(&index).unwrap_or_default();
                 text.extend_from_slice(&bytes);
@@ -77,6 +79,11 @@ impl Log {
             finished = folder.wait(job.id, FOLLOW_INTERVAL)?.counts.unfinished() == 0
                 || (is_single
                     && task::details(folder, job.id, query.indexes.start)?.summary.state.is_final());
+        }
+        if is_empty && io::stderr().is_terminal() {
+            show::note(
+                "no output is stored: there was none yet, it went to a file, or a `run` without --dir did not keep it",
+            );
         }
         let mut rests: Vec<_> = partial.into_iter().collect();
         rests.sort();

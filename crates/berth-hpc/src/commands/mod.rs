@@ -6,6 +6,7 @@ pub mod run;
 pub mod server;
 pub mod submit;
 pub mod task;
+pub mod timeleft;
 pub mod topo;
 pub mod why;
 pub mod worker;
@@ -28,6 +29,7 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Log(log) => log.execute(&global),
         Command::Why(why) => why.execute(&global),
         Command::Topo(topo) => topo.execute(&global),
+        Command::Timeleft(timeleft) => timeleft.execute(&global),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "berth", &mut script);

@@ -37,8 +37,8 @@ impl Submit {
         let draft = self.job.draft()?;
         if self.dry_run {
             let machine = self.machine.machine()?;
-            plan::check_fit(&draft.steps, &machine)?;
-            return plan::dry_run(draft, &machine, &folder::path(global)?, global.json).map(|()| SUCCESS);
+            return plan::dry_run(draft, &machine, &Default::default(), &folder::path(global)?, global.json)
+                .map(|()| SUCCESS);
         }
         if let Some(flag) = self.machine.flags().first() {
             refuse!("{flag} is an option of `berth worker start`");

@@ -238,7 +238,7 @@ pub fn fate(task: &TaskDetails) -> String {
         return String::new();
     };
     let circumstance = match (outcome, task.summary.state) {
-        (Outcome::Lost | Outcome::Interrupted, State::Failed) => {
+        (Outcome::Lost | Outcome::Interrupted | Outcome::CutOff, State::Failed) => {
             format!(", more often than --max-requeues {} allows", task.step.plan.max_requeues)
         }
         _ if *number > 1 => format!(" on attempt {number}"),

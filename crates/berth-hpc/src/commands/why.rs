@@ -160,6 +160,15 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
             "is held by worker {worker}, which has fallen silent; it goes elsewhere in {}, or at once after `berth worker stop --lost {worker}`",
             show::duration(std::time::Duration::from_secs(left_s))
         ),
+        Some(Obstacle::NoTime(needed, is_cpu)) => format!(
+            "waits for a worker with more {}time left{}",
+            if is_cpu { "CPU " } else { "" },
+            if needed.is_zero() {
+                String::new()
+            } else {
+                format!(": it needs about {}", show::duration(needed))
+            }
+        ),
         Some(Obstacle::Queued) => "waits behind tasks that are older or of higher priority".into(),
         None => "is about to start".into(),
     })

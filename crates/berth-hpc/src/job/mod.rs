@@ -2,6 +2,7 @@
 //! before anything starts.
 
 mod input;
+mod outputs;
 mod placeholders;
 mod script;
 mod shell;
@@ -46,6 +47,15 @@ pub struct Draft {
 }
 
 impl JobArgs {
+    pub fn has_command(&self) -> bool {
+        let Options { task, workflow, .. } = &self.options;
+        !self.script.is_empty()
+            || !self.command.is_empty()
+            || workflow.is_some()
+            || task.shell.is_some()
+            || task.source.commands.is_some()
+    }
+
     /// Whether they say nothing at all.
     pub fn is_empty(&self) -> bool {
         self.script.is_empty() && self.command.is_empty() && self.options == Options::default()

@@ -8,6 +8,9 @@ use crate::show;
 const BUILT_IN: [(&str, Value); 3] =
     [("task", Value::Task), ("job", Value::Job), ("attempt", Value::Attempt)];
 
+/// GNU parallel's, which its users will try.
+const PARALLEL_FORMS: [&str; 6] = [".", "/", "//", "/.", "#", "%"];
+
 /// The placeholders that a step has. Any other braces are left alone.
 pub struct Placeholders {
     /// A column comes before a built-in name that it shares.
@@ -76,6 +79,9 @@ impl Placeholders {
     /// Warns of names that are nearly a placeholder's. They may be awk's or jq's, so it is no error.
     pub fn point_out_slips(&self, written: &[Vec<u8>]) {
         for name in written.iter().filter(|name| self.known.iter().all(|(known, _)| known != *name)) {
+            let has_columns = self.known.iter().any(|(_, value)| matches!(value, Value::Column(_)));
+            let is_word =
+                name != b"print" && name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_');
             let plain = |name: &[u8]| name.trim_ascii().to_str_lossy().to_lowercase();
             let rated = self
                 .known
@@ -91,6 +97,8 @@ impl Placeholders {
                     name.as_bstr(),
                     meant.as_bstr()
                 ));
+            } else if PARALLEL_FORMS.iter().any(|form| name == form.as_bytes()) || (has_columns && is_word) {
+                show::warning(&format!("{{{}}} is not a placeholder and stays as it is", name.as_bstr()));
             }
         }
     }

@@ -34,6 +34,15 @@ pub fn read(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Options)> {
         return Ok((words, Options::default()));
     }
 
+    if path.extension().is_some_and(|extension| extension == "toml") {
+        refuse!("{name} is not a script; for a workflow, use --workflow {name}");
+    }
+    if text.contains_str("\n#SBATCH") && !text.contains_str("#BERTH") {
+        show::warning(&format!(
+            "the #SBATCH lines of {name} are not read; Berth's options go in #BERTH lines"
+        ));
+    }
+
     // The interpreter is named here, so the script needs no permission to execute.
     let shebang = text.lines().next().and_then(|line| line.strip_prefix(b"#!")).unwrap_or(b"/bin/sh");
     let interpreter: Vec<&[u8]> =

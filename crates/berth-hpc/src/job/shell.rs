@@ -47,6 +47,8 @@ enum Context<'a> {
     /// `$'…'`
     Ansi,
     Double,
+    /// Double quotes around the code of a `sh -c`.
+    InnerCode,
     /// With the number of open parentheses.
     Arithmetic(u32),
     Comment,
@@ -60,6 +62,21 @@ pub fn template(code: &[u8], placeholders: &Placeholders) -> Result<(Template, B
     let mut scanner = Scanner { code, open: Vec::new(), announced: Vec::new() };
     let mut position = 0;
     while position < code.len() {
+        // The code of an inner shell is read twice, so its references must be for that shell.
+        if let Some(inner) = scanner.inner_code(position) {
+            let (Template(pieces), also_passed) = self::template(inner, placeholders)?;
+            template.push_text(b"'");
+            for piece in pieces {
+                match piece {
+                    Piece::Text(text) => template.push_text(&text),
+                    value => template.0.push(value),
+                }
+            }
+            template.push_text(b"'");
+            passed.extend(also_passed);
+            position += inner.len() + 2;
+            continue;
+        }
         let Some((value, length)) = placeholders.at_start(&code[position..]) else {
             let end = (position + scanner.advance(position)).min(code.len());
             template.push_text(&code[position..end]);
@@ -74,6 +91,10 @@ pub fn template(code: &[u8], placeholders: &Placeholders) -> Result<(Template, B
             continue;
         };
         let reference = match scanner.context() {
+            Context::InnerCode => refuse!(
+                "{} in the double-quoted code of an inner shell would be run as code; put that code in single quotes",
+                written.as_bstr()
+            ),
             Context::Code(_) => format!("\"${{{name}}}\""),
             Context::Single => format!("'\"${{{name}}}\"'"),
             Context::Ansi => format!("'\"${{{name}}}\"$'"),
@@ -105,6 +126,21 @@ impl<'a> Scanner<'a> {
         self.open.last().copied().unwrap_or(Context::Code(None))
     }
 
+    /// Whether the word that starts here is the code of a `sh -c`.
+    fn is_before_code(&self, position: usize) -> bool {
+        let command =
+            self.code[..position].rsplit(|byte| b";|&(\n".contains(byte)).next().unwrap_or_default();
+        let words: Vec<&[u8]> = command.fields_with(char::is_whitespace).chain([&b"'"[..]]).collect();
+        command.ends_with(b" ") && code_position(&words) == Some(words.len() - 1)
+    }
+
+    /// The code of a `sh -c '…'` whose quote opens here.
+    fn inner_code(&self, position: usize) -> Option<&'a [u8]> {
+        let rest = self.code[position..].strip_prefix(b"'")?;
+        (matches!(self.context(), Context::Code(_)) && self.is_before_code(position))
+            .then(|| Some(&rest[..rest.find_byte(b'\'')?]))?
+    }
+
     fn enter(&mut self, context: Context<'a>, length: usize) -> usize {
         self.open.push(context);
         length
@@ -131,7 +167,7 @@ impl<'a> Scanner<'a> {
             {
                 self.leave(word.len())
             }
-            (Single | Ansi, [b'\'', ..]) | (Double, [b'"', ..]) => self.leave(1),
+            (Single | Ansi, [b'\'', ..]) | (Double | InnerCode, [b'"', ..]) => self.leave(1),
             (Comment, [b'\n', ..]) => self.leave(0),
             (Single | Comment | Here(_, false), [b'$', b'{', ..])
             | (Ansi, [b'\\', ..] | [b'$', b'{', ..]) => 2,
@@ -150,7 +186,9 @@ impl<'a> Scanner<'a> {
             (Code(_), [b'(', ..]) => self.enter(Code(Some(b')')), 1),
             (Code(_), [b'$', b'\'', ..]) => self.enter(Ansi, 2),
             (Code(_), [b'\'', ..]) => self.enter(Single, 1),
-            (Code(_), [b'"', ..]) => self.enter(Double, 1),
+            (Code(_), [b'"', ..]) => {
+                self.enter(if self.is_before_code(position) { InnerCode } else { Double }, 1)
+            }
             (Code(_), [b'#', ..]) if before.last().is_none_or(|byte| b" \t\n;".contains(byte)) => {
                 self.enter(Comment, 1)
             }
@@ -194,6 +232,8 @@ mod tests {
             "printf %s {}",
             "printf %s \"{}\"",
             "printf %s '{}'",
+            "true && bash -ec 'printf %s {}'",
+            "sh -c 'printf %s \"{}\"' name",
             "x=\"it's\"; printf %s {} # don't\ntrue",
             "printf %s \"$(printf %s '{}')\"",
             "(printf %s \\' >/dev/null; printf %s {})",

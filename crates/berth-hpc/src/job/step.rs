@@ -4,16 +4,19 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
-use berth_core::job::{Array, Plan, Program, Sink, Step, Template, Value};
+use berth_core::job::{Array, Piece, Plan, Program, Sink, Step, Template, Value};
+use berth_core::time::{Timing, Work};
 use bstr::ByteSlice;
 
 use super::input::Input;
+use super::outputs::{OutputFiles, check_own_files};
 use super::placeholders::{self, Placeholders};
 use super::shell;
 use super::spool::Spool;
 use super::table::Table;
 use crate::error::{Result, refuse};
-use crate::options::{Source, TaskOptions};
+use crate::options::TaskOptions;
+use crate::show;
 
 const SHELL: [&[u8]; 2] = [b"/bin/sh", b"-c"];
 
@@ -38,13 +41,14 @@ pub fn build(options: &TaskOptions, command: &[OsString], first: u64, spool: &mu
     let written: Vec<Vec<u8>> =
         written.into_iter().filter(|_| !options.no_placeholders).map(<[u8]>::to_vec).collect();
 
-    let tasks = read_source(&options.source, &written, first, spool)?;
+    let tasks = read_source(options, &written, first, spool)?;
     let placeholders = match options.no_placeholders {
         true => Placeholders::none(),
         false => Placeholders::new(tasks.entry_bytes.is_some(), &tasks.columns),
     };
     placeholders.point_out_slips(&written);
     let program = Program { delimiter: tasks.delimiter, ..program(options, &words, &placeholders)? };
+    point_out_habits(options, &words, &program, tasks.entry_bytes.is_some());
     if tasks.array.len() > 1 {
         check_own_files(&program)?;
     }
@@ -54,9 +58,39 @@ pub fn build(options: &TaskOptions, command: &[OsString], first: u64, spool: &mu
         retries: options.retries.unwrap_or_default(),
         max_requeues: options.max_requeues.unwrap_or(Plan::DEFAULT_MAX_REQUEUES),
         entry_bytes: tasks.entry_bytes,
+        timing: timing(options)?,
         ..Plan::new(first..first + tasks.array.len())
     };
     Ok(Step { name: None, array: tasks.array, plan, program })
+}
+
+fn timing(options: &TaskOptions) -> Result<Timing> {
+    if options.warn.zip(options.time_limit).is_some_and(|((_, ahead), limit)| ahead >= limit) {
+        refuse!("--warn would come before the task starts: its time must be shorter than --time-limit");
+    }
+    Ok(Timing { request: options.time_request, work: options.work.map(Work), warning: options.warn })
+}
+
+/// Habits from `xargs` and GNU parallel that would otherwise run every task wrongly without a word.
+fn point_out_habits(options: &TaskOptions, words: &[&[u8]], program: &Program, has_entries: bool) {
+    let is_placeholder_or_reads_it = |argument: &Template| {
+        argument.values().any(|value| matches!(value, Value::Entry | Value::Column(_)))
+            || argument
+                .0
+                .iter()
+                .any(|piece| matches!(piece, Piece::Text(text) if text.contains_str("BERTH_")))
+    };
+    let mut templates =
+        program.argv.iter().chain(program.environment.iter().map(|(_, value)| value)).chain(&program.cwd);
+    if words.contains(&&b":::"[..]) {
+        show::warning("`:::` means nothing to Berth; give the entries with --each-line or --array");
+    } else if !has_entries && words.contains(&&b"{}"[..]) && !words.contains(&&b"-exec"[..]) {
+        show::warning(
+            "{} stays as it is, since this job has no entries; use --each-line - to read them from stdin, or {task}",
+        );
+    } else if has_entries && !options.no_placeholders && !templates.any(is_placeholder_or_reads_it) {
+        show::note("the command has no {} or {COLUMN}, so tasks get their entry only in BERTH_ENTRY");
+    }
 }
 
 struct Tasks {
@@ -66,7 +100,8 @@ struct Tasks {
     delimiter: u8,
 }
 
-fn read_source(source: &Source, written: &[Vec<u8>], first: u64, spool: &mut Spool) -> Result<Tasks> {
+fn read_source(options: &TaskOptions, written: &[Vec<u8>], first: u64, spool: &mut Spool) -> Result<Tasks> {
+    let source = &options.source;
     let array = source.array.clone().unwrap_or(Array::consecutive(1, 1));
     let mut tasks = Tasks { array, entry_bytes: None, columns: Vec::new(), delimiter: b',' };
     let Some(path) = source.each_line.as_ref().or(source.commands.as_ref()).or(source.table.as_ref()) else {
@@ -82,7 +117,8 @@ fn read_source(source: &Source, written: &[Vec<u8>], first: u64, spool: &mut Spo
     if source.table.is_some() {
         let table = Table::open(input, written)?;
         (tasks.columns, tasks.delimiter) = (table.columns.clone(), table.delimiter);
-        table.each_row(take)?;
+        let mut files = OutputFiles::new(options, &table.columns);
+        table.each_row(|row| files.add(row).and_then(|()| take(row)))?;
     } else {
         let is_comment = |line: &[u8]| source.commands.is_some() && line.trim_ascii().starts_with(b"#");
         input.each_line(|line| if is_comment(line) { Ok(()) } else { take(line) })?;
@@ -134,19 +170,4 @@ fn program(options: &TaskOptions, words: &[&[u8]], placeholders: &Placeholders) 
         memory_limit_bytes: options.mem_limit,
         ..program
     })
-}
-
-/// Each task empties its file as it starts, so a shared one would lose nearly everything.
-fn check_own_files(program: &Program) -> Result<()> {
-    let varies = |path: &Template| path.values().any(|value| !matches!(value, Value::Job | Value::Attempt));
-    for (flag, sink) in [("--stdout", &program.stdout), ("--stderr", &program.stderr)] {
-        if let Sink::File(path) = sink
-            && !varies(path)
-            && (!program.cwd.as_ref().is_some_and(varies)
-                || path.as_literal().is_some_and(|path| path.starts_with(b"/")))
-        {
-            refuse!("all tasks would overwrite the one file of {flag}; put {{task}} in its name");
-        }
-    }
-    Ok(())
 }

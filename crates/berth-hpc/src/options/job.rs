@@ -8,6 +8,7 @@ use berth_core::job::{Array, Bind};
 use berth_topo::{Amount, Place, Request, Size, Want};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
+use nix::sys::signal::Signal;
 
 use super::{Selection, duration};
 use crate::error::{Error, Result};
@@ -36,7 +37,7 @@ pub struct Options {
 pub struct TaskOptions {
     #[command(flatten)]
     pub source: Source,
-    /// Run a shell command. Placeholders' values are never run as code
+    /// Run a command in /bin/sh. Placeholders' values are never run as code
     #[arg(long, value_name = "TEXT", help_heading = "Tasks", conflicts_with = "commands")]
     pub shell: Option<OsString>,
     /// Leave {}, {task} and all other braces as they are
@@ -52,6 +53,15 @@ pub struct TaskOptions {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024), help_heading = "Each task's place")]
     pub threads_per_core: Option<u32>,
 
+    /// The wall time that a task needs; it starts only where that much is left
+    #[arg(long, value_name = "D", value_parser = duration, help_heading = "Limits")]
+    pub time_request: Option<Duration>,
+    /// The CPU work that a task needs, in power x seconds; it starts only where that fits
+    #[arg(long, value_name = "W", help_heading = "Limits")]
+    pub work: Option<Amount>,
+    /// Send a signal this long before the time limit or the allocation's end, such as USR1@2m
+    #[arg(long, value_name = "SIG@D", value_parser = warning, help_heading = "Limits")]
+    pub warn: Option<(i32, Duration)>,
     /// End a task after this long, such as 90s, 1h30m or 1:30:00
     #[arg(long, value_name = "D", value_parser = time_limit, help_heading = "Limits")]
     pub time_limit: Option<Duration>,
@@ -68,9 +78,9 @@ pub struct TaskOptions {
     #[arg(long, value_name = "N", help_heading = "Limits")]
     pub max_fails: Option<u64>,
     /// Run at most N tasks at once
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000), help_heading = "Limits")]
+    #[arg(long, short = 'j', alias = "jobs", value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000), help_heading = "Limits")]
     pub max_running: Option<u64>,
-    /// Times a task may lose its worker before it fails; these spend no retry [default: 5]
+    /// Times a task may lose its worker or allocation before it fails; these spend no retry [default: 5]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=1_000_000), help_heading = "Limits")]
     pub max_requeues: Option<u32>,
     /// Higher goes first [default: 0]
@@ -152,7 +162,7 @@ impl TaskOptions {
     pub fn over(self, base: &Self) -> Self {
         overlay!(
             self, base;
-            shell, bind, threads_per_core, time_limit, grace, mem_limit, retries, max_fails, max_running, max_requeues, priority, cwd, stdout, stderr;
+            shell, bind, threads_per_core, time_request, work, warn, time_limit, grace, mem_limit, retries, max_fails, max_running, max_requeues, priority, cwd, stdout, stderr;
             source: if self.source == Source::default() { base.source.clone() } else { self.source },
             no_placeholders: self.no_placeholders || base.no_placeholders,
             request: self.request.over(&base.request),
@@ -229,6 +239,16 @@ fn memory_limit(text: &str) -> Parsed<u64> {
 
 fn time_limit(text: &str) -> Parsed<Duration> {
     Some(duration(text)?).filter(|limit| !limit.is_zero()).ok_or("for no limit, leave the option out".into())
+}
+
+fn warning(text: &str) -> Parsed<(i32, Duration)> {
+    let (name, ahead) = text.split_once('@').ok_or("expected a signal and a time, such as USR1@2m")?;
+    let by_name = || format!("SIG{}", name.to_ascii_uppercase().trim_start_matches("SIG")).parse();
+    let signal: Signal = name
+        .parse::<i32>()
+        .map_or_else(|_| by_name(), Signal::try_from)
+        .map_err(|_| format!("`{name}` is not a signal"))?;
+    Ok((signal as i32, duration(ahead)?))
 }
 
 pub(super) fn resource_name(name: &str) -> Parsed<String> {

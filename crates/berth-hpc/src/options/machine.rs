@@ -7,7 +7,6 @@ use clap::Args;
 
 use super::job::resource_name;
 use crate::error::{Error, Result, refuse};
-use crate::show;
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Machine")]
@@ -75,7 +74,7 @@ impl MachineOptions {
         })
     }
 
-    /// The flags that say the same again, quoted for a shell.
+    /// The flags that say the same again.
     pub fn flags(&self) -> Vec<String> {
         let Self { use_cpus, smt, provide, prefer, topology } = self;
         let supplies = provide.iter().map(|(name, supply)| match supply {
@@ -85,11 +84,12 @@ impl MachineOptions {
         let others = [
             use_cpus.as_ref().map(|cpus| ("use-cpus", cpus.to_string())),
             prefer.clone().map(|prefer| ("prefer", prefer)),
-            topology.as_ref().map(|source| ("topology", source.display().to_string())),
+            topology.as_ref().map(|source| {
+                ("topology", source.canonicalize().as_ref().unwrap_or(source).display().to_string())
+            }),
         ];
-        let flags = supplies
-            .chain(others.into_iter().flatten())
-            .map(|(flag, value)| format!("--{flag} {}", show::shell_word(value.as_bytes())));
+        let flags =
+            supplies.chain(others.into_iter().flatten()).map(|(flag, value)| format!("--{flag}={value}"));
         flags.chain(smt.then(|| "--smt".into())).collect()
     }
 }

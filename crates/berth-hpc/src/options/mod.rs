@@ -4,8 +4,10 @@ mod duration;
 mod job;
 mod machine;
 mod selection;
+mod time;
 
 pub use self::duration::duration;
 pub use self::job::{Export, Options, RequestOptions, Source, TaskOptions, from_words};
 pub use self::machine::MachineOptions;
 pub use self::selection::{Selection, TaskRef};
+pub use self::time::{StayOptions, TimeOptions};

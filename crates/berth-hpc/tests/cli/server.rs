@@ -163,7 +163,7 @@ fn cancelling_ends_whole_trees_and_forgetting_frees_the_output() {
     sh.run("berth job cancel 1 && berth job wait 1").exits(1).says("100,000,000 cancelled");
     assert!(!pids.into_iter().any(is_alive));
     assert_eq!(sh.out("berth log 1"), "out\n".repeat(4));
-    assert_eq!(sh.out("berth job forget all; ls .berth/output; berth job list --json"), "[]\n");
+    assert_eq!(sh.out("berth job forget all; ls .berth/berth.output; berth job list --json"), "[]\n");
     assert_eq!(sh.out("berth submit --wait -- echo again; berth log last"), "2\nagain\n");
 }
 

@@ -135,7 +135,7 @@ async fn open_jobs(
     shared: &Shared,
     open: impl FnOnce(&mut Store) -> Result<Vec<OpenJob>, Error> + Send + 'static,
 ) -> Result<Option<JobId>, Error> {
-    if shared.access.addresses.is_empty() {
+    if shared.config.observer.is_some() {
         return Err(Error::Refused(
             "this folder belongs to a `berth run`, which takes no further jobs".into(),
         ));

@@ -92,7 +92,11 @@ fn report(shared: &Shared, trouble: &Error) {
     shared.notify(Notice::Trouble(trouble.to_string(), running));
 }
 
-fn announce(shared: &Shared, Commit { jobs, attempts, output, .. }: Commit, parcels: Vec<(Session, Parcel)>) {
+fn announce(
+    shared: &Shared,
+    Commit { jobs, workers, attempts, output, .. }: Commit,
+    parcels: Vec<(Session, Parcel)>,
+) {
     let mut acknowledgements = Deferred::default();
     for (session, parcel) in parcels {
         let Some(outbox) = shared.outbox(session) else { continue };
@@ -108,6 +112,7 @@ fn announce(shared: &Shared, Commit { jobs, attempts, output, .. }: Commit, parc
     }
     shared.notify(Notice::Committed(Committed {
         jobs,
+        workers,
         attempts,
         output,
         _acknowledgements: acknowledgements,

@@ -13,8 +13,9 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use berth_core::protocol::Leave;
-use berth_core::server::{AttemptRecord, Output, Server, Session, WorkerEnd};
-use berth_core::{Counts, JobId};
+use berth_core::server::{AttemptRecord, Output, Server, Session, WorkerEnd, WorkerRecord};
+use berth_core::time::Epoch;
+use berth_core::{Counts, JobId, WorkerId};
 use berth_wire::{Access, identity};
 use tokio::sync::{Notify, OwnedMutexGuard, broadcast, watch};
 
@@ -51,6 +52,7 @@ pub enum Notice {
 /// so a slow observer slows them down and nothing piles up.
 pub struct Committed {
     pub jobs: Vec<(JobId, Counts)>,
+    pub workers: Vec<(WorkerId, WorkerRecord)>,
     pub attempts: Vec<AttemptRecord>,
     pub output: Vec<Output>,
     _acknowledgements: workers::Deferred,
@@ -119,6 +121,18 @@ impl Shared {
         }
     }
 
+    /// Tells every worker to go that has not been told so already.
+    fn send_off(&self, leave: Leave) {
+        self.tell(|core, _| {
+            let workers: Vec<_> = core
+                .workers()
+                .filter(|worker| worker.record.leaving < Some(leave))
+                .map(|worker| worker.id)
+                .collect();
+            workers.into_iter().for_each(|worker| _ = core.stop_worker(worker, leave));
+        });
+    }
+
     fn notify(&self, notice: Notice) {
         if let Some(observer) = &self.config.observer {
             observer(notice);
@@ -160,6 +174,10 @@ impl Handle {
         });
     }
 
+    pub fn send_off(&self, leave: Leave) {
+        self.0.upgrade().iter().for_each(|shared| shared.send_off(leave));
+    }
+
     /// The caller vouches that nothing runs on the worker with this token any more.
     pub fn worker_died(&self, token: u64) {
         self.0.upgrade().iter().for_each(|shared| shared.worker_died(token));
@@ -174,7 +192,7 @@ impl Instance {
             .max_blocking_threads(2)
             .thread_name("store")
             .build()?;
-        let mut core = Server::new(store.load()?, Instant::now());
+        let mut core = Server::new(store.load()?, Epoch { instant: Instant::now(), unix_ms: unix_ms() });
         // The worker of a `run` has ended with it.
         let of_a_run: Vec<_> = core
             .workers()
@@ -249,10 +267,7 @@ impl Instance {
 }
 
 async fn stop_workers(shared: &Shared) {
-    shared.tell(|core, _| {
-        let workers: Vec<_> = core.workers().map(|worker| worker.id).collect();
-        workers.into_iter().for_each(|worker| _ = core.stop_worker(worker, Leave::Stop));
-    });
+    shared.send_off(Leave::Stop);
     let mut commits = shared.commits.subscribe();
     while shared.core().workers().any(|worker| worker.is_connected()) && commits.changed().await.is_ok() {}
 }
@@ -262,16 +277,22 @@ async fn stop_workers(shared: &Shared) {
 async fn keep_house(shared: Arc<Shared>, owner: Option<Arc<Owner>>) {
     loop {
         tokio::time::sleep(Owner::RENEWAL).await;
-        let is_dead = |process| identity::is_alive(process) == Some(false);
         let silent: Vec<_> = shared
             .core()
             .workers()
             .filter(|worker| !worker.is_connected())
             .map(|worker| worker.record.profile.clone())
             .collect();
-        silent
+        let gone = move || {
+            silent
+                .into_iter()
+                .filter(|profile| identity::ensure_gone(profile) == Some(true))
+                .collect::<Vec<_>>()
+        };
+        tokio::task::spawn_blocking(gone)
+            .await
+            .unwrap_or_default()
             .iter()
-            .filter(|profile| profile.processes.iter().all(is_dead))
             .for_each(|profile| shared.worker_died(profile.token));
 
         let owner = owner.clone();

@@ -83,7 +83,7 @@ pub fn open_to_write(owner: &Owner) -> Result<Connection, Error> {
             replace_by_copy(file).map_err(cannot("copy", file))?;
         }
         examine(folder)?;
-    } else if wal_path(folder).exists() || folder.join("output").join("1.log").exists() {
+    } else if wal_path(folder).exists() || folder.join(super::log::FOLDER).exists() {
         return Err(Error::Damaged("berth.db is missing".into()));
     } else {
         create(folder)?.persist(&path).map_err(|error| cannot("create", &path)(error.error))?;

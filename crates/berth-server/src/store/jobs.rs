@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use berth_core::job::{self, Entries, Job, Step};
 use berth_core::server::{OpenJob, Progress, WorkerEnd, WorkerRecord};
-use berth_core::{Counts, JobId, State, StepId, Tries, encode};
+use berth_core::{Counts, IndexSet, JobId, State, StepId, Tries, encode};
 use rusqlite::params;
 
 use super::{Cbor, Store, clamped, decoded};
@@ -143,23 +143,35 @@ impl Store {
 
     /// Makes every task that has not succeeded wait again, with its retries renewed. None of the
     /// job's tasks may be on loan.
-    pub(super) fn reopen(&self, id: JobId) -> Result<(), Error> {
+    ///
+    /// A job script that is submitted again and again must not give a task that never fits every
+    /// allocation, so with `remember_cut_offs` those still count.
+    pub(super) fn reopen(&self, id: JobId, remember_cut_offs: bool) -> Result<(), Error> {
         let sql = "UPDATE attempts SET state = 'waiting', outcome = coalesce(outcome, 'lost') WHERE job = ? AND state NOT IN ('succeeded', 'waiting')";
         self.db.run(sql, [id.0])?;
         let mut all = Vec::new();
         for (Step { plan, .. }, position) in self.steps(id)?.into_iter().zip(0..) {
-            let mut progress = Progress { counts: Counts::waiting(plan.count()), ..Progress::default() };
+            let durations = self.progress(id, position).map(|old| old.durations).unwrap_or_default();
+            let mut progress =
+                Progress { counts: Counts::waiting(plan.count()), durations, ..Progress::default() };
             let mut next = plan.indexes.start;
-            let sql = "SELECT idx, max(attempt), max(state = 'succeeded') FROM attempts WHERE job = ? AND idx >= ? AND idx < ? GROUP BY idx";
+            let sql = "SELECT idx, max(attempt), max(state = 'succeeded'), sum(outcome = 'cut_off'), max(iif(outcome = 'cut_off', wall_us, 0)) \
+                       FROM attempts WHERE job = ? AND idx >= ? AND idx < ? GROUP BY idx";
             let mut statement = self.db.0.prepare_cached(sql)?;
             let mut tried = statement.query([id.0, next, plan.indexes.end])?;
             while let Some(row) = tried.next()? {
-                let (index, attempts, succeeded): (u64, u32, bool) = row.try_into()?;
+                let (index, attempts, succeeded, cut_offs, longest_us): (u64, u32, bool, u32, u64) =
+                    row.try_into()?;
+                let mut tries = Tries { attempts, ..Tries::default() };
+                if remember_cut_offs {
+                    tries.requeues = cut_offs;
+                    tries.note_cut_off(longest_us, &plan);
+                }
                 progress.put_back(Tries::default(), next..index);
                 next = index + 1;
                 match succeeded {
                     true => progress.counts.shift(State::Waiting, State::Succeeded, 1),
-                    false => progress.put_back(Tries { attempts, ..Tries::default() }, index..next),
+                    false => progress.put_back(tries, index..next),
                 }
             }
             progress.put_back(Tries::default(), next..plan.indexes.end);
@@ -174,6 +186,15 @@ impl Store {
         let counts = self.summary(id)?.counts;
         if counts.unfinished() > 0 {
             return Err(Error::Refused(format!("job {id} has not finished; wait for it or cancel it first")));
+        }
+        if counts[State::Skipped] == counts.total() {
+            for earlier in self.job(id)?.after {
+                self.find_summary(earlier)?.ok_or_else(|| {
+                    Error::Refused(format!(
+                        "job {id} comes after job {earlier}, which has been forgotten; submit it anew"
+                    ))
+                })?;
+            }
         }
         let culprit = self
             .open_job(id)?
@@ -190,7 +211,7 @@ impl Store {
             let mut opened = Vec::new();
             // In the order of ids, so that each job finds those before it open already.
             while let Some(job) = pending.pop_first() {
-                self.reopen(job)?;
+                self.reopen(job, false)?;
                 opened.push(self.open_job(job)?);
                 let sql = "SELECT job FROM job_order JOIN jobs USING (job) WHERE earlier = ? AND skipped > 0 AND finished_ms IS NOT NULL";
                 pending.extend(self.db.rows(sql, [job.0], |row| row.get(0).map(JobId))?);
@@ -204,8 +225,7 @@ impl Store {
         let jobs = self.db.rows("SELECT job, fingerprint FROM jobs LIMIT 2", (), |row| {
             Ok((JobId(row.get(0)?), row.get::<_, Option<String>>(1)?))
         })?;
-        let has_standing_workers =
-            self.unended_workers()?.iter().any(|(_, record)| record.profile.lease.is_some());
+        let has_standing_workers = self.unended_workers()?.iter().any(|(_, record)| !record.profile.of_run);
         match &jobs[..] {
             [] if !has_standing_workers => Ok(None),
             [(job, Some(fingerprint))] if !has_standing_workers => Ok(Some((*job, fingerprint.clone()))),
@@ -234,15 +254,20 @@ impl Store {
         self.db.run("DELETE FROM loans", ()).map(drop)
     }
 
-    /// Readies the job of an earlier `berth run` to go on, with new options if they are given.
-    pub fn resume(&self, id: JobId, anew: Option<(&Job, &[Step])>) -> Result<(), Error> {
+    /// Readies the job of an earlier `berth run` to go on, with new options if they are given. The
+    /// `void` tasks run again even if they have succeeded.
+    pub fn resume(&self, id: JobId, anew: Option<(&Job, &[Step])>, void: &IndexSet) -> Result<(), Error> {
         self.transaction(|| {
             self.end_workers(WorkerEnd::Died)?;
             if let Some((job, steps)) = anew {
                 self.write_specs(id, job, steps)?;
                 self.db.run("UPDATE jobs SET name = ? WHERE job = ?", params![job.name, id.0])?;
             }
-            self.reopen(id)
+            for indexes in void.ranges() {
+                let sql = "UPDATE attempts SET state = 'waiting' WHERE job = ? AND idx >= ? AND idx < ?";
+                self.db.run(sql, [id.0, indexes.start, indexes.end])?;
+            }
+            self.reopen(id, true)
         })
     }
 

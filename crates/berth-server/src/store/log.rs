@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, cannot};
 
+/// Not a name that users give their own folders, since a state folder may be their working one.
+pub const FOLDER: &str = "berth.output";
+
 /// Large enough for few files, small enough that forgetting old jobs frees some.
 const FILE_BYTES: u64 = 256 << 20;
 
@@ -29,7 +32,7 @@ fn offset(position: u64) -> u64 {
 
 impl Log {
     pub fn new(state_folder: &Path, last_position: u64) -> Self {
-        Self { folder: state_folder.join("output"), writing: None, end: last_position, reading: None }
+        Self { folder: state_folder.join(FOLDER), writing: None, end: last_position, reading: None }
     }
 
     fn path(&self, number: u64) -> PathBuf {

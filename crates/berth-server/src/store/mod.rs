@@ -36,7 +36,9 @@ impl Store {
     /// Creates the store if the folder has none, and brings an older one up to date.
     pub fn open(owner: Owner) -> Result<Self, Error> {
         let (db, folder) = (Db(database::open_to_write(&owner)?), owner.folder.clone());
-        let log = Log::new(&folder, db.value("SELECT coalesce(max(position), 0) FROM output", ())?);
+        // Positions must go on growing also when the newest output has been forgotten.
+        let sql = "SELECT max(coalesce((SELECT max(position) FROM output), 0), coalesce((SELECT max(log_start) FROM jobs), 0))";
+        let log = Log::new(&folder, db.value(sql, ())?);
         let store = Self { db, log, last_job: None, owner: Some(Arc::new(owner)), folder };
         // Clients that were cut off in the middle of a submission.
         store

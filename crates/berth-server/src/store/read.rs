@@ -43,8 +43,7 @@ impl Store {
 
     /// Whether what the store calls running has died: the tasks of a `berth run` end with it.
     fn is_dead_run(&self) -> Result<bool, Error> {
-        Ok(self.owner.is_none()
-            && self.unended_workers()?.iter().any(|(_, record)| record.profile.lease.is_none()))
+        Ok(self.owner.is_none() && self.unended_workers()?.iter().any(|(_, record)| record.profile.of_run))
     }
 
     fn summaries(&self, ids: Range<u64>) -> Result<Vec<JobSummary>, Error> {

@@ -108,7 +108,7 @@ impl Store {
                 || results != counts[State::Succeeded] + counts[State::Failed]
                 || self.open_job(id).is_err()
             {
-                self.reopen(id)?;
+                self.reopen(id, false)?;
                 salvaged.jobs_reopened.push(id);
             }
         }

@@ -12,15 +12,20 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use berth_core::Usage;
+use berth_wire::identity::TAG_SERIAL_BITS;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgid, getpid};
 
 use super::{sys, tree};
 
-/// The worker's pid in the high bits and a serial number in the low 40, so that the tags of a Berth
+/// The worker's pid in the high bits and a serial number in the low ones, so that the tags of a Berth
 /// that runs inside a task differ from ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tag(pub u64);
+
+pub fn is_inside_a_task() -> bool {
+    sys::tag_of(getpid()).is_some_and(|limit| limit >> TAG_SERIAL_BITS > 0 && limit != u64::MAX)
+}
 
 pub struct Orphans(Mutex<State>);
 
@@ -43,7 +48,7 @@ impl Orphans {
                 "cannot open {path}, which needs a kernel with CONFIG_PROC_CHILDREN: {error}"
             ))
         })?;
-        let next = Tag(u64::from(std::process::id()) << 40);
+        let next = Tag(u64::from(std::process::id()) << TAG_SERIAL_BITS);
         Ok(Self(Mutex::new(State { list, next, tasks: BTreeMap::new(), untagged: HashMap::new() })))
     }
 

@@ -1,13 +1,13 @@
 //! System calls for which no crate has a safe form that fits.
 
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 use std::{io, mem, ptr};
 
 use berth_core::Usage;
 use berth_topo::CpuSet;
 use nix::errno::Errno;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 
 /// For the calling thread. `cpu_set_t` would stop at 1,024 CPUs.
@@ -66,4 +66,15 @@ pub fn is_ignored(signal: Signal) -> bool {
 pub fn restore_child_signal() {
     // SAFETY: the default action involves no handler.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}
+
+/// Has a helper such as `srun` start with no signal blocked, outside the terminal's reach, and get
+/// TERM when the calling thread ends.
+pub fn tie_to_this_thread(command: &mut Command) {
+    let tie = || {
+        Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)
+            .and_then(|()| SigSet::empty().thread_set_mask())?)
+    };
+    // SAFETY: between `fork` and `exec` it makes two system calls and allocates nothing.
+    unsafe { command.process_group(0).pre_exec(tie) };
 }

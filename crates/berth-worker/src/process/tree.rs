@@ -31,6 +31,19 @@ pub fn with_descendants(mut processes: Vec<Pid>) -> Vec<Pid> {
     processes
 }
 
+/// Whether a process catches the signal, or blocks it as one does that waits for it.
+pub fn awaits(pid: Pid, signal: Signal) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    String::from_utf8_lossy(&status).lines().any(|line| {
+        let mask = line
+            .strip_prefix("SigCgt:")
+            .or(line.strip_prefix("SigBlk:"))
+            .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+        // Shells block every signal for a moment now and then.
+        mask.is_some_and(|mask| mask >> (signal as u32 - 1) & 1 == 1 && mask.count_ones() < 40)
+    })
+}
+
 /// Kills and reaps our children and their descendants. As we adopt orphans, one that forks while
 /// we kill is caught in the next round.
 pub fn end_children(spared: &[Pid]) {

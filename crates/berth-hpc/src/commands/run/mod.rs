@@ -1,37 +1,44 @@
 //! `berth run`: a whole instance for the life of one job.
 
+mod crew;
 pub mod history;
 pub mod plan;
 mod printer;
 mod setup;
+mod summary;
 mod supervise;
+mod unprinted;
 
-use std::io::IsTerminal;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
-use berth_core::{Counts, IndexSet, State};
+use berth_core::{IndexSet, State};
 use berth_server::{Claim, Store};
-use berth_wire::api::{JobSummary, TaskDetails};
+use berth_topo::Machine;
+use berth_worker::surroundings::Surroundings;
 use clap::Args;
 
+use self::crew::Workers;
 use self::printer::{Mode, Printer};
-use self::supervise::{Ending, Engine};
-use super::job::{job_object, report_failures};
+use self::summary::{Summary, print_json};
+use self::supervise::Engine;
 use crate::cli::Global;
-use crate::error::{Error, Result, SUCCESS, TASK_FAILED, refuse, stopped_by};
+use crate::error::{Error, Result, SUCCESS, refuse};
 use crate::job::JobArgs;
-use crate::options::MachineOptions;
+use crate::options::{MachineOptions, StayOptions, TimeOptions};
 use crate::show;
+use crate::spread::Nodes;
 
 #[derive(Args)]
-#[command(override_usage = "berth run [OPTIONS] [-- CMD...]\n       berth run --dir DIR  (resumes)")]
+#[command(override_usage = "berth run [OPTIONS] [-- CMD... | SCRIPT]\n       berth run --dir DIR  (resumes)")]
 pub struct Run {
-    /// Print where the first tasks would go, and start nothing
+    /// Print where the first tasks would go on this machine, and start nothing
     #[arg(long)]
     dry_run: bool,
     /// Print output in the order of tasks, not as they end
-    #[arg(long)]
+    #[arg(long, short)]
     keep_order: bool,
     /// Use --dir at once, even if a run on another host may still have it
     #[arg(long)]
@@ -39,48 +46,130 @@ pub struct Run {
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
+    place: Place,
+}
+
+/// Where the run's workers are, and what they are told.
+#[derive(Args)]
+struct Place {
+    /// Start a worker on each of these hosts over SSH, such as n[01-04],gpu7
+    #[arg(long, value_name = "LIST", help_heading = "Machine")]
+    hosts: Option<String>,
+    /// Use only this node, also in an allocation of several
+    #[arg(long, conflicts_with = "hosts", help_heading = "Machine")]
+    local: bool,
+    #[command(flatten)]
     machine: MachineOptions,
+    #[command(flatten)]
+    time: TimeOptions,
+    #[command(flatten)]
+    stay: StayOptions,
+}
+
+impl Place {
+    fn nodes<'a>(&self, surroundings: &'a Surroundings) -> Result<Option<Nodes<'a>>> {
+        match &self.hosts {
+            Some(list) => Nodes::hosts(list).map(Some),
+            None if self.local => Ok(None),
+            None => Ok(Nodes::of_allocation(surroundings)),
+        }
+    }
+
+    fn workers(
+        &mut self,
+        nodes: Option<Nodes>,
+        machine: Machine,
+        surroundings: &Surroundings,
+        folder: &Path,
+    ) -> Result<Workers> {
+        let Some(nodes) = nodes else {
+            let (folder, token) =
+                (folder.as_os_str().as_bytes().to_vec().into(), berth_wire::identity::token()?);
+            let config = berth_worker::Config {
+                machine,
+                folder,
+                token,
+                lease: None,
+                idle_timeout: None,
+                overrides: self.time.overrides(),
+                of_run: true,
+            };
+            return Ok(Workers::Local(Box::new(config)));
+        };
+        // Over SSH, a worker sees nothing of our allocation.
+        if let Nodes::Hosts(_) = nodes {
+            surroundings.ask();
+            self.time.fix_end(
+                surroundings
+                    .allowance()
+                    .and_then(|allowance| allowance.end_ms)
+                    .or(surroundings.parent_end_ms),
+            );
+        }
+        let flags =
+            [self.machine.flags(), self.time.flags(), self.stay.flags(), vec!["--of-run".into()]].concat();
+        Ok(Workers::Remote(nodes.count(), nodes.launchers(folder, flags)?))
+    }
+
+    /// Those that a resume needs again.
+    fn flags(&self) -> Vec<String> {
+        let own = [
+            self.hosts.as_ref().map(|hosts| format!("--hosts={hosts}")),
+            self.local.then(|| "--local".into()),
+        ];
+        own.into_iter().flatten().chain(self.machine.flags()).collect()
+    }
 }
 
 impl Run {
-    pub fn execute(self, global: &Global) -> Result<u8> {
+    pub fn execute(mut self, global: &Global) -> Result<u8> {
         let started = Instant::now();
-        let machine = self.machine.machine()?;
+        self.place.time.fix_end(None);
+        let (machine, surroundings) = (self.place.machine.machine()?, Arc::new(Surroundings::detect()));
         let given = if global.last_run {
             Some(history::newest()?)
         } else {
             global.dir.as_ref().map(std::path::absolute).transpose()?
         };
         let folder = given.clone().map_or_else(history::new_folder, Ok)?;
-        let resumes = self.job.is_empty() && !self.dry_run && given.is_some();
+        let resumes = given.is_some() && !self.job.has_command();
         if resumes && !Store::exists(&folder) {
             refuse!("{} holds no run to resume; give a command after --", folder.display());
+        } else if resumes && (!self.job.is_empty() || self.dry_run) {
+            refuse!("to resume with other task options, repeat the command and its entries too");
         }
         let draft = if resumes { None } else { Some(self.job.draft()?) };
-        if let Some(draft) = &draft {
-            if !draft.after.is_empty() {
-                refuse!(
-                    "--after names jobs of a server, and a `run` is its own instance; use `submit` or --workflow"
-                );
-            }
-            plan::check_fit(&draft.steps, &machine)?;
-            // The plan of another machine may name programs that only it has.
-            if !self.dry_run {
-                plan::check_programs(&draft.job, &draft.steps, &machine)?;
-            }
+        if draft.as_ref().is_some_and(|draft| !draft.after.is_empty()) {
+            refuse!(
+                "--after names jobs of a server, and a `run` is its own instance; use `submit` or --workflow"
+            );
         }
         let draft = match draft {
             Some(draft) if self.dry_run => {
-                return plan::dry_run(draft, &machine, &folder, global.json).map(|()| SUCCESS);
+                return plan::dry_run(draft, &machine, &self.place.time.overrides(), &folder, global.json)
+                    .map(|()| SUCCESS);
             }
             draft => draft,
         };
+        let nodes = self.place.nodes(&surroundings)?;
+        let checks = plan::Checks {
+            machine: &machine,
+            is_only_node: nodes.is_none(),
+            has_same_files: self.place.hosts.is_none(),
+        };
+        draft.as_ref().map(|draft| checks.run(&draft.job, &draft.steps)).transpose()?;
+        if given.is_none() && !surroundings.allocations.is_empty() {
+            show::note(
+                "with --dir DIR, this job script could be submitted again to go on where time ran out",
+            );
+        }
 
+        let workers = self.place.workers(nodes, machine.clone(), &surroundings, &folder)?;
         let owner = setup::claim(&folder, if self.take_over { Claim::TakeOver } else { Claim::IfFree })?;
-        let engine = Engine::start(machine.clone(), &folder)?;
+        let engine = Engine::start(workers, surroundings.clone())?;
         let store = Store::open(owner)?;
-        let id = setup::install(&store, draft, &machine)?;
-        let job = store.summary(id)?;
+        let id = setup::install(&store, draft, &checks, surroundings.name())?;
+        let (job, steps) = (store.summary(id)?, store.steps(id)?);
         let (before, total) = (job.counts[State::Succeeded], job.counts.total());
         if before == total {
             show::say(&format!("nothing to do: {} succeeded already", show::count(total, "task")));
@@ -93,42 +182,28 @@ impl Run {
             ));
         }
 
-        let mode = match total {
-            1 => Mode::Live,
-            _ if self.keep_order => Mode::InOrder(unfinished(&store)?),
-            _ => Mode::AsTasksEnd,
+        let mode = if total == 1 {
+            Mode::Live
+        } else if self.keep_order {
+            Mode::InOrder
+        } else {
+            Mode::AsTasksEnd
         };
-        let printer = Printer::new(mode, folder.clone(), global.json)?;
-        let Ending { instance, signal, error, failures } =
-            engine.run(store, job.counts, given.is_some(), printer)?;
-        let (job, failures) = instance.finish(|store| {
-            Ok((
-                store.summary(id)?,
-                failures
-                    .iter()
-                    .map(|index| store.task(id, *index))
-                    .collect::<std::result::Result<Vec<_>, _>>()?,
-            ))
-        })?;
+        let printer = Printer::new(mode, unfinished(&store)?, folder.clone(), given.is_some(), global.json)?;
+        let (instance, ending) = engine.run(store, job.counts, steps, given.is_some(), printer)?;
+        let summary = instance.finish(|store| Summary::read(store, id, &ending))?;
 
-        let is_closed_pipe = matches!(error, Some(Error::ClosedPipe));
-        if job.counts.all_succeeded() || (is_closed_pipe && given.is_none()) {
+        let is_closed_pipe = matches!(ending.error, Some(Error::ClosedPipe));
+        if (summary.job.counts.all_succeeded() && ending.error.is_none())
+            || (is_closed_pipe && given.is_none())
+        {
             history::retire(&folder);
         }
         if is_closed_pipe {
             return Err(Error::ClosedPipe);
         }
-        if global.json {
-            print_json(&job, &folder)?;
-        }
-        let code = match (error, signal) {
-            (Some(error), _) => error.report(),
-            (None, Some(signal)) if job.counts.unfinished() > 0 => stopped_by(signal),
-            _ if job.counts.all_succeeded() => SUCCESS,
-            _ => TASK_FAILED,
-        };
-        summarise(&job.counts, failures, started, &folder, &self.machine);
-        Ok(code)
+        global.json.then(|| print_json(&summary.job, &folder)).transpose()?;
+        Ok(summary.conclude(ending, started.elapsed(), &folder, &self.place.flags()))
     }
 }
 
@@ -142,37 +217,4 @@ fn unfinished(store: &Store) -> Result<IndexSet> {
     ranges.sort_by_key(|range| range.start);
     ranges.into_iter().for_each(|range| unfinished.insert(range));
     Ok(unfinished)
-}
-
-fn print_json(job: &JobSummary, folder: &Path) -> Result<()> {
-    let mut object = job_object(job);
-    object["dir"] = folder.to_string_lossy().into();
-    show::print(object)
-}
-
-fn summarise(
-    counts: &Counts,
-    mut failures: Vec<TaskDetails>,
-    started: Instant,
-    folder: &Path,
-    machine: &MachineOptions,
-) {
-    let (time, on_terminal) = (show::duration(started.elapsed()), std::io::stderr().is_terminal());
-    if counts.all_succeeded() {
-        if counts.total() > 1 && on_terminal {
-            show::say(&format!("{} succeeded in {time}", show::count(counts.total(), "task")));
-        }
-        return;
-    }
-    // A single task's errors have just been shown live.
-    failures
-        .iter_mut()
-        .filter(|_| counts.total() == 1 && on_terminal)
-        .for_each(|task| task.stderr_tail.clear());
-    failures.sort_by_key(|task| task.summary.index);
-    let dir = format!("--dir {}", show::shell_word(folder.as_os_str().as_encoded_bytes()));
-    report_failures(&failures, counts, &format!("berth task list 1 --state failed {dir}"));
-    show::say(&format!("{} after {time}", show::counts(counts)));
-    let words: Vec<String> = ["berth run".into(), dir].into_iter().chain(machine.flags()).collect();
-    show::say(&format!("to run what has not succeeded: {}", words.join(" ")));
 }

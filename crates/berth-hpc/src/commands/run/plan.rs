@@ -4,8 +4,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use berth_core::job::{Environment, Invocation, Job, Site, Step};
+use berth_core::time::{Budget, Claim, Outlook, Overrides};
 use berth_core::{AttemptId, JobId};
-use berth_topo::{GpuToken, Machine, MemoryPolicy, Placement, Pool, Resource};
+use berth_topo::{GpuToken, Machine, MemoryPolicy, Placement, Pool, Resource, Resources};
 use bstr::ByteSlice;
 use serde_json::{Value, json};
 
@@ -26,7 +27,49 @@ fn subject(step: &Step) -> String {
     step.name.as_ref().map_or("tasks ask".into(), |name| format!("task `{name}` asks"))
 }
 
-pub fn check_fit(steps: &[Step], machine: &Machine) -> Result<()> {
+/// What can be checked here of a job that may run on other nodes.
+pub struct Checks<'a> {
+    pub machine: &'a Machine,
+    pub is_only_node: bool,
+    pub has_same_files: bool,
+}
+
+impl Checks<'_> {
+    pub fn run(&self, job: &Job, steps: &[Step]) -> Result<()> {
+        if self.is_only_node {
+            check_fit(steps, self.machine)?;
+        }
+        if self.has_same_files { check_programs(job, steps, self.machine) } else { Ok(()) }
+    }
+}
+
+/// Once the workers of a run on several nodes have said what they have.
+pub fn check_fit_on_nodes<'a>(
+    steps: &[Step],
+    capacities: impl Iterator<Item = &'a Resources> + Clone,
+) -> Result<()> {
+    for step in steps {
+        let tries = capacities
+            .clone()
+            .flat_map(|capacity| step.plan.requests.iter().map(|request| request.resolve(capacity).err()));
+        if let Some(shortfall) = tries
+            .collect::<Option<Vec<_>>>()
+            .into_iter()
+            .flatten()
+            .max_by_key(|shortfall| shortfall.available)
+        {
+            refuse!(
+                "{} for {}, but the largest node has {}",
+                subject(step),
+                shortfall.wanted(),
+                shortfall.offered()
+            );
+        }
+    }
+    Ok(())
+}
+
+fn check_fit(steps: &[Step], machine: &Machine) -> Result<()> {
     let capacity = machine.capacity();
     for step in steps {
         let shortfalls: Option<Vec<_>> =
@@ -58,7 +101,7 @@ pub fn check_fit(steps: &[Step], machine: &Machine) -> Result<()> {
 
 /// Checks the programs and folders that are the same for every task. A later step's may be made by
 /// an earlier one.
-pub fn check_programs(job: &Job, steps: &[Step], machine: &Machine) -> Result<()> {
+fn check_programs(job: &Job, steps: &[Step], machine: &Machine) -> Result<()> {
     let inherited = site(machine, Path::new("")).inherited(job);
     for step @ Step { program, .. } in steps.iter().filter(|step| step.plan.needs.is_empty()) {
         if program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none()) {
@@ -78,7 +121,11 @@ pub fn check_programs(job: &Job, steps: &[Step], machine: &Machine) -> Result<()
             .map(|(_, path)| path.as_literal());
         if let (Some(name), None | Some(Some(_))) = (program.argv[0].as_literal(), own_path) {
             let search_path = own_path.flatten().or(inherited.get(&b"PATH"[..]).map(Vec::as_slice));
-            berth_worker::find_program(name, search_path, &cwd).map_err(Error::Usage)?;
+            let in_step = |error: Error| match &step.name {
+                Some(name) => error.at(format!("task `{name}`")),
+                None => error,
+            };
+            berth_worker::find_program(name, search_path, &cwd).map_err(Error::Usage).map_err(in_step)?;
         }
     }
     Ok(())
@@ -91,13 +138,25 @@ struct Planned {
     placement: Placement,
 }
 
-/// Prints the tasks that would start at once on the idle machine.
+/// Prints the tasks that would start at once on the idle machine. Of time, it knows only what
+/// is stated. Programs are not checked: another machine may have some that this one lacks.
 pub fn dry_run(
     Draft { job, steps, entries, .. }: Draft,
     machine: &Machine,
+    time: &Overrides,
     folder: &Path,
     json: bool,
 ) -> Result<()> {
+    check_fit(&steps, machine)?;
+    let (stated, now_ms) = (time.stated, berth_worker::surroundings::unix_ms(std::time::SystemTime::now()));
+    let reserve = Budget::reserve_for(stated.lifetime.unwrap_or_default());
+    let mut budget = Budget {
+        end_ms: stated.end_ms,
+        reserve,
+        cpu_left: stated.cpu_limit,
+        power: stated.power,
+        margin: time.margin,
+    };
     let (mut pool, mut placed) = (Pool::new(machine), Vec::new());
     let mut ready: Vec<&Step> = steps.iter().filter(|step| step.plan.needs.is_empty()).collect();
     ready.sort_by_key(|step| std::cmp::Reverse(step.plan.priority));
@@ -110,9 +169,23 @@ pub fn dry_run(
             .max_running
             .or(job.limits.max_running.map(|most| most.saturating_sub(placed.len() as u64)));
         let indexes = step.plan.indexes.clone().take(most.unwrap_or(u64::MAX) as usize);
-        placed.extend(indexes.map_while(|index| {
-            Some((step, index, demands.iter().find_map(|demand| pool.place(demand))?.placement, None))
-        }));
+        let mut place = |demand: &berth_topo::Demand| {
+            let reserved = budget
+                .admit(
+                    &Claim { timing: step.plan.timing, cores: demand.need.cores, ..Claim::default() },
+                    now_ms,
+                )
+                .ok()?;
+            let start = (
+                pool.place(demand)?.placement,
+                budget.outlook(step.program.time_limit, demand.need.cores, now_ms),
+            );
+            budget.cpu_left = budget.cpu_left.map(|left| left - reserved);
+            Some(start)
+        };
+        placed.extend(
+            indexes.map_while(|index| Some((step, index, demands.iter().find_map(&mut place)?, None))),
+        );
     }
     entries.drain(|chunks| {
         for (_, index, _, entry) in placed.iter_mut().filter(|(.., entry)| entry.is_none()) {
@@ -122,21 +195,22 @@ pub fn dry_run(
     })?;
 
     let site = site(machine, folder);
-    let plan = |(step, index, placement, entry): (&Step, u64, Placement, Option<Vec<u8>>)| {
-        let invocation = Invocation {
-            id: AttemptId { job: JobId(1), index, attempt: 1 },
-            job: &job,
-            step,
-            entry: entry.as_deref(),
-            placement: &placement,
+    let plan =
+        |(step, index, (placement, outlook), entry): (&Step, u64, (Placement, Outlook), Option<Vec<u8>>)| {
+            let invocation = Invocation {
+                id: AttemptId { job: JobId(1), index, attempt: 1 },
+                job: &job,
+                step,
+                entry: entry.as_deref(),
+                placement: &placement,
+            };
+            Ok(Planned {
+                task: step.number(index),
+                argv: invocation.argv()?,
+                variables: invocation.variables(&site, &outlook)?,
+                placement,
+            })
         };
-        Ok(Planned {
-            task: step.number(index),
-            argv: invocation.argv()?,
-            variables: invocation.variables(&site)?,
-            placement,
-        })
-    };
     let planned = placed
         .into_iter()
         .map(plan)
@@ -144,9 +218,9 @@ pub fn dry_run(
         .map_err(Error::Usage)?;
     let mut listing = Listing::new(json, &["TASK", "CPUS", "NUMA", "GPUS", "COMMAND"]);
     listing.page(&planned, row, object)?;
-    listing.finish("")?;
+    listing.finish("no task fits into the time")?;
     let later = steps.iter().map(|step| step.plan.count()).sum::<u64>() - planned.len() as u64;
-    if later > 0 && !json {
+    if later > 0 && !json && !planned.is_empty() {
         show::say(&format!("{} would start as these end", show::count(later, "more task")));
     }
     Ok(())

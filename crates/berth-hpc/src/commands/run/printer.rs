@@ -10,9 +10,12 @@ use std::path::PathBuf;
 use berth_core::protocol::Stream;
 use berth_core::server::{AttemptRecord, Output};
 use berth_core::{AttemptId, IndexSet, Outcome, State};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tempfile::SpooledTempFile;
 
+use super::unprinted;
 use crate::error::{Error, Result};
+use crate::show;
 
 /// Of each stream of a running task. More goes to a nameless file in the state folder, since
 /// `TMPDIR` is often memory.
@@ -26,15 +29,18 @@ pub enum Mode {
     /// The job has one task, so nothing can get between its lines.
     Live,
     AsTasksEnd,
-    /// With the tasks that have not ended.
-    InOrder(IndexSet),
+    InOrder,
 }
 
 /// Stores output that the server does not log by itself.
-pub type Keep<'a> = &'a mut dyn FnMut(&[Output]) -> Result<()>;
+pub type Keep<'a> = &'a mut dyn FnMut(&[Output]);
 
 pub struct Printer {
     mode: Mode,
+    unfinished: IndexSet,
+    /// Whether the server logs all output, so that none is lost if it is never printed.
+    is_logged: bool,
+    has_warned: bool,
     folder: PathBuf,
     ours: [Own; 2],
     /// What running tasks have written.
@@ -91,11 +97,26 @@ fn failed(error: io::Error) -> Error {
 
 impl Printer {
     /// With `reserve_stdout`, all goes to stderr.
-    pub fn new(mode: Mode, folder: PathBuf, reserve_stdout: bool) -> Result<Self> {
+    pub fn new(
+        mode: Mode,
+        unfinished: IndexSet,
+        folder: PathBuf,
+        is_logged: bool,
+        reserve_stdout: bool,
+    ) -> Result<Self> {
+        // Each running task may need two files. If the limit cannot be raised, see `hold`.
+        let _ = getrlimit(Resource::RLIMIT_NOFILE)
+            .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+        if !is_logged {
+            unprinted::write(&folder, &unfinished);
+        }
         let stdout = if reserve_stdout { Own::new(io::stderr()) } else { Own::new(io::stdout()) };
         let early = SpooledTempFile::new_in(HELD_BYTES, &folder);
         Ok(Self {
             mode,
+            unfinished,
+            is_logged,
+            has_warned: false,
             folder,
             ours: [stdout?, Own::new(io::stderr())?],
             held: HashMap::new(),
@@ -136,32 +157,67 @@ impl Printer {
                     }
                 }
             }
-            if let (Mode::InOrder(unfinished), true) = (&mut self.mode, attempt.state.is_final()) {
-                unfinished.remove(attempt.id.index);
-                let next = unfinished.first().unwrap_or(u64::MAX);
-                self.release_before(next).map_err(failed)?;
+            if attempt.state.is_final() {
+                self.unfinished.remove(attempt.id.index);
+                self.release_before(self.unfinished.first().unwrap_or(u64::MAX)).map_err(failed)?;
             }
         }
         if let Some(keep) = keep.filter(|_| !kept.is_empty()) {
-            keep(&kept)?;
+            keep(&kept);
         }
-        self.flush().map_err(failed)
+        self.flush().map_err(failed)?;
+        if attempts.iter().any(|attempt| attempt.state.is_final()) {
+            self.note_unprinted();
+        }
+        Ok(())
+    }
+
+    fn note_unprinted(&self) {
+        if !self.is_logged {
+            // With all between them: tasks that end early come in runs, and the list stays short.
+            let mut tasks = self.unfinished.clone();
+            self.early_parts
+                .keys()
+                .next()
+                .zip(self.early_parts.keys().next_back())
+                .into_iter()
+                .for_each(|(first, last)| tasks.insert(*first..last + 1));
+            unprinted::write(&self.folder, &tasks);
+        }
     }
 
     fn hold(&mut self, Output { id, stream, bytes }: &Output, may_be_kept: bool) -> io::Result<()> {
         let (key, is_live) = ((*id, *stream), matches!(self.mode, Mode::Live));
         if is_live {
             self.own(*stream)?.write_all(bytes)?;
+            if !may_be_kept {
+                return Ok(());
+            }
         }
-        if !is_live || may_be_kept {
-            let text =
-                self.held.entry(key).or_insert_with(|| SpooledTempFile::new_in(HELD_BYTES, &self.folder));
-            text.write_all(bytes)?;
-            if is_live && text.stream_position()? >= LIVE_TAIL_BYTES {
-                self.older.extend(self.held.remove_entry(&key));
+        let text = self.held.entry(key).or_insert_with(|| SpooledTempFile::new_in(HELD_BYTES, &self.folder));
+        let length = text.stream_position()?;
+        match text.write_all(bytes) {
+            Ok(()) if is_live && length >= LIVE_TAIL_BYTES => self.older.extend(self.held.remove_entry(&key)),
+            Ok(()) => {}
+            // Output that is cut into pieces is better than lost output or killed tasks.
+            Err(cause) => {
+                self.warn_once(&cause);
+                if let Some(mut text) = self.held.remove(&key).filter(|_| !is_live) {
+                    text.rewind()?;
+                    io::copy(&mut Read::take(text, length).chain(&bytes[..]), self.own(*stream)?)?;
+                }
             }
         }
         Ok(())
+    }
+
+    fn warn_once(&mut self, cause: &io::Error) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            show::warning(&format!(
+                "cannot hold output back in {}: {cause}; it is printed as it comes",
+                self.folder.display()
+            ));
+        }
     }
 
     /// Our two streams may be one file, so the other's buffer goes out first.
@@ -172,19 +228,22 @@ impl Printer {
 
     fn print(&mut self, index: u64, stream: Stream, text: &mut SpooledTempFile) -> io::Result<()> {
         text.rewind()?;
-        match &self.mode {
-            Mode::Live => {}
-            Mode::InOrder(unfinished) if unfinished.first().is_some_and(|first| first < index) => {
+        match self.mode {
+            Mode::Live => return Ok(()),
+            Mode::InOrder if self.unfinished.first().is_some_and(|first| first < index) => {
                 let start = self.early.seek(SeekFrom::End(0))?;
-                let length = io::copy(text, &mut self.early)?;
-                self.early_parts.entry(index).or_default().push((stream, start..start + length));
+                match io::copy(text, &mut self.early) {
+                    Ok(length) => {
+                        self.early_parts.entry(index).or_default().push((stream, start..start + length));
+                        return Ok(());
+                    }
+                    Err(cause) => self.warn_once(&cause),
+                }
+                text.rewind()?;
             }
-            _ => {
-                self.release_before(index + 1)?;
-                self.own(stream)?.write_whole(text)?;
-            }
+            _ => self.release_before(index + 1)?,
         }
-        Ok(())
+        self.own(stream)?.write_whole(text)
     }
 
     fn release_before(&mut self, index: u64) -> io::Result<()> {
@@ -208,8 +267,9 @@ impl Printer {
 
     /// Prints what still waits for its turn.
     pub fn finish(mut self) -> Result<()> {
-        self.mode = Mode::AsTasksEnd;
-        self.release_before(u64::MAX).and_then(|()| self.flush()).map_err(failed)
+        self.release_before(u64::MAX).and_then(|()| self.flush()).map_err(failed)?;
+        unprinted::clear(&self.folder);
+        Ok(())
     }
 }
 
@@ -225,7 +285,7 @@ fn gather(
         let count = Read::take(&mut *text, KEEP_BYTES as u64).read_to_end(&mut bytes).map_err(failed)?;
         kept.push(Output { id, stream, bytes: bytes.into() });
         if count >= HELD_BYTES {
-            keep(&std::mem::take(kept))?;
+            keep(&std::mem::take(kept));
         }
         if count < KEEP_BYTES {
             return Ok(());

@@ -1,14 +1,17 @@
 //! Getting a run's folder, and its job into the store: new, or resumed.
 
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use berth_core::JobId;
+use berth_core::job::Step;
+use berth_core::protocol::Profile;
 use berth_server::{Claim, Kind, Owner, Store, Upload};
-use berth_topo::Machine;
 use berth_wire::identity;
 
-use super::plan;
+use super::plan::Checks;
+use super::unprinted;
 use crate::error::{Error, Result, refuse};
 use crate::job::Draft;
 use crate::show;
@@ -41,8 +44,13 @@ pub fn claim(folder: &Path, claim: Claim) -> Result<Owner> {
     }
 }
 
-/// Without a draft, the folder's job goes on as it was.
-pub fn install(store: &Store, draft: Option<Draft>, machine: &Machine) -> Result<JobId> {
+/// Without a draft, the folder's job goes on as it was. `allocation` is the one that we are in.
+pub fn install(
+    store: &Store,
+    draft: Option<Draft>,
+    checks: &Checks,
+    allocation: Option<String>,
+) -> Result<JobId> {
     let folder = store.folder().display();
     match (store.job_of_run()?, draft) {
         (None, None) => refuse!("{folder} holds no run to resume; give a command after --"),
@@ -51,35 +59,68 @@ pub fn install(store: &Store, draft: Option<Draft>, machine: &Machine) -> Result
             draft.entries.drain(|chunks| Ok(store.stage(upload, &chunks)?))?;
             Ok(store.insert(&draft.job, &draft.steps, upload, Some(&fingerprint))?.id)
         }
-        (Some((id, fingerprint)), Some(draft)) if fingerprint != draft.fingerprint() => refuse!(
-            "{folder} holds a different job ({}); to resume it, give the same command and entries or none, and for a new job use another --dir",
-            store.steps(id)?.first().map(|step| show::shell_line(&show::command(step))).unwrap_or_default()
-        ),
+        (Some((id, fingerprint)), Some(draft)) if fingerprint != draft.fingerprint() => {
+            let commands = |steps: &[Step]| steps.iter().map(show::command).collect::<Vec<_>>();
+            let other = if commands(&store.steps(id)?) == commands(&draft.steps) {
+                "other entries or ids"
+            } else {
+                "another command"
+            };
+            refuse!(
+                "{folder} holds a different job, with {other}; `berth run --dir {folder}` resumes that, and a new job needs another --dir"
+            )
+        }
         (Some((id, _)), draft) => {
-            if draft.is_none() && !store.summary(id)?.counts.all_succeeded() {
-                let steps = store.steps(id)?;
-                plan::check_fit(&steps, machine)
-                    .and_then(|()| plan::check_programs(&store.job(id)?, &steps, machine))?;
+            let (job, void) = (store.job(id)?, unprinted::read(store.folder()));
+            match &draft {
+                None if !store.summary(id)?.counts.all_succeeded() => checks.run(&job, &store.steps(id)?)?,
+                Some(draft) if draft.job.folder != job.folder => {
+                    show::note(&format!(
+                        "the earlier tasks ran in {}; the rest run here",
+                        show::safe(&job.folder[..])
+                    ));
+                }
+                _ => {}
             }
-            await_last_worker(store)?;
-            store.resume(id, draft.as_ref().map(|draft| (&draft.job, &draft.steps[..])))?;
+            store
+                .unended_workers()?
+                .iter()
+                .try_for_each(|(_, worker)| await_end(&worker.profile, &allocation))?;
+            store.resume(id, draft.as_ref().map(|draft| (&draft.job, &draft.steps[..])), &void)?;
+            unprinted::clear(store.folder());
             Ok(id)
         }
     }
 }
 
-fn await_last_worker(store: &Store) -> Result<()> {
-    let start = Instant::now();
-    for process in store.unended_workers()?.into_iter().flat_map(|(_, worker)| worker.profile.processes) {
-        while identity::is_alive(&process) == Some(true) {
-            if start.elapsed() > SWEEP_TIME {
-                return Err(Error::System(format!(
-                    "tasks of the last run may still be running under process {}; end it first",
-                    process.pid
-                )));
-            }
-            std::thread::sleep(Duration::from_millis(10));
+/// Returns when a worker of the last run can have no task running any more.
+fn await_end(worker: &Profile, allocation: &Option<String>) -> Result<()> {
+    // All workers lost the run at the same moment, so one wait serves for all.
+    static SINCE: OnceLock<Instant> = OnceLock::new();
+    let since = SINCE.get_or_init(Instant::now);
+    while identity::ensure_gone(worker) == Some(false) {
+        if since.elapsed() > SWEEP_TIME {
+            let pid = worker.processes.last().map_or(0, |process| process.pid);
+            return Err(Error::System(format!(
+                "tasks of the last run may still be running under process {pid}; end it first"
+            )));
         }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    // One in another allocation has ended with that.
+    let may_go_on = identity::ensure_gone(worker).is_none()
+        && (worker.allocation.is_none() || worker.allocation == *allocation);
+    if let Some(wait) = worker
+        .lease
+        .filter(|_| may_go_on)
+        .and_then(|lease| (lease + 2 * Profile::LEASE_GRACE).checked_sub(since.elapsed()))
+    {
+        show::note(&format!(
+            "the last run's worker on {} may still be running tasks; waiting {} for its lease to end",
+            worker.host,
+            show::duration(wait)
+        ));
+        std::thread::sleep(wait);
     }
     Ok(())
 }

@@ -1,100 +1,57 @@
-//! A run from its first task to its last: a server and a worker, joined by a socket pair.
-//!
-//! This process is the server and the worker's guardian. Its main thread prints, and may block on
-//! that for as long as the reader likes; signals, the worker and the store have threads of their own.
+//! A run from its first task to its last. This process is the server, and its main thread prints.
 
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::process::ExitStatus;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use berth_core::job::Step;
 use berth_core::protocol::Leave;
 use berth_core::server::{Commit, Output};
-use berth_core::worker::Exit;
-use berth_core::{Counts, State};
-use berth_server::{Committed, Instance, Notice, Store};
-use berth_topo::Machine;
-use berth_worker::signals::Stops;
-use berth_worker::{Guardian, Remote};
+use berth_core::{Counts, State, WorkerId};
+use berth_server::{Committed, Config, Instance, Notice, Store};
+use berth_topo::Resources;
+use berth_worker::surroundings::Surroundings;
 use nix::sys::signal::Signal;
 
+use super::crew::{Crew, Pending, Workers};
+use super::plan;
 use super::printer::Printer;
-use crate::error::{Error, Result, stopped_by};
+use crate::error::{Error, Result};
 use crate::show::{self, Progress};
 
 /// How long a run with nothing running waits for room on a full disk.
 const DISK_PATIENCE: Duration = Duration::from_secs(10);
-/// How long a stopped run waits for a reader that takes no output.
-const READER_PATIENCE: Duration = Duration::from_secs(3);
 /// How many failed tasks are named at the end.
 const FAILURES_NAMED: usize = 10;
 
-enum Event {
+pub enum Event {
     Server(Notice),
     Signalled,
-    WorkerEnded(std::io::Result<std::result::Result<Exit, ExitStatus>>),
+    /// With what went wrong.
+    WorkersGone(Option<String>),
 }
 
-/// The worker, which gets ready while the store is opened.
 pub struct Engine {
-    link: UnixStream,
-    token: u64,
-    remote: Arc<Mutex<Remote>>,
-    signal: Arc<OnceLock<Signal>>,
+    crew: Arc<Crew>,
+    pending: Pending,
     events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
 }
 
+#[derive(Default)]
 pub struct Ending {
-    pub instance: Instance,
-    pub signal: Option<Signal>,
+    pub signal: Option<(Signal, Leave)>,
     pub error: Option<Error>,
+    /// Whether some worker left for lack of time.
+    pub out_of_time: bool,
     /// The indexes of the first tasks that failed.
     pub failures: Vec<u64>,
 }
 
-fn tell(remote: &Mutex<Remote>, leave: Leave) {
-    remote.lock().unwrap_or_else(PoisonError::into_inner).leave(leave);
-}
-
 impl Engine {
-    pub fn start(machine: Machine, folder: &Path) -> Result<Self> {
-        let signals = Stops::block()?;
-        let (token, (link, theirs)) = (berth_wire::identity::token()?, UnixStream::pair()?);
-        let config = berth_worker::Config {
-            machine,
-            folder: folder.as_os_str().as_bytes().to_vec().into(),
-            token,
-            lease: None,
-            idle_timeout: None,
-        };
-        let (guardian, remote) = Guardian::start(&config, Some(theirs))
-            .map_err(|error| Error::System(format!("cannot start the worker: {error}")))?;
-        let engine = Self {
-            link,
-            token,
-            remote: Arc::new(Mutex::new(remote)),
-            signal: Arc::default(),
-            events: mpsc::channel(),
-        };
-
-        let (remote, first, events) = (engine.remote.clone(), engine.signal.clone(), engine.events.0.clone());
-        std::thread::Builder::new().name("signals".into()).spawn(move || {
-            while let Ok(signal) = signals.wait() {
-                tell(&remote, if first.set(signal).is_ok() { Leave::Stop } else { Leave::Kill });
-                let _ = events.send(Event::Signalled);
-            }
-        })?;
-        let (signal, events) = (engine.signal.clone(), engine.events.0.clone());
-        std::thread::Builder::new().name("guardian".into()).spawn(move || {
-            let _ = events.send(Event::WorkerEnded(guardian.watch(drop)));
-            // No task is left and their results are stored, so nothing is lost by leaving abruptly.
-            let signal = *signal.wait();
-            std::thread::sleep(READER_PATIENCE);
-            std::process::exit(stopped_by(signal).into());
-        })?;
-        Ok(engine)
+    pub fn start(workers: Workers, surroundings: Arc<Surroundings>) -> Result<Self> {
+        let events = mpsc::channel();
+        let (crew, pending) = Crew::gather(workers, surroundings, &events.0)?;
+        Ok(Self { crew, pending, events })
     }
 
     /// Returns when the server has stopped and no process of any task is left.
@@ -102,61 +59,72 @@ impl Engine {
         self,
         store: Store,
         counts: Counts,
+        steps: Vec<Step>,
         keep_all_output: bool,
         printer: Printer,
-    ) -> Result<Ending> {
-        let (notices, events) = self.events;
-        let observer = Box::new(move |notice| _ = notices.send(Event::Server(notice)));
-        let config = berth_server::Config {
-            listen: None,
-            worker: Some(self.link),
+    ) -> Result<(Instance, Ending)> {
+        let Self { crew, pending, events: (sender, events) } = self;
+        let notices = sender.clone();
+        let mut config = Config {
             discard_output: !keep_all_output,
-            observer: Some(observer),
+            observer: Some(Box::new(move |notice| _ = notices.send(Event::Server(notice)))),
+            ..Config::default()
+        };
+        let (expected, launchers) = match pending {
+            Pending::Link(link) => {
+                config.worker = Some(link);
+                (None, Vec::new())
+            }
+            Pending::Launch(count, launchers) => {
+                let listen = std::env::var("BERTH_LISTEN").unwrap_or_default().parse();
+                config.listen = Some(listen.map_err(|why| Error::Usage(format!("BERTH_LISTEN: {why}")))?);
+                (Some((count, steps)), launchers)
+            }
         };
         let instance = Instance::start(store, config)?;
+        crew.join(instance.handle(), launchers, &sender)?;
         let progress = if counts.total() > 1 { Progress::new(&counts) } else { Progress::hidden() };
         let mut run = Running {
             instance,
             progress,
             printer: Some(printer),
             keep_all_output,
-            error: None,
-            failures: Vec::new(),
+            expected,
+            capacities: BTreeMap::new(),
             stuck_since: None,
+            ending: Ending::default(),
         };
 
-        let (mut server_runs, mut worker_runs) = (true, true);
-        while server_runs || worker_runs {
+        let (mut server_runs, mut workers_run) = (true, true);
+        while server_runs || workers_run {
             match events.recv().map_err(|error| Error::System(error.to_string()))? {
                 Event::Server(Notice::Committed(commit)) => run.committed(&commit),
                 Event::Server(Notice::Trouble(why, running)) => run.troubled(why, running),
                 Event::Server(Notice::Stopped) => {
                     server_runs = false;
-                    tell(&self.remote, Leave::Kill);
+                    crew.server_stopped();
                 }
                 Event::Signalled if run.progress.is_hidden() => {}
                 Event::Signalled => {
                     run.progress.aside(|| show::say("\nstopping; press Ctrl-C again to kill tasks at once"))
                 }
-                Event::WorkerEnded(end) => {
-                    worker_runs = false;
-                    if let Err(status) = end? {
-                        run.error.get_or_insert(Error::System(format!(
-                            "the worker died ({status}); its tasks have been ended"
-                        )));
-                    }
-                    run.instance.handle().worker_died(self.token);
-                    run.instance.handle().stop(false);
+                Event::WorkersGone(trouble) => {
+                    workers_run = false;
+                    run.ending.error = run.ending.error.or(trouble.map(Error::System));
+                    crew.workers_gone();
                 }
             }
-            if run.error.is_some() {
-                tell(&self.remote, Leave::Stop);
-            }
+            // Again and again, for workers that join late.
+            crew.signal()
+                .map(|(_, leave)| leave)
+                .or(run.ending.error.as_ref().map(|_| Leave::Stop))
+                .into_iter()
+                .for_each(|leave| crew.send_off(leave));
         }
-        let Running { instance, progress, printer, error, failures, .. } = run;
+        let Running { instance, progress, printer, ending, .. } = run;
         drop(progress);
-        let error = error.or(printer.and_then(|printer| printer.finish().err()));
-        Ok(Ending { instance, signal: self.signal.get().copied(), error, failures })
+        let error = ending.error.or(printer.and_then(|printer| printer.finish().err()));
+        Ok((instance, Ending { signal: crew.signal(), error, ..ending }))
     }
 }
 
@@ -166,29 +134,42 @@ struct Running {
     /// Gone once it has failed.
     printer: Option<Printer>,
     keep_all_output: bool,
-    error: Option<Error>,
-    failures: Vec<u64>,
+    /// Until all remote workers have joined: their number, and the steps that must fit on them.
+    expected: Option<(usize, Vec<Step>)>,
+    capacities: BTreeMap<WorkerId, Resources>,
     /// Since when the store cannot be written.
     stuck_since: Option<Instant>,
+    ending: Ending,
 }
 
 impl Running {
-    fn committed(&mut self, Committed { jobs, attempts, output, .. }: &Committed) {
+    fn committed(&mut self, Committed { jobs, workers, attempts, output, .. }: &Committed) {
         self.stuck_since = None;
         if let Some(printer) = &mut self.printer {
             let mut keep = |output: &[Output]| {
-                Ok(self.instance.with_store(|store| store.commit(&Commit::default(), output))?)
+                if let Err(error) = self.instance.with_store(|store| store.commit(&Commit::default(), output))
+                {
+                    show::warning(&format!("the output of a failed task is printed but not kept: {error}"));
+                }
             };
             let concerned = printer.is_concerned(output);
             let mut print =
                 || printer.take(output, attempts, if self.keep_all_output { None } else { Some(&mut keep) });
             if let Err(error) = if concerned { self.progress.aside(print) } else { print() } {
-                (self.printer, self.error) = (None, Some(error));
+                (self.printer, self.ending.error) = (None, Some(error));
             }
         }
         let failed =
             attempts.iter().filter(|attempt| attempt.state == State::Failed).map(|attempt| attempt.id.index);
-        self.failures.extend(failed.take(FAILURES_NAMED - self.failures.len()));
+        self.ending.failures.extend(failed.take(FAILURES_NAMED - self.ending.failures.len()));
+        self.ending.out_of_time |=
+            workers.iter().any(|(_, worker)| worker.leaving.is_some_and(Leave::is_for_time));
+
+        self.capacities.extend(workers.iter().map(|(id, worker)| (*id, worker.profile.capacity.clone())));
+        if let Some((_, steps)) = self.expected.take_if(|(count, _)| self.capacities.len() >= *count) {
+            self.ending.error =
+                self.ending.error.take().or(plan::check_fit_on_nodes(&steps, self.capacities.values()).err());
+        }
         if let Some((_, counts)) = jobs.last() {
             self.progress.update(counts);
             if counts.unfinished() == 0 {
@@ -205,7 +186,7 @@ impl Running {
             Instant::now()
         });
         if running == 0 && since.elapsed() > DISK_PATIENCE {
-            self.error.get_or_insert(Error::System(why));
+            self.ending.error.get_or_insert(Error::System(why));
         }
     }
 }

@@ -24,7 +24,7 @@ const POLL: Duration = Duration::from_millis(25);
 #[derive(Subcommand)]
 pub enum Command {
     /// Offer this machine, or your part of it, to the server
-    Start(start::Start),
+    Start(Box<start::Start>),
     /// Stop workers. Their running tasks run again elsewhere, and spend no retry
     Stop {
         /// Ids, ranges, `last` or `all`
@@ -172,7 +172,7 @@ fn state(worker: &WorkerSummary) -> &'static str {
         (Some(WorkerEnd::Left), _) => "stopped",
         (Some(_), _) => "lost",
         (None, _) if !worker.connected => "disconnected",
-        (None, Some(Leave::Drain)) => "draining",
+        (None, Some(Leave::Drain | Leave::Exhausted)) => "draining",
         (None, Some(_)) => "stopping",
         (None, None) => "running",
     }
@@ -213,6 +213,9 @@ fn object(worker: &WorkerSummary) -> Value {
         "gpu_count": profile.capacity.gpus.whole(),
         "memory_bytes": profile.capacity.memory_bytes,
         "resources": Value::from_iter(profile.capacity.custom.iter().map(|(name, amount)| (name.as_str(), amount.as_f64()))),
+        "allocation": profile.allocation,
+        "deadline": worker.record.budget.end_ms.map(|end_ms| end_ms / 1000),
+        "power": worker.record.budget.power.map(|power| power.0.as_f64()),
         "started_at": worker.started_ms as f64 / 1e3,
         "ended_at": worker.ended_ms.map(|ms| ms as f64 / 1e3),
     })
@@ -224,6 +227,9 @@ fn info(worker: &WorkerSummary, json: bool) -> Result<()> {
     }
     let profile = &worker.record.profile;
     let end = worker.record.end.map(|end| match end {
+        WorkerEnd::Left if worker.record.leaving.is_some_and(Leave::is_for_time) => {
+            "its time was up, or too short for the tasks that waited"
+        }
         WorkerEnd::Left => "it stopped in good order",
         WorkerEnd::Died => "it died",
         WorkerEnd::LeaseEnded => "it was silent until its lease ended",
@@ -237,6 +243,12 @@ fn info(worker: &WorkerSummary, json: bool) -> Result<()> {
         (
             "tasks",
             format!("{} running, {} queued", show::number(worker.running), show::number(worker.queued)),
+        ),
+        ("allocation", profile.allocation.as_ref().map(show::safe).unwrap_or_default()),
+        ("deadline", worker.record.budget.end_ms.map(show::time).unwrap_or_default()),
+        (
+            "power",
+            worker.record.budget.power.map(|power| format!("{:.1}", power.0.as_f64())).unwrap_or_default(),
         ),
         ("lease", profile.lease.map(show::duration).unwrap_or_default()),
         ("started", show::time(worker.started_ms)),

@@ -2,25 +2,28 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use berth_core::protocol::Leave;
 use berth_core::worker::Exit;
+use berth_topo::Machine;
 use berth_wire::api::{Request, Role};
 use berth_wire::{Access, Connection, identity};
 use berth_worker::signals::Stops;
+use berth_worker::surroundings::Surroundings;
 use berth_worker::{Config, Guardian, News};
 use clap::Args;
 use serde_json::json;
 
-use super::capacity;
+use super::{capacity, select};
 use crate::cli::Global;
 use crate::detach::Detach;
 use crate::error::{Error, Result, SUCCESS, stopped_by};
 use crate::folder::Folder;
-use crate::options::{MachineOptions, duration};
+use crate::options::{MachineOptions, Selection, StayOptions, TimeOptions};
 use crate::show;
+use crate::spread::{Launchers, Nodes};
 
 /// How long a guardian tries to tell the server that its worker has died.
 const OBITUARY_TIME: Duration = Duration::from_secs(30);
@@ -29,43 +32,138 @@ const OBITUARY_TIME: Duration = Duration::from_secs(30);
 pub struct Start {
     #[command(flatten)]
     detach: Detach,
-    /// Exit after this long with no task [default: never]
-    #[arg(long, value_name = "D", value_parser = duration)]
-    idle_timeout: Option<Duration>,
-    /// How long to go on without the server; its tasks are not run elsewhere before that
-    #[arg(long, value_name = "D", value_parser = lease, default_value = "15m")]
-    reconnect: Duration,
+    /// Start a worker on every node of this allocation, through the batch system's launcher
+    #[arg(long)]
+    all_nodes: bool,
+    /// Set by a `berth run` that starts it on another node.
+    #[arg(long, hide = true)]
+    of_run: bool,
+    /// Kill all tasks when standard input ends.
+    #[arg(long, hide = true)]
+    until_eof: bool,
     #[command(flatten)]
     machine: MachineOptions,
-}
-
-fn lease(text: &str) -> std::result::Result<Duration, String> {
-    Some(duration(text)?).filter(|lease| lease.as_secs() >= 1).ok_or("it must be at least 1s".into())
+    #[command(flatten)]
+    time: TimeOptions,
+    #[command(flatten)]
+    stay: StayOptions,
 }
 
 impl Start {
-    pub fn execute(self, global: &Global) -> Result<u8> {
+    pub fn execute(mut self, global: &Global) -> Result<u8> {
         if let Some(code) = self.detach.hand_over()? {
             return Ok(code);
         }
-        let (machine, path) = (self.machine.machine()?, Folder::connect(global)?.path);
-        // A client may have got there by the local socket, which workers do not use.
-        Connection::dial(&Access::read(&path)?, Role::Client)
-            .map_err(|error| Error::System(format!("cannot reach the server over the network: {error}")))?;
+        self.time.fix_end(None);
+        let (machine, surroundings) = (self.machine.machine()?, Surroundings::detect());
+        let path = crate::folder::path(global)?;
+        let mut folder = match Folder::connect_to(path.clone()) {
+            // A short job can be over before its last worker has started.
+            Err(_)
+                if self.of_run
+                    && berth_server::Store::exists(&path)
+                    && berth_server::Owner::last(&path)?.is_none() =>
+            {
+                return Ok(SUCCESS);
+            }
+            folder => folder?,
+        };
+        if let Some(nodes) = self.all_nodes.then(|| Nodes::of_allocation(&surroundings)).flatten() {
+            return self.on_all_nodes(&nodes, &mut folder, surroundings.name(), global.json);
+        }
+        if !self.of_run {
+            // A client may have got there by the local socket, which workers do not use.
+            Connection::dial(&Access::read(&path)?, Role::Client).map_err(|error| {
+                Error::System(format!("cannot reach the server over the network: {error}"))
+            })?;
+            warn_of_neighbour(&mut folder, &machine, &surroundings)?;
+        }
+        drop(folder);
+        self.guard(machine, surroundings, &path, global.json)
+    }
+
+    fn on_all_nodes(
+        &self,
+        nodes: &Nodes,
+        folder: &mut Folder,
+        allocation: Option<String>,
+        json: bool,
+    ) -> Result<u8> {
+        let commands = nodes
+            .launchers(&folder.path, [self.machine.flags(), self.time.flags(), self.stay.flags()].concat())?;
+        let last_before = select(folder, &[Selection::All])?.last().map(|worker| worker.id);
+        let log = folder.path.join(format!("worker-{}.log", identity::host()));
+        self.detach.log_to(&log)?;
+        let mut announced = false;
+        let all_succeeded = Launchers::start(commands)?.wait(|| {
+            let workers =
+                if announced { Vec::new() } else { select(folder, &[Selection::All]).unwrap_or_default() };
+            let ours = workers.iter().filter(|worker| {
+                Some(worker.id) > last_before && worker.record.profile.allocation == allocation
+            });
+            let ids: Vec<u64> = ours.map(|worker| worker.id.0).collect();
+            if ids.len() >= nodes.count() {
+                let words = format!(
+                    "{} started (pid {})",
+                    show::count(ids.len() as u64, "worker"),
+                    std::process::id()
+                );
+                announced = true;
+                let _ = self.detach.ready(&if json {
+                    json!({"workers": ids, "pid": std::process::id()}).to_string()
+                } else {
+                    words
+                });
+            } else if !announced {
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            false
+        });
+        if !announced {
+            self.detach.failed(&format!("not all workers have started; see {}", log.display()));
+        }
+        if all_succeeded {
+            Ok(SUCCESS)
+        } else {
+            Err(Error::System("a worker or its launcher has failed".into()))
+        }
+    }
+
+    fn guard(&self, machine: Machine, surroundings: Surroundings, path: &Path, json: bool) -> Result<u8> {
         let (host, offer) = (identity::host(), capacity(&machine.capacity()));
         let log = path.join(format!("worker-{host}.log"));
         self.detach.log_to(&log)?;
-
         let (signals, token) = (Stops::block()?, identity::token()?);
-        let folder = path.as_os_str().as_bytes().to_vec().into();
-        let config =
-            Config { machine, folder, token, lease: Some(self.reconnect), idle_timeout: self.idle_timeout };
-        let (guardian, mut remote) = Guardian::start(&config, None)?;
+        let config = Config {
+            machine,
+            folder: path.as_os_str().as_bytes().to_vec().into(),
+            token,
+            lease: Some(self.stay.lease(self.of_run)),
+            idle_timeout: self.stay.idle_timeout,
+            overrides: self.time.overrides(),
+            of_run: self.of_run,
+        };
+        let (guardian, remote) = Guardian::start(&config, None)?;
+        let remote = Arc::new(Mutex::new(remote));
+        let send_off = move |leave| remote.lock().unwrap_or_else(PoisonError::into_inner).leave(leave);
+        if self.until_eof {
+            let send_off = send_off.clone();
+            std::thread::Builder::new().name("input".into()).spawn(move || {
+                let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+                send_off(Leave::Kill);
+            })?;
+        }
         let first_signal = Arc::new(OnceLock::new());
         let first = first_signal.clone();
         std::thread::Builder::new().name("signals".into()).spawn(move || {
             while let Ok(signal) = signals.wait() {
-                remote.leave(if first.set(signal).is_ok() { Leave::Stop } else { Leave::Kill });
+                let leave = surroundings.meaning(signal);
+                // Batch systems send theirs more than once.
+                send_off(if first.set((signal, leave)).is_err() && leave != Leave::CutOff {
+                    Leave::Kill
+                } else {
+                    leave
+                });
             }
         })?;
 
@@ -76,7 +174,7 @@ impl Start {
                 return show::say(&format!("worker {id} has found the server again"));
             }
             // The worker is worth more than the message.
-            let _ = match global.json {
+            let _ = match json {
                 true => self.detach.ready(&json!({"worker": id.0, "host": host, "pid": pid}).to_string()),
                 false => {
                     self.detach.ready(&format!("worker {id} started (pid {pid}) on {host} with {offer}"))
@@ -84,16 +182,24 @@ impl Start {
             };
         })?;
         let why = match (end, first_signal.get()) {
-            (Ok(_), Some(signal)) => return Ok(stopped_by(*signal)),
+            // The run says what became of the job. A launcher would only add noise about exit codes.
+            (Ok(_), _) if self.of_run => return Ok(SUCCESS),
+            (Ok(_), Some((signal, leave))) => return Ok(stopped_by(*signal, *leave)),
             (Ok(Exit::Left), None) => return Ok(SUCCESS),
-            (Ok(Exit::CutOff), None) => {
+            (Ok(Exit::OutOfTime), None) => {
+                show::say(&format!(
+                    "the worker on {host} has stopped: its time is up, or too short for the tasks that wait"
+                ));
+                return Ok(SUCCESS);
+            }
+            (Ok(Exit::Unreachable), None) => {
                 "the worker could not reach the server, and has stopped its tasks".to_owned()
             }
             (Ok(Exit::Dismissed), None) => {
                 "the server has given this worker up, so it has stopped its tasks".to_owned()
             }
             (Err(status), _) => {
-                report_death(&path, token, &first_signal);
+                report_death(path, token, &first_signal);
                 format!("the worker died ({status}); its tasks have been ended")
             }
         };
@@ -102,6 +208,27 @@ impl Start {
         }
         Err(Error::System(why))
     }
+}
+
+/// In an allocation, the batch system sees to that, and thousands of workers should not each list all others.
+fn warn_of_neighbour(folder: &mut Folder, machine: &Machine, surroundings: &Surroundings) -> Result<()> {
+    let workers = if machine.described || surroundings.name().is_some() {
+        Vec::new()
+    } else {
+        select(folder, &[Selection::All])?
+    };
+    let shares = |worker: &&berth_wire::api::WorkerSummary| {
+        worker.connected
+            && worker.record.profile.host == identity::host()
+            && worker.record.profile.cpus.intersects(&machine.topology.allowed)
+    };
+    if let Some(other) = workers.iter().find(shares) {
+        show::warning(&format!(
+            "worker {} manages some of the same CPUs, so their tasks will share them; see --use-cpus",
+            other.id
+        ));
+    }
+    Ok(())
 }
 
 /// Spares the dead worker's tasks the wait for its lease.

@@ -1,0 +1,94 @@
+//! A run's last lines and its exit code.
+
+use std::io::IsTerminal;
+use std::path::Path;
+use std::time::Duration;
+
+use berth_core::JobId;
+use berth_server::Store;
+use berth_wire::api::{JobSummary, TaskDetails};
+
+use super::supervise::Ending;
+use crate::commands::job::{job_object, report_failures};
+use crate::error::{Error, OUT_OF_TIME, Result, SUCCESS, TASK_FAILED, stopped_by};
+use crate::show;
+
+pub struct Summary {
+    pub job: JobSummary,
+    failures: Vec<TaskDetails>,
+    /// The most time that a task which is left is known to need.
+    longest_need: Duration,
+}
+
+pub fn print_json(job: &JobSummary, folder: &Path) -> Result<()> {
+    let mut object = job_object(job);
+    object["dir"] = folder.to_string_lossy().into();
+    show::print(object)
+}
+
+impl Summary {
+    pub fn read(
+        store: &mut Store,
+        id: JobId,
+        ending: &Ending,
+    ) -> std::result::Result<Self, berth_server::Error> {
+        let mut failures = ending
+            .failures
+            .iter()
+            .map(|index| store.task(id, *index))
+            .collect::<std::result::Result<Vec<_>, _>>()?;
+        failures.sort_by_key(|task| task.summary.index);
+        let steps = store.load()?.jobs.into_iter().flat_map(|job| job.steps);
+        let longest_need = steps
+            .flat_map(|(_, progress)| progress.unlent)
+            .map(|(tries, _)| tries.at_least())
+            .max()
+            .unwrap_or_default();
+        Ok(Self { job: store.summary(id)?, failures, longest_need })
+    }
+
+    /// `flags` are those that a resume needs again. Gives the exit code.
+    pub fn conclude(mut self, ending: Ending, elapsed: Duration, folder: &Path, flags: &[String]) -> u8 {
+        let (counts, time, on_terminal) =
+            (self.job.counts, show::duration(elapsed), std::io::stderr().is_terminal());
+        let code = match (ending.error, ending.signal) {
+            (Some(error), _) => error.report(),
+            _ if counts.all_succeeded() => SUCCESS,
+            _ if counts.unfinished() == 0 => TASK_FAILED,
+            (None, Some((signal, leave))) => stopped_by(signal, leave),
+            _ if ending.out_of_time => OUT_OF_TIME,
+            _ => Error::System("every worker has ended before the job has".into()).report(),
+        };
+        if code == SUCCESS {
+            if counts.total() > 1 && on_terminal {
+                show::say(&format!("{} succeeded in {time}", show::count(counts.total(), "task")));
+            }
+            return code;
+        }
+        // A single task's errors have just been shown live.
+        self.failures
+            .iter_mut()
+            .filter(|_| counts.total() == 1 && on_terminal)
+            .for_each(|task| task.stderr_tail.clear());
+        let dir = format!("--dir {}", show::shell_word(folder.as_os_str().as_encoded_bytes()));
+        report_failures(&self.failures, &counts, &format!("berth task list 1 --state failed {dir}"));
+        show::say(&format!("{} after {time}", show::counts(&counts)));
+        if code == OUT_OF_TIME {
+            show::say(&format!(
+                "there is not enough time left for {}",
+                show::count(counts.unfinished(), "task")
+            ));
+            if !self.longest_need.is_zero() {
+                show::say(&format!(
+                    "a task that was cut off starts again only with more time than it had (up to {}), or with --warn to checkpoint",
+                    show::duration(self.longest_need)
+                ));
+            }
+        }
+        let words = ["berth run".into(), dir]
+            .into_iter()
+            .chain(flags.iter().map(|flag| show::shell_word(flag.as_bytes())));
+        show::say(&format!("to run what has not succeeded: {}", words.collect::<Vec<_>>().join(" ")));
+        code
+    }
+}
