@@ -169,9 +169,10 @@ pub enum ToWorker {
     /// Give back this task and the rest of its loan, as far as they have not started.
     #[n(3)]
     Recall(#[n(0)] Ticket),
-    /// End the loan's running tasks and give back the others.
+    /// End these loans' running tasks and give back the others. They come in one message, or the
+    /// cores freed from one would go to the next.
     #[n(4)]
-    Cancel(#[n(0)] LoanId),
+    Cancel(#[n(0)] Vec<LoanId>),
     /// The reports up to this one are on disk.
     #[n(5)]
     Ack(#[n(0)] u64),

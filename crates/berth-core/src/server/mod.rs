@@ -173,9 +173,10 @@ impl Server {
         let closed = std::mem::take(&mut self.jobs.closed_on_loan);
         for peer in self.peers.values().filter(|_| !closed.is_empty()) {
             let loans = peer.loans.iter().filter(|(_, loan)| closed.contains(&loan.record.step));
-            let messages =
-                loans.filter_map(|(id, _)| Some((peer.session?, Outgoing::Message(ToWorker::Cancel(*id)))));
-            self.pending.messages.extend(messages);
+            let loans: Vec<LoanId> = loans.map(|(id, _)| *id).collect();
+            if let Some(session) = peer.session.filter(|_| !loans.is_empty()) {
+                self.pending.messages.push((session, Outgoing::Message(ToWorker::Cancel(loans))));
+            }
         }
     }
 

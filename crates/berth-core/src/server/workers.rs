@@ -68,7 +68,7 @@ impl Server {
             if loan > hello.last_loan {
                 self.handle_returned(worker, Ticket { loan, index: 0 });
             } else if self.jobs[step].progress.closed.is_some() {
-                self.send(worker, Outgoing::Message(ToWorker::Cancel(loan)));
+                self.jobs.closed_on_loan.insert(step);
             }
         }
         leaving.into_iter().for_each(|leave| self.send(worker, Outgoing::Message(ToWorker::Leave(leave))));

@@ -208,9 +208,11 @@ impl<B: Backlog> Worker<B> {
             ToWorker::Dismissed => self.abandon(Exit::Dismissed, Duration::ZERO, now),
             ToWorker::Lend(lend) => self.borrow(*lend, now),
             ToWorker::Recall(ticket) => self.give_back(ticket, now),
-            ToWorker::Cancel(loan) => {
-                self.give_back(Ticket { loan, index: 0 }, now);
-                self.end_running(Some(loan), &Outcome::Cancelled, Duration::MAX);
+            ToWorker::Cancel(loans) => {
+                for loan in loans {
+                    self.give_back(Ticket { loan, index: 0 }, now);
+                    self.end_running(Some(loan), &Outcome::Cancelled, Duration::MAX);
+                }
             }
             ToWorker::Ack(report) => self.link.acknowledge(report),
             ToWorker::Resend => self.link.rewind(),

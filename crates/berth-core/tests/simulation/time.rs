@@ -61,7 +61,8 @@ fn waste(knows_deadline: bool) -> (f64, f64) {
     let share = |succeeded: bool| {
         let attempts =
             world.disk.attempts.values().filter(|record| (record.state == State::Succeeded) == succeeded);
-        attempts.map(|record| record.usage.unwrap().wall_us as f64 / 1e6).sum::<f64>() / held
+        attempts.map(|record| record.usage.unwrap().wall_us as f64 / 1e6).fold(0.0, |sum, wall| sum + wall)
+            / held
     };
     (share(false), 1.0 - share(false) - share(true))
 }

@@ -37,6 +37,49 @@ fn a_full_disk_refuses_submissions_and_loses_nothing() {
     in_namespaces("full-disk.sh");
 }
 
+/// As [`in_namespaces`], for daemons that change their user and so need the real root.
+fn as_root(what: &str, check: &str, script: &str) {
+    let isolate = format!(
+        "{} isolate unshare --mount --pid --mount-proc --kill-child",
+        crate_file("../../rigs/slurm-cluster").display()
+    );
+    if has(&format!("root and {what}"), &format!("PATH=$PATH:/usr/sbin:/sbin; {isolate} true && {check}")) {
+        let script = format!("{isolate} bash {}/{script}", crate_file("tests/scripts").display());
+        let ran = Shell::new().start(&script).finish_within(std::time::Duration::from_secs(300)).exits(0);
+        assert!(ran.stdout.ends_with("passed\n"), "{ran:#?}");
+    }
+}
+
+fn in_slurm(part: &str) {
+    as_root(
+        "Slurm on two cores",
+        "command -v slurmctld slurmd munged && [ $(nproc) -ge 2 ]",
+        &format!("slurm.sh {part}"),
+    );
+}
+
+#[test]
+fn in_slurm_a_run_uses_every_node_and_only_its_part_of_each() {
+    in_slurm("places");
+}
+
+#[test]
+fn in_slurm_changed_limits_are_noticed_and_a_second_submission_finishes() {
+    in_slurm("limits");
+}
+
+#[test]
+fn in_slurm_a_node_crash_loses_no_task() {
+    in_slurm("crash");
+}
+
+#[test]
+fn hosts_are_reached_over_ssh() {
+    let sshd = crate_file("../../rigs/sshd").display().to_string();
+    let cache = format!("{}/.cache/berth-sshd", std::env::var("HOME").unwrap());
+    as_root("an sshd (rigs/sshd --setup)", &format!("{sshd} --ready"), &format!("ssh.sh {cache}/sshd"));
+}
+
 #[test]
 fn on_a_numa_kernel_masks_and_memory_policies_are_applied() {
     let rig = crate_file("../../rigs/numa-vm").display().to_string();

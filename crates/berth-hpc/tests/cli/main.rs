@@ -13,4 +13,5 @@ mod sources;
 mod store;
 mod support;
 mod survival;
+mod time;
 mod topology;

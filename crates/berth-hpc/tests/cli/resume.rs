@@ -71,3 +71,27 @@ fn without_a_dir_only_failures_output_and_twenty_good_runs_are_kept() {
     assert_eq!(sh.json("berth job list --last-run --json")[0]["name"], "run23");
     assert_eq!(sh.out("berth log 1 --dir .berth/runs/$(ls .berth/runs | head -n 1)"), "out2\n");
 }
+
+#[test]
+fn output_that_was_neither_printed_nor_logged_is_made_again() {
+    let sh = Shell::new();
+    let run = sh.start(&format!(
+        "berth run {FOUR} --keep-order --array 1-9 --shell 'test {{task}} != 3 || {GATE}; echo {{task}}'"
+    ));
+    until("all but one have succeeded", || {
+        sh.run("berth job list --last-run").stdout.contains("8 succeeded")
+    });
+    // The list of what is unprinted follows the printing.
+    let unprinted = || {
+        minicbor::decode::<berth_core::IndexSet>(
+            &std::fs::read(sh.path(sh.out("ls .berth/runs/*/unprinted").trim())).unwrap(),
+        )
+        .unwrap()
+    };
+    until("two are printed", || unprinted().first() == Some(2));
+    assert_eq!(run.stop_with(Signal::SIGKILL).stdout, "1\n2\n");
+    assert_eq!(sh.out("touch go; berth run --last-run --keep-order"), "3\n4\n5\n6\n7\n8\n9\n");
+
+    sh.run("berth run --array 1-2 -- echo hi > /dev/full").exits(3).says("berth run --dir");
+    assert_eq!(sh.out("berth run --last-run"), "hi\nhi\n");
+}

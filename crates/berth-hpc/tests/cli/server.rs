@@ -211,3 +211,14 @@ fn a_stopped_workers_tasks_run_again_without_a_retry() {
         json!(["interrupted", "interrupted", "exited"])
     );
 }
+
+#[test]
+fn follow_finds_output_after_the_newest_was_forgotten() {
+    let sh = Shell::new();
+    let (server, _worker) = (sh.server(), sh.worker(FOUR));
+    sh.out(&format!("berth submit --wait -- seq 9; berth submit --shell '{GATE}; echo late; until [ -e end ]; do sleep 0.02; done'; berth job forget 1"));
+    server.stop_with(Signal::SIGTERM).exits(0);
+    let (_server, follower) = (sh.server(), sh.start("berth log 2 --follow"));
+    sh.write("go", "");
+    until("the line shows", || follower.stdout() == "late\n");
+}

@@ -133,3 +133,23 @@ fn bad_input_is_refused_by_name_before_anything_starts() {
     cases.iter().for_each(|(arguments, words)| sh.refuses(&format!("berth run {arguments}"), words));
     assert!(!sh.path(".berth").exists());
 }
+
+#[test]
+fn habits_from_other_tools_are_pointed_out() {
+    let sh = Shell::new();
+    sh.write("t.csv", "a,b\n1,x\n1,y\n").write("s.sh", "#!/bin/sh\n#SBATCH -n 2\n").write("w.toml", "");
+    let warnings = [
+        ("-- echo {} ::: a", "`:::` means nothing"),
+        ("--array 1-2 -- echo {}", "this job has no entries"),
+        ("--each-line t.csv -- gzip", "only in BERTH_ENTRY"),
+        ("--each-line t.csv -- echo {} {.}", "{.} is not a placeholder"),
+        ("--table t.csv -- echo {a} {temperature}", "{temperature} is not a placeholder"),
+        ("s.sh", "#SBATCH lines"),
+    ];
+    warnings.iter().for_each(|(arguments, words)| {
+        _ = sh.run(&format!("berth run --dry-run {arguments}")).exits(0).says(words)
+    });
+    sh.refuses("berth run w.toml", "use --workflow w.toml");
+    sh.refuses("berth run --table t.csv --stdout out/{a} -- echo {b}", "would overwrite one output file");
+    sh.refuses("berth run --each-line t.csv --shell 'sh -c \"echo {}\"'", "put that code in single quotes");
+}

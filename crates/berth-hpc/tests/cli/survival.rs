@@ -70,7 +70,7 @@ fn a_killed_worker_loses_no_task_and_leaves_no_process() {
 fn a_worker_on_the_servers_host_is_known_to_be_dead_without_a_word() {
     let sh = Shell::new();
     let (_server, worker) = (sh.server(), sh.worker(FOUR));
-    sh.out("berth submit --shell 'test {attempt} = 2 && exit; echo $$ > pid; exec sleep 1000'");
+    sh.out("berth submit --shell 'test {attempt} = 2 && exit; setsid sleep 1000 & echo $! > pid; wait'");
     let (task, both) = (sh.await_pids("pid", 1)[0], [worker.pid(), worker.inner()]);
     [Signal::SIGSTOP, Signal::SIGKILL].iter().for_each(|how| both.iter().for_each(|pid| signal(*pid, *how)));
     let _next = sh.worker(FOUR);
@@ -117,5 +117,20 @@ fn a_worker_stops_its_tasks_when_its_lease_ends() {
     let task = sh.await_pids("pid", 1)[0];
     server.stop_with(Signal::SIGKILL);
     worker.finish().exits(3).says("could not reach the server");
+    assert!(!is_alive(task));
+}
+
+#[test]
+fn a_launch_that_hangs_does_not_keep_tasks_alive_past_the_lease() {
+    let sh = Shell::new();
+    let (server, worker) =
+        (sh.server(), sh.worker("--reconnect 4s --use-cpus $(berth run -- printenv BERTH_CPUS)"));
+    sh.out("berth submit --cores 0.5 --shell 'echo $$ > pid; exec sleep 1000'");
+    let task = sh.await_pids("pid", 1)[0];
+    // Opening it blocks, as on a file system that hangs.
+    sh.out("mkfifo stuck; berth submit --cores 0.5 --stdout stuck -- true");
+    sh.await_count(2, "running", 1);
+    server.stop_with(Signal::SIGKILL);
+    worker.finish().exits(3);
     assert!(!is_alive(task));
 }

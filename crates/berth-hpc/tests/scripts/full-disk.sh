@@ -32,4 +32,9 @@ fill
 status=0; berth run --dir disk/run -- touch started 2>error || status=$?
 same "$status $(lines started)" "3 0"
 grep -q 'disk is full' error
+
+# Output that cannot be held back is printed as it comes, and no task is ended for it.
+rm disk/filler
+same "$(HOME=$PWD/disk berth run --array 1-2 --shell 'head -c 9M /dev/zero' 2>error | wc -c)" $((18 << 20))
+grep -q 'printed as it comes' error
 echo passed

@@ -264,7 +264,7 @@ impl Store {
                 self.db.run("UPDATE jobs SET name = ? WHERE job = ?", params![job.name, id.0])?;
             }
             for indexes in void.ranges() {
-                let sql = "UPDATE attempts SET state = 'waiting' WHERE job = ? AND idx >= ? AND idx < ?";
+                let sql = "UPDATE attempts SET state = 'waiting' WHERE job = ? AND idx >= ? AND idx < ? AND state = 'succeeded'";
                 self.db.run(sql, [id.0, indexes.start, indexes.end])?;
             }
             self.reopen(id, true)

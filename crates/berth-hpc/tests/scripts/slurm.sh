@@ -1,0 +1,95 @@
+#!/bin/bash
+# A real Slurm cluster of two nodes, each with two fake GPUs. Needs root.
+# shellcheck disable=SC2016 source-path=SCRIPTDIR
+source "$(dirname "$0")/common.sh"
+
+rig=$(dirname "$0")/../../../../rigs/slurm-cluster
+cluster=$(mktemp -d /tmp/berth-slurm.XXXXXX)
+trap 'tail -n 20 slurm-*.out >&2; "$rig" down "$cluster"; rm -rf "$cluster"' EXIT
+"$rig" up "$cluster" 2
+eval "$("$rig" env "$cluster")"
+
+# job OPTIONS... -- SCRIPT: submits it and sets $id. Its exit code will be in the file `code`.
+job() {
+    rm -f code
+    printf '#!/bin/bash\ntrap : TERM\n%s\necho $? > code.part; mv code.part code\n' "${*: -1}" >job.sh
+    id=$(sbatch --parsable "${@:1:$#-2}" job.sh)
+}
+exits() { await '[[ -e code ]]'; same "$(cat code)" "$1"; }
+field() { grep -o "\"$1\":[^,}]*" | cut -d: -f2 | tr -d '"'; }
+# A task that waits until both nodes have run one.
+meet='hostname >> hosts; until [ $(sort -u hosts | wc -l) = 2 ]; do sleep 0.05; done'
+
+case $1 in
+places)
+    job -N2 -t 5 -- "berth timeleft --json > left; berth run --array 1-8 --shell '$meet; echo {task}' > out"
+    exits 0
+    same "$(sort out | paste -sd,) $(field system <left) $(field limit <left)" "1,2,3,4,5,6,7,8 slurm known"
+    (($(field wall_left_s <left) > 240 && $(field wall_left_s <left) <= 300))
+    grep -q 'with --dir DIR' "slurm-$id.out"
+
+    job -N1 -- 'berth timeleft --seconds > left; srun -n1 berth run -- true'
+    exits 0
+    same "$(cat left)" unlimited
+    job -N2 -- 'berth run --gpus 3 -- true'
+    exits 2
+    rm hosts
+    salloc -N2 berth run --array 1-4 --shell "$meet"
+
+    # Another job holds a core and a GPU of n1, so ours gets different ones on the two nodes.
+    sbatch -w n1 -c1 --gres=gpu:1 --wrap 'touch held; sleep 1000'
+    await '[[ -e held ]]'
+    echo 'echo $(hostname) $(awk "/Cpus_allowed_list/ {print \$2}" /proc/self/status) $CUDA_VISIBLE_DEVICES' >where
+    rm hosts
+    job -N2 --ntasks-per-node=1 -c1 --gres=gpu:1 -- "srun sh where > given; berth run --array 1-8 --gpus 1 --shell '$meet; sh where' > used"
+    exits 0
+    same "$(sort -u used)" "$(sort given)"
+    same "$(cut -d' ' -f3 given | sort | paste -sd,)" 0,1
+
+    rm hosts
+    berth server start --detach
+    job -N2 -- 'berth worker start --all-nodes'
+    berth submit --wait --array 1-4 --shell "$meet"
+    berth server stop
+    exits 0
+    ;;
+limits)
+    # Until the file `go` is there, tasks 3 and 4 outlast any allocation.
+    run="berth run --dir state --array 1-6 --shell 'echo {task} >> begun; case {task} in 3|4) [ -e go ] || sleep 1000; esac'"
+    deadlines() { berth worker list --dir state --json | field deadline | sort -u; }
+    job -N2 -t 1 -- "$run"
+    await 'grep -qx 3 begun && grep -qx 4 begun'
+    scontrol update JobId="$id" EndTime=now+20
+    await '[[ $(deadlines) == "$(SLURM_TIME_FORMAT=%s squeue -h -j "$id" -o %e)" ]]'
+    exits 4
+    same "$(berth task list 1 --dir state --json | field outcome | grep -c cut_off)" 2
+
+    # Slurm's own signal reaches the run, its launcher, the workers and the tasks all at once.
+    job -N1 -t 5 -- "$run"
+    await '(($(grep -cx 3 begun) == 2))'
+    scancel "$id"
+    exits 4
+    same "$(berth task info 1.3 --dir state --json | field outcome | sort -u)" cut_off
+
+    touch go
+    job -N2 -t 5 -- "$run"
+    exits 0
+    same "$(grep -cx '[1256]' begun)" 4
+
+    # An extension is noticed too.
+    job -N1 -t 1 -- "berth run --dir longer --shell 'touch up; until [ -e enough ]; do sleep 0.1; done'"
+    await '[[ -e up ]]'
+    scontrol update JobId="$id" TimeLimit=60
+    await '(($(berth worker list --dir longer --json | field deadline) > $(date +%s) + 3000))'
+    touch enough
+    exits 0
+    ;;
+crash)
+    job -N2 --no-kill -- "berth run --dir state --reconnect 5s --array 1-6 --shell '$meet; [ \$(hostname) = n1 ] || sleep 1000; echo {task}' > out"
+    await '[[ $(sort -u hosts | wc -l) == 2 ]]'
+    kill -KILL "$(cat "$cluster/n2.pid")"
+    exits 0
+    same "$(sort out | paste -sd,)" 1,2,3,4,5,6
+    ;;
+esac
+echo passed
