@@ -2,10 +2,13 @@
 //! installed, so none can run in a child that still shares our memory.
 
 use std::io;
+use std::sync::{Arc, OnceLock};
 
+use berth_core::protocol::Leave;
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::process::sys;
+use crate::surroundings::Surroundings;
 
 /// The last four are those by which batch systems announce an allocation's end.
 pub(crate) const STOPS: [Signal; 7] = [
@@ -17,6 +20,9 @@ pub(crate) const STOPS: [Signal; 7] = [
     Signal::SIGALRM,
     Signal::SIGXCPU,
 ];
+
+/// The first signal that came, and what it meant.
+pub type FirstStop = OnceLock<(Signal, Leave)>;
 
 pub struct Stops(SigSet);
 
@@ -31,6 +37,26 @@ impl Stops {
         }
         set.thread_block()?;
         Ok(Self(set))
+    }
+
+    /// Passes on what each signal means, from a thread of its own, and notes the first. A second
+    /// signal kills, unless it is a batch system's: those send theirs more than once.
+    pub fn relay(
+        self,
+        surroundings: Arc<Surroundings>,
+        first: Arc<FirstStop>,
+        send_off: impl Fn(Leave) + Send + 'static,
+    ) -> io::Result<()> {
+        crate::thread("signals", move || {
+            while let Ok(signal) = self.wait() {
+                let leave = surroundings.meaning(signal);
+                send_off(if first.set((signal, leave)).is_err() && leave != Leave::CutOff {
+                    Leave::Kill
+                } else {
+                    leave
+                });
+            }
+        })
     }
 
     pub fn wait(&self) -> io::Result<Signal> {

@@ -5,6 +5,7 @@
 //! [`Worker::handle_timeout`] at [`Worker::poll_timeout`], and exits on [`Worker::poll_exit`].
 
 mod clock;
+mod leaving;
 mod link;
 mod queue;
 
@@ -15,27 +16,17 @@ use std::time::{Duration, Instant};
 use berth_topo::{Grant, Machine, Placement, Pool};
 
 use self::clock::Clock;
+pub use self::leaving::Exit;
 pub use self::link::Backlog;
 use self::link::Link;
 use self::queue::{Queue, Started, TooLong};
 use crate::job::{Entries, Invocation, Job, Step};
 use crate::protocol::{Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToWorker};
 use crate::time::{Allowance, Budget, Claim, Epoch, Outlook, Overrides, Power};
-use crate::{AttemptId, LoanId, Outcome, State, Usage};
+use crate::{AttemptId, Outcome, State, Usage};
 
-/// How long a worker that was told to stop still tries to hand in its last results. Batch systems
-/// follow TERM with KILL after ten to thirty seconds.
-const LAST_WORDS: Duration = Duration::from_secs(5);
-
-/// The most grace that tasks get once their allocation is ending: their results must be in before
-/// the batch system's KILL, which some send five seconds after their warning.
-const CUT_OFF_GRACE: Duration = Duration::from_secs(3);
 /// Tasks that start this soon after a worker's first count as first too, and no guess holds them back.
 const FIRST_WAVE: Duration = Duration::from_secs(2);
-
-/// How long after their KILL tasks may take to be reported as gone. Beyond it, the thread that
-/// watches them must be stuck, as on a file system that hangs.
-const STUCK: Duration = Duration::from_secs(1);
 
 /// What a worker is told as it starts.
 pub struct Setup<'a> {
@@ -92,19 +83,6 @@ pub enum Action {
     ReadAllowance,
     /// Answer with [`Worker::handle_power`].
     MeasurePower,
-}
-
-/// Why a worker is done. The driver kills whatever still runs, which as a rule is nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    /// As it was told to, and the server has all its results.
-    Left,
-    /// The same, because its time is up or too short for any task that waits.
-    OutOfTime,
-    /// Its lease ended, or it was stopped while it could not reach the server.
-    Unreachable,
-    /// The server had given it up.
-    Dismissed,
 }
 
 struct Running {
@@ -261,50 +239,6 @@ impl<B: Backlog> Worker<B> {
         }
     }
 
-    fn end_running(&mut self, loan: Option<LoanId>, outcome: &Outcome, most_grace: Duration) {
-        for (&ticket, running) in
-            self.running.iter().filter(|(ticket, _)| loan.is_none_or(|loan| ticket.loan == loan))
-        {
-            let grace = running.batch.step.program.grace.min(most_grace);
-            self.ends.push_back(Action::End { ticket, outcome: outcome.clone(), grace });
-        }
-    }
-
-    /// The server or a signal tells the worker to go.
-    pub fn handle_leave(&mut self, leave: Leave, now: Instant) {
-        if self.leaving >= Some(leave) {
-            return;
-        }
-        self.leaving = Some(leave);
-        if !self.said_left {
-            self.report(Event::Leaving(leave), now);
-        }
-        self.queue.loans().into_iter().for_each(|loan| self.give_back(Ticket { loan, index: 0 }, now));
-        match leave {
-            Leave::Drain | Leave::Exhausted => {}
-            Leave::CutOff => {
-                // When we stop by our own clock, there is the reserve to do it in.
-                let by_clock =
-                    self.clock.stop_at().filter(|stop| *stop <= now).map(|_| self.clock.budget().reserve / 2);
-                self.end_running(None, &Outcome::CutOff, by_clock.unwrap_or(CUT_OFF_GRACE));
-            }
-            Leave::Stop => self.end_running(None, &Outcome::Interrupted, Duration::MAX),
-            Leave::Kill => {
-                self.end_running(None, &Outcome::Interrupted, Duration::ZERO);
-                self.last_call.get_or_insert(now + LAST_WORDS);
-            }
-        }
-        self.note_if_idle(now);
-    }
-
-    /// Ends every task without a word to the server.
-    pub fn abandon(&mut self, exit: Exit, most_grace: Duration, now: Instant) {
-        self.abandoned.get_or_insert(exit);
-        self.last_call = self.last_call.into_iter().chain([now + most_grace + STUCK]).min();
-        self.handle_leave(Leave::Drain, now);
-        self.end_running(None, &Outcome::Lost, most_grace);
-    }
-
     pub fn handle_output(&mut self, ticket: Ticket, stream: Stream, bytes: Vec<u8>, now: Instant) {
         if self.abandoned.is_none() {
             self.link.record(Event::Output(ticket, stream, bytes.into()), now);
@@ -332,31 +266,9 @@ impl<B: Backlog> Worker<B> {
         self.note_if_idle(now);
     }
 
-    fn note_if_idle(&mut self, now: Instant) {
-        if self.running.is_empty() {
-            self.idle_since = now;
-            if self.leaving.is_some() && !std::mem::replace(&mut self.said_left, true) {
-                self.report(Event::Left, now);
-            }
-        }
-    }
-
     fn report(&mut self, event: Event, now: Instant) {
         self.link.record(event, now);
         self.link.hurry();
-    }
-
-    fn idle_end(&self) -> Option<Instant> {
-        let wait = match self.leaving {
-            None => self.idle_timeout.filter(|_| !self.queue.has_unstarted()),
-            Some(Leave::Drain | Leave::Exhausted) => None,
-            Some(Leave::Stop | Leave::CutOff | Leave::Kill) => Some(LAST_WORDS),
-        };
-        wait.filter(|_| self.running.is_empty()).map(|wait| self.idle_since + wait)
-    }
-
-    fn cut_off_at(&self) -> Option<Instant> {
-        self.clock.stop_at().filter(|_| self.leaving < Some(Leave::CutOff))
     }
 
     /// The warning that is due first: when, for whom, and whether of the allocation's end.
@@ -368,35 +280,6 @@ impl<B: Backlog> Worker<B> {
             Some((end.checked_sub(warning.ahead).unwrap_or(self.clock.epoch.instant), *ticket, of_allocation))
         });
         due.min()
-    }
-
-    /// [`Self::poll_action`] must be called then too.
-    pub fn poll_timeout(&self) -> Option<Instant> {
-        let warning = self.next_warning().map(|(due, ..)| due);
-        let timers = [
-            self.link.lease_end(),
-            self.idle_end(),
-            self.cut_off_at(),
-            warning,
-            self.clock.held_until,
-            self.clock.reading_due(),
-        ];
-        timers.into_iter().flatten().filter(|_| self.abandoned.is_none()).chain(self.last_call).min()
-    }
-
-    pub fn handle_timeout(&mut self, now: Instant) {
-        let is_due = |timer: Option<Instant>| timer.is_some_and(|due| due <= now);
-        self.overdue |= is_due(self.last_call);
-        if self.abandoned.is_some() {
-            return;
-        }
-        if is_due(self.link.lease_end()) || (is_due(self.idle_end()) && self.leaving.is_some()) {
-            self.abandon(Exit::Unreachable, Profile::LEASE_GRACE, now);
-        } else if is_due(self.cut_off_at()) {
-            self.handle_leave(Leave::CutOff, now);
-        } else if is_due(self.idle_end()) {
-            self.handle_leave(Leave::Drain, now);
-        }
     }
 
     pub fn poll_action(&mut self, now: Instant) -> Option<Action> {
@@ -459,14 +342,5 @@ impl<B: Backlog> Worker<B> {
     /// An encoded [`crate::protocol::ToServer`].
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Vec<u8>> {
         self.transmit_due().and_then(|_| self.link.poll_transmit(now))
-    }
-
-    pub fn poll_exit(&self) -> Option<Exit> {
-        if self.overdue {
-            return Some(self.abandoned.unwrap_or(Exit::Unreachable));
-        }
-        let exit = if self.link.is_settled() { Some(Exit::Left) } else { self.abandoned };
-        let for_time = |exit| exit == Exit::Left && self.leaving.is_some_and(Leave::is_for_time);
-        exit.filter(|_| self.said_left).map(|exit| if for_time(exit) { Exit::OutOfTime } else { exit })
     }
 }

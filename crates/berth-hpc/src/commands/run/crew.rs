@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use berth_core::protocol::Leave;
 use berth_server::Handle;
-use berth_worker::signals::Stops;
+use berth_worker::signals::{FirstStop, Stops};
 use berth_worker::surroundings::Surroundings;
 use berth_worker::{Config, Guardian, Remote};
 use nix::sys::signal::Signal;
@@ -33,8 +33,7 @@ pub enum Workers {
 pub struct Crew {
     local: Option<(u64, Mutex<Remote>)>,
     server: OnceLock<Handle>,
-    /// The first signal, with what it asks.
-    signal: OnceLock<(Signal, Leave)>,
+    signal: Arc<FirstStop>,
     server_has_stopped: AtomicBool,
 }
 
@@ -53,7 +52,7 @@ impl Crew {
     ) -> Result<(Arc<Self>, Pending)> {
         let signals = Stops::block()?;
         let (crew, pending) = match workers {
-            Workers::Remote(count, commands) => (Arc::default(), Pending::Launch(count, commands)),
+            Workers::Remote(count, commands) => (Arc::<Self>::default(), Pending::Launch(count, commands)),
             Workers::Local(config) => {
                 let (link, theirs) = UnixStream::pair()?;
                 let (guardian, remote) = Guardian::start(&config, Some(theirs))
@@ -68,15 +67,10 @@ impl Crew {
                 (crew, Pending::Link(link))
             }
         };
-        let (ours, events): (Arc<Self>, _) = (Arc::clone(&crew), events.clone());
-        std::thread::Builder::new().name("signals".into()).spawn(move || {
-            while let Ok(signal) = signals.wait() {
-                let leave = surroundings.meaning(signal);
-                // Batch systems send theirs more than once.
-                let insists = ours.signal.set((signal, leave)).is_err() && leave != Leave::CutOff;
-                ours.send_off(if insists { Leave::Kill } else { leave });
-                let _ = events.send(Event::Signalled);
-            }
+        let (ours, events) = (crew.clone(), events.clone());
+        signals.relay(surroundings, crew.signal.clone(), move |leave| {
+            ours.send_off(leave);
+            let _ = events.send(Event::Signalled);
         })?;
         Ok((crew, pending))
     }

@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use berth_core::protocol::Leave;
@@ -10,7 +10,7 @@ use berth_core::worker::Exit;
 use berth_topo::Machine;
 use berth_wire::api::{Request, Role};
 use berth_wire::{Access, Connection, identity};
-use berth_worker::signals::Stops;
+use berth_worker::signals::{FirstStop, Stops};
 use berth_worker::surroundings::Surroundings;
 use berth_worker::{Config, Guardian, News};
 use clap::Args;
@@ -153,19 +153,8 @@ impl Start {
                 send_off(Leave::Kill);
             })?;
         }
-        let first_signal = Arc::new(OnceLock::new());
-        let first = first_signal.clone();
-        std::thread::Builder::new().name("signals".into()).spawn(move || {
-            while let Ok(signal) = signals.wait() {
-                let leave = surroundings.meaning(signal);
-                // Batch systems send theirs more than once.
-                send_off(if first.set((signal, leave)).is_err() && leave != Leave::CutOff {
-                    Leave::Kill
-                } else {
-                    leave
-                });
-            }
-        })?;
+        let first_signal = Arc::new(FirstStop::new());
+        signals.relay(Arc::new(surroundings), first_signal.clone(), send_off)?;
 
         let mut joined = false;
         let end = guardian.watch(|News::Joined(id)| {
@@ -232,7 +221,7 @@ fn warn_of_neighbour(folder: &mut Folder, machine: &Machine, surroundings: &Surr
 }
 
 /// Spares the dead worker's tasks the wait for its lease.
-fn report_death<T>(path: &Path, token: u64, signal: &OnceLock<T>) {
+fn report_death(path: &Path, token: u64, signal: &FirstStop) {
     let start = Instant::now();
     while Folder::connect_to(path.to_owned())
         .and_then(|mut folder| folder.call(&Request::WorkerDied(token)))

@@ -1,0 +1,121 @@
+//! `berth job info`
+
+use berth_core::job::{Job, Step};
+use berth_core::{Counts, JobId};
+use berth_wire::api::{JobSummary, Query, Response};
+use bstr::ByteSlice;
+use serde_json::{Value, json};
+
+use super::{counts_object, job_object, select};
+use crate::error::Result;
+use crate::folder::{Folder, answer};
+use crate::options::Selection;
+use crate::show::{self, Table};
+
+pub fn steps(folder: &mut Folder, id: JobId) -> Result<(Job, Vec<(Step, Counts)>)> {
+    let mut steps = Vec::new();
+    loop {
+        let (job, page) = answer!(folder.read(Query::Steps(id, steps.len() as u32))?, Response::Steps(job, page) => (job, page));
+        if page.is_empty() {
+            return Ok((*job, steps));
+        }
+        steps.extend(page);
+    }
+}
+
+pub fn requests(step: &Step) -> String {
+    step.plan.requests.iter().map(ToString::to_string).collect::<Vec<_>>().join("; or ")
+}
+
+/// As JSON, one id or `last` gives an object, and anything else an array.
+pub fn info(folder: &mut Folder, selections: &[Selection], json: bool) -> Result<()> {
+    let mut objects = Vec::new();
+    for (position, summary) in select(folder, selections)?.iter().enumerate() {
+        let (job, steps) = steps(folder, summary.id)?;
+        if json {
+            objects.push(details_object(summary, &job, &steps));
+        } else {
+            (position > 0).then(|| show::print("")).transpose()?;
+            print_details(summary, &job, &steps)?;
+        }
+    }
+    let names_one = match selections {
+        [Selection::Ids(ranges)] => matches!(&ranges[..], [range] if range.end - range.start == 1),
+        other => other == [Selection::Last],
+    };
+    match objects.pop_if(|_| names_one) {
+        Some(object) => show::print(object),
+        None if json => show::print(Value::from(objects)),
+        None => Ok(()),
+    }
+}
+
+fn needs<'a>(step: &Step, steps: &'a [(Step, Counts)]) -> Vec<&'a str> {
+    step.plan.needs.iter().filter_map(|need| steps.get(*need as usize)?.0.name.as_deref()).collect()
+}
+
+fn details_object(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> Value {
+    let step = |(step, counts): &(Step, Counts)| {
+        json!({
+            "name": step.name,
+            "command": Value::from_iter(show::command(step).iter().map(|word| word.to_str_lossy())),
+            "request": requests(step),
+            "priority": step.plan.priority,
+            "needs": needs(step, steps),
+            "counts": counts_object(counts),
+        })
+    };
+    let mut object = job_object(summary);
+    object["folder"] = job.folder.to_str_lossy().into();
+    object["after"] = job.after.iter().map(|earlier| earlier.0).collect();
+    object["steps"] = steps.iter().map(step).collect();
+    object
+}
+
+fn print_details(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> Result<()> {
+    let plain = steps.first().map(|(step, _)| step).filter(|step| step.name.is_none());
+    let of_plain = |text: &dyn Fn(&Step) -> Option<String>| plain.and_then(text).unwrap_or_default();
+    let positive = |number: i64| Some(number).filter(|number| *number != 0).map(|number| number.to_string());
+    show::fields(&[
+        ("job", format!("{} ({})", summary.id, show::safe(&summary.name))),
+        ("state", show::state(summary.counts.state())),
+        ("tasks", show::counts(&summary.counts)),
+        ("ids", of_plain(&|step| Some(console::truncate_str(&step.array.to_string(), 200, "…").into()))),
+        ("command", of_plain(&|step| Some(show::shell_line(&show::command(step))))),
+        ("request", of_plain(&|step| Some(requests(step)))),
+        ("time request", of_plain(&|step| step.plan.timing.request.map(show::duration))),
+        ("work", of_plain(&|step| step.plan.timing.work.map(|work| work.0.to_string()))),
+        ("time limit", of_plain(&|step| step.program.time_limit.map(show::duration))),
+        ("retries", of_plain(&|step| positive(step.plan.retries.into()))),
+        ("priority", of_plain(&|step| positive(step.plan.priority.into()))),
+        ("max running", job.limits.max_running.map(show::number).unwrap_or_default()),
+        ("max fails", job.limits.max_fails.map(show::number).unwrap_or_default()),
+        ("after", job.after.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")),
+        ("folder", show::safe(&job.folder[..])),
+        ("submitted", show::time(summary.submitted_ms)),
+        (
+            "finished",
+            summary
+                .finished_ms
+                .map(|ms| {
+                    format!("{}, after {}", show::time(ms), show::since(summary.submitted_ms, Some(ms)))
+                })
+                .unwrap_or_default(),
+        ),
+    ])?;
+    if plain.is_some() {
+        return Ok(());
+    }
+    let row = |(step, counts): &(Step, Counts)| {
+        let name = show::safe(step.name.as_deref().unwrap_or_default());
+        vec![
+            name,
+            show::counts(counts),
+            show::safe(needs(step, steps).join(",")),
+            requests(step),
+            show::shell_line(&show::command(step)),
+        ]
+    };
+    show::print("")?;
+    Table::new(&["NAME", "TASKS", "NEEDS", "REQUEST", "COMMAND"]).print(steps.iter().map(row).collect())
+}
