@@ -11,6 +11,7 @@ mod machine;
 mod placement;
 mod pool;
 mod request;
+mod shape;
 mod topology;
 
 pub use amount::{Amount, Size};
@@ -20,4 +21,5 @@ pub use machine::{Machine, Prefer, Supply};
 pub use placement::{MemoryPolicy, Placement};
 pub use pool::{Demand, Grant, Pool};
 pub use request::{Place, Request, Resource, Resources, Shortfall, Want};
+pub use shape::{MAX_RANKS, Shape};
 pub use topology::{Core, NodeId, NumaNode, Topology};

@@ -11,7 +11,7 @@ mod template;
 use std::ops::Range;
 use std::time::Duration;
 
-use berth_topo::Request;
+use berth_topo::{Request, Shape};
 use minicbor::{Decode, Encode};
 
 pub use self::array::{Array, MAX_TASKS};
@@ -102,6 +102,9 @@ pub struct Plan {
     #[n(8)]
     #[cbor(default)]
     pub timing: Timing,
+    /// Set for tasks that have ranks. The requests are then those of each rank.
+    #[n(9)]
+    pub shape: Option<Shape>,
 }
 
 impl Plan {
@@ -118,6 +121,7 @@ impl Plan {
             limits: Limits::default(),
             entry_bytes: None,
             timing: Timing::default(),
+            shape: None,
         }
     }
 
@@ -207,6 +211,7 @@ pub fn check(steps: &[Step]) -> Result<(), String> {
             && array.is_sound()
             && plan.count() == array.len()
             && !program.argv.is_empty()
+            && plan.shape.is_none_or(|shape| shape.is_sound())
             && (1..=usize::from(u8::MAX)).contains(&plan.requests.len())
             && plan.needs.iter().all(|need| (*need as usize) < steps.len());
         if !sound {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 
-use berth_topo::{Request, Resources};
+use berth_topo::{Request, Resources, Shape};
 
 use crate::protocol::Throttle;
 use crate::time::Timing;
@@ -17,6 +17,7 @@ pub(super) struct ClassId(u64);
 pub(super) struct ClassKey {
     pub priority: i32,
     pub requests: Vec<Request>,
+    pub shape: Option<Shape>,
     pub timing: Timing,
     /// With its limit.
     pub throttle: Option<(Throttle, u64)>,

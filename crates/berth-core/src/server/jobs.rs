@@ -99,6 +99,7 @@ impl Jobs {
             let throttle = own.or(limits.max_running.map(|limit| (Throttle { job: id, step: None }, limit)));
             let key = ClassKey {
                 priority: plan.priority,
+                shape: plan.shape,
                 timing: plan.timing,
                 requests: std::mem::take(&mut plan.requests),
                 throttle,
