@@ -23,3 +23,14 @@ mod variables;
 pub use allocation::{Allocation, System, detect};
 pub use hosts::expand_hosts;
 pub use reading::{Limit, Reading};
+
+/// All that a site's command prints, errors too, whatever its exit code. It gets only these
+/// variables, and is killed with its children if it takes too long.
+pub fn words_of(
+    command: &[&str],
+    variables: std::collections::BTreeMap<String, String>,
+    timeout: std::time::Duration,
+) -> Result<String, String> {
+    let arguments = [&["-c", r#""$@" 2>&1; :"#, "sh"], command].concat();
+    query::Query::new(&variables::Variables(variables), timeout).run("/bin/sh", &arguments)
+}

@@ -82,3 +82,14 @@ pub struct Usage {
     #[n(2)]
     pub max_rss_bytes: u64,
 }
+
+impl Usage {
+    /// Of two parts of one task.
+    pub fn combined(self, other: Self) -> Self {
+        Self {
+            wall_us: self.wall_us.max(other.wall_us),
+            cpu_us: self.cpu_us + other.cpu_us,
+            max_rss_bytes: self.max_rss_bytes.max(other.max_rss_bytes),
+        }
+    }
+}

@@ -6,12 +6,13 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use berth_topo::{CpuSet, Placement, Resources};
+use berth_topo::{CpuSet, Placement, Resources, affinity};
 use minicbor::{Decode, Encode};
 
+use crate::gang::{Go, Lead, Seat};
 use crate::job::{Entries, Job, Step};
 use crate::time::{Allowance, Budget, Guess};
-use crate::{Bytes, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
+use crate::{AttemptId, Bytes, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub enum ToServer {
@@ -23,6 +24,33 @@ pub enum ToServer {
     Report(#[n(0)] u64, #[n(1)] Vec<Event>),
     #[n(2)]
     Ping(#[n(0)] u64),
+    /// The answer to a [`ToWorker::Look`]. Neither is stored or sent again.
+    #[n(3)]
+    Sight(#[n(0)] Box<Sight>),
+}
+
+/// A question about the tasks that run at this moment.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Look {
+    #[n(0)]
+    pub serial: u64,
+    /// Without these, it is about all.
+    #[n(1)]
+    pub tasks: Option<(JobId, Range<u64>)>,
+}
+
+impl Look {
+    pub fn includes(&self, id: AttemptId) -> bool {
+        self.tasks.as_ref().is_none_or(|(job, indexes)| id.job == *job && indexes.contains(&id.index))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Sight {
+    #[n(0)]
+    pub serial: u64,
+    #[n(1)]
+    pub host: affinity::Host,
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -38,6 +66,10 @@ pub struct Hello {
     /// Any later loan was lost on the way.
     #[n(3)]
     pub last_loan: LoanId,
+    /// The seats that it holds and has not started. The server may have given up their gangs.
+    #[n(4)]
+    #[cbor(default)]
+    pub seats: Vec<LoanId>,
 }
 
 /// What never changes about a worker.
@@ -65,6 +97,9 @@ pub struct Profile {
     #[n(7)]
     #[cbor(default)]
     pub of_run: bool,
+    /// Its node's position and name in a Slurm allocation. The name need not be the host's.
+    #[n(8)]
+    pub slurm_node: Option<(u32, String)>,
 }
 
 impl Profile {
@@ -144,6 +179,12 @@ pub enum Event {
     /// What it has read as its allocation's timekeeper.
     #[n(8)]
     Allowance(#[n(0)] Allowance),
+    /// It holds a place for each of its ranks, and is ready for them.
+    #[n(9)]
+    Seated(#[n(0)] Ticket, #[n(1)] Vec<Placement>, #[n(2)] Option<Lead>),
+    /// The masks with which the task's processes on this node have started, to be shown so wide.
+    #[n(10)]
+    Bound(#[n(0)] Ticket, #[n(1)] Box<affinity::Host>, #[n(2)] u16),
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -191,6 +232,13 @@ pub enum ToWorker {
     Allowance(#[n(0)] Allowance),
     #[n(11)]
     Guess(#[n(0)] LoanId, #[n(1)] Guess),
+    /// A new [`Seat::backfill_until_ms`].
+    #[n(12)]
+    Backfill(#[n(0)] LoanId, #[n(1)] Option<u64>),
+    #[n(13)]
+    Go(#[n(0)] LoanId, #[n(1)] Box<Go>),
+    #[n(14)]
+    Look(#[n(0)] Look),
 }
 
 /// From gentle to harsh. A harsher one overrides a gentler one, never the reverse.
@@ -255,6 +303,9 @@ pub struct Loan {
     pub has_turn: bool,
     #[n(7)]
     pub guess: Option<Guess>,
+    /// Set if the loan is a part of one task that has ranks.
+    #[n(8)]
+    pub seat: Option<Seat>,
 }
 
 /// The tasks that one `--max-running` applies to: those of a job, or of one of its steps.

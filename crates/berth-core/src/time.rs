@@ -71,11 +71,20 @@ pub struct Timing {
     /// A signal, and how long before its end the task gets it. Such a task is taken to checkpoint.
     #[n(2)]
     pub warning: Option<(i32, Duration)>,
+    /// It is ended after this long.
+    #[n(3)]
+    pub limit: Option<Duration>,
 }
 
 impl Timing {
     pub fn has_estimate(&self) -> bool {
         self.request.is_some() || self.work.is_some()
+    }
+
+    /// As it applies to `part` of a task's `all` ranks, which divide the work among them.
+    pub fn of_ranks(self, part: u32, all: u32) -> Self {
+        let share = |work: Work| Work(Amount((work.0.0 as f64 * f64::from(part) / f64::from(all)) as u64));
+        Self { work: self.work.map(share), ..self }
     }
 }
 
@@ -87,6 +96,12 @@ pub struct Guess {
     /// Wall time times power, if all ran where the power was known.
     #[n(1)]
     pub scaled: Option<Work>,
+}
+
+impl Guess {
+    fn at(self, power: Option<Power>) -> Duration {
+        self.scaled.zip(power).map_or(self.wall, |(work, power)| work.cpu_time_at(power))
+    }
 }
 
 /// The last durations of a step's tasks in milliseconds, each with the power that it ran at.
@@ -224,6 +239,20 @@ pub struct Claim {
     pub guess: Option<Guess>,
 }
 
+impl Claim {
+    /// How long the task will run, if anything says so.
+    pub fn expected(&self, power: Option<Power>) -> Option<Duration> {
+        let of_work = self.timing.work.zip(power).map(|(work, power)| self.wall_for(work.cpu_time_at(power)));
+        let estimate = self.timing.request.max(of_work).or(self.guess.map(|guess| guess.at(power)));
+        estimate.into_iter().chain(self.timing.limit).min()
+    }
+
+    /// Only the task's own cores work for it.
+    fn wall_for(&self, cpu_time: Duration) -> Duration {
+        seconds(cpu_time.as_secs_f64() / self.cores.as_f64())
+    }
+}
+
 /// What there is too little of, and how much of it the task needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Short {
@@ -259,14 +288,8 @@ impl Budget {
             let certain = [timing.request, warned].into_iter().flatten().fold(at_least, Duration::max);
             // A task that checkpoints makes progress in any time, so no guess holds it back.
             let guess = guess.filter(|_| !timing.has_estimate() && warned.is_none());
-            let guessed = guess.map(|guess| {
-                guess.scaled.zip(self.power).map_or(guess.wall, |(work, power)| work.cpu_time_at(power))
-            });
-            // Only the task's own cores work for it.
-            let estimated = for_work
-                .map(|cpu| seconds(cpu.as_secs_f64() / cores.as_f64()))
-                .or(guessed)
-                .unwrap_or_default();
+            let guessed = guess.map(|guess| guess.at(self.power));
+            let estimated = for_work.map(|cpu| claim.wall_for(cpu)).or(guessed).unwrap_or_default();
             // Batch systems count in whole seconds, and so does the margin.
             let with_margin = seconds(left.as_secs_f64().ceil() * (1.0 - self.margin));
             let needed = certain.max(estimated);
@@ -289,6 +312,13 @@ pub struct Outlook {
     pub deadline: Option<(u64, Duration)>,
     pub power: Option<Power>,
     pub work_left: Option<Work>,
+}
+
+impl Outlook {
+    /// For each of so many ranks that hold the cores together.
+    pub fn of_one_of(self, ranks: u32) -> Self {
+        Self { work_left: self.work_left.map(|work| Work(Amount(work.0.0 / u64::from(ranks.max(1))))), ..self }
+    }
 }
 
 impl Budget {

@@ -18,10 +18,10 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
-    // Before any parsing: this is on the path of every `run`, and it is not for users.
-    let result = match std::env::args_os().nth(1).is_some_and(|word| word == berth_worker::SERVE_COMMAND) {
-        true => commands::worker::serve(),
-        false => commands::execute(cli::Cli::parse()),
+    // Before any parsing: these are on the path of every `run` or rank, and they are not for users.
+    let result = match commands::hidden::find(&std::env::args_os().nth(1).unwrap_or_default()) {
+        Some(command) => command(&std::env::args_os().skip(2).collect::<Vec<_>>()),
+        None => commands::execute(cli::Cli::parse()),
     };
     ExitCode::from(result.unwrap_or_else(error::Error::report))
 }

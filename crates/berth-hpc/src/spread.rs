@@ -17,7 +17,7 @@ use crate::show;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub enum Nodes<'a> {
-    Allocation(&'a berth_batch::Allocation, usize),
+    Allocation(&'a berth_batch::Allocation, Vec<String>),
     Hosts(Vec<String>),
 }
 
@@ -44,14 +44,12 @@ impl<'a> Nodes<'a> {
             && std::env::var_os("SLURMD_NODENAME").is_none()
             && std::env::var_os("SLURM_SUBMIT_HOST").is_some();
         (nodes.len() > 1 || (is_outside && !nodes.is_empty()))
-            .then_some(Self::Allocation(allocation, nodes.len()))
+            .then_some(Self::Allocation(allocation, nodes))
     }
 
-    pub fn count(&self) -> usize {
-        match self {
-            Self::Allocation(_, count) => *count,
-            Self::Hosts(hosts) => hosts.len(),
-        }
+    pub fn names(&self) -> &[String] {
+        let (Self::Allocation(_, names) | Self::Hosts(names)) = self;
+        names
     }
 
     /// Every node must see this program and the state folder under the same paths.

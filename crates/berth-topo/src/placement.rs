@@ -39,6 +39,29 @@ pub enum MemoryPolicy {
 }
 
 impl Placement {
+    /// All that some ranks hold together on one node. What they share is in it once.
+    pub fn union(ranks: &[Self]) -> Self {
+        fn add_new<T: Clone + PartialEq>(all: &mut Vec<T>, items: &[T]) {
+            for item in items {
+                if !all.contains(item) {
+                    all.push(item.clone());
+                }
+            }
+        }
+        let mut all = Self::default();
+        for rank in ranks {
+            add_new(&mut all.cores, &rank.cores);
+            add_new(&mut all.gpus, &rank.gpus);
+            add_new(&mut all.nodes, &rank.nodes);
+            for (name, (amount, items)) in &rank.custom {
+                let (sum, all_items) = all.custom.entry(name.clone()).or_default();
+                sum.0 += amount.0;
+                add_new(all_items, items);
+            }
+        }
+        all
+    }
+
     pub fn cpus(&self) -> CpuSet {
         self.cores.iter().flat_map(CpuSet::iter).collect()
     }

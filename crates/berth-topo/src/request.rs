@@ -181,6 +181,11 @@ impl Resources {
         let plain = |have: u64, need: u64| have.checked_div(need).unwrap_or(u64::MAX);
         let in_units = |have: Amount, need: Amount| match need.0 {
             1..Amount::PARTS => have.whole() * (Amount::PARTS / need.0) + have.fraction() / need.0,
+            _ if need.fraction() > 0 && have.fraction() == 0 => {
+                // So many can share the unit that their fractions come from.
+                let sharers = Amount::PARTS / need.fraction();
+                have.whole() * sharers / (need.whole() * sharers + 1)
+            }
             _ => plain(have.0, need.0),
         };
         let custom = need.custom.iter().map(|(name, need)| plain(self.amount_of(name).0, need.0));
@@ -188,6 +193,11 @@ impl Resources {
             .fold(plain(self.memory_bytes, need.memory_bytes), u64::min)
             .min(in_units(self.cores, need.cores))
             .min(in_units(self.gpus, need.gpus))
+    }
+
+    /// [`Self::times`], as a number of ranks.
+    pub fn room_for(&self, need: &Self) -> u32 {
+        self.times(need).min(crate::MAX_RANKS.into()) as u32
     }
 
     /// The first resource of `need` that does not fit.
@@ -214,6 +224,12 @@ impl Resources {
             self.subtract(need, count);
             filled + count
         })
+    }
+
+    pub fn scaled(&self, count: u32) -> Self {
+        let mut scaled = self.clone();
+        scaled.combine(self, |one, _| one.saturating_mul(count.into()));
+        scaled
     }
 
     pub fn add(&mut self, need: &Self) {

@@ -4,6 +4,8 @@ use std::fmt;
 
 use minicbor::{Decode, Encode};
 
+use crate::Request;
+
 /// The placements of all ranks of a task travel in one message.
 pub const MAX_RANKS: u32 = 250_000;
 
@@ -111,6 +113,37 @@ impl Shape {
             Some(split) => (split[0] <= room).then_some(split.len() as u32),
             None => (room > 0).then(|| self.ranks.div_ceil(room)),
         }
+    }
+}
+
+impl Shape {
+    /// Completes "tasks ask for …" if no group of nodes could ever hold the task. In each group, which
+    /// is one allocation, every node has room for so many ranks.
+    pub fn misfit(&self, each_rank: &Request, groups: impl IntoIterator<Item = Vec<u32>>) -> Option<String> {
+        let mut largest: Vec<u32> = Vec::new();
+        for mut rooms in groups {
+            rooms.retain(|room| *room > 0);
+            rooms.sort_unstable_by_key(|room| std::cmp::Reverse(*room));
+            if self.split(&rooms).is_some() {
+                return None;
+            }
+            let size = |rooms: &[u32]| (self.nodes.map(|_| rooms.len()), rooms.iter().map(|room| u64::from(*room)).sum::<u64>());
+            if size(&rooms) > size(&largest) {
+                largest = rooms;
+            }
+        }
+        let (nodes, room) = (largest.len() as u32, largest.first().copied().unwrap_or(0));
+        let short = match self.nodes {
+            Some(wanted) if wanted > nodes && nodes == 1 => "there is only 1 node".into(),
+            Some(wanted) if wanted > nodes => format!("there are only {nodes} nodes"),
+            Some(_) if self.nodes_needed(room).is_none() => format!("a node holds at most {}", counted(room, "such rank")),
+            _ => {
+                let usable = &largest[..self.nodes.unwrap_or(nodes) as usize];
+                let total = usable.iter().map(|room| self.per_node.unwrap_or(u32::MAX).min(*room)).sum();
+                format!("there is room for only {} on {}", counted(total, "such rank"), counted(usable.len() as u32, "node"))
+            }
+        };
+        Some(format!("{self}, each with {each_rank}, but {short}"))
     }
 }
 

@@ -5,11 +5,12 @@
 
 use std::ops::Range;
 
+use berth_core::gang::Layout;
 use berth_core::job::{Entries, Job, Step};
 use berth_core::protocol::{Leave, Stream};
 use berth_core::server::{Obstacle, WorkerRecord};
 use berth_core::{Bytes, Counts, JobId, Outcome, State, Usage, WorkerId};
-use berth_topo::{CpuSet, GpuToken};
+use berth_topo::{CpuSet, GpuToken, affinity};
 use minicbor::{Decode, Encode};
 
 /// The first frame of a connection.
@@ -56,6 +57,9 @@ pub enum Request {
     WorkerDied(#[n(0)] u64),
     #[n(12)]
     Read(#[n(0)] Query),
+    /// Where running tasks are bound now: these, or else all. A page of their workers, from an id on.
+    #[n(14)]
+    Look(#[n(0)] Option<(JobId, Range<u64>)>, #[n(1)] WorkerId),
 }
 
 /// What the store alone can answer, so also when no server runs.
@@ -141,6 +145,9 @@ pub enum Response {
     Workers(#[n(0)] Vec<WorkerSummary>),
     #[n(12)]
     Why(#[n(0)] Option<Obstacle>),
+    /// With nothing for a worker that did not answer. An empty page is the last.
+    #[n(14)]
+    Sights(#[n(0)] Vec<(WorkerId, Option<affinity::Host>)>),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -213,6 +220,10 @@ pub struct Attempt {
     pub outcome: Option<Outcome>,
     #[n(7)]
     pub usage: Option<Usage>,
+    /// With several, `worker`, `host`, `cpus` and `gpus` are those of the first.
+    #[n(8)]
+    #[cbor(default)]
+    pub nodes: u32,
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -231,6 +242,9 @@ pub struct TaskDetails {
     /// The end of what its last attempt wrote there.
     #[n(5)]
     pub stderr_tail: Bytes,
+    /// Of its last attempt, if it has ranks.
+    #[n(6)]
+    pub layout: Option<Layout>,
 }
 
 #[derive(Debug, Encode, Decode)]

@@ -57,6 +57,11 @@ pub fn ensure_gone(worker: &Profile) -> Option<bool> {
     if start_ticks(inner.pid).is_some() {
         return Some(true);
     }
+    Some(!kill_tagged(inner))
+}
+
+/// Kills the processes of a worker's tasks, whoever their parents are. Tells whether it found any.
+pub fn kill_tagged(inner: &Process) -> bool {
     let is_left_over = |pid: &u32| {
         let limits = fs::read_to_string(format!("/proc/{pid}/limits")).unwrap_or_default();
         let tag = limits.lines().find_map(|line| {
@@ -65,12 +70,7 @@ pub fn ensure_gone(worker: &Profile) -> Option<bool> {
         tag.is_some_and(|tag| tag >> TAG_SERIAL_BITS == u64::from(inner.pid))
             && start_ticks(*pid).is_some_and(|start| start >= inner.start_ticks)
     };
-    let pids =
-        fs::read_dir("/proc").ok()?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    Some(
-        pids.filter(is_left_over)
-            .filter(|pid| kill(Pid::from_raw(*pid as i32), Signal::SIGKILL).is_ok())
-            .count()
-            == 0,
-    )
+    let names = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(is_left_over).filter(|pid| kill(Pid::from_raw(*pid as i32), Signal::SIGKILL).is_ok()).count() > 0
 }

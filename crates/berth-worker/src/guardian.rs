@@ -37,8 +37,7 @@ impl Guardian {
         nix::sys::prctl::set_child_subreaper(true).map_err(io::Error::from)?;
         let inherited = tree::children(getpid());
         let (ours, theirs) = UnixStream::pair()?;
-        // Unlike the program's path, this is still us after an upgrade has replaced the file.
-        let worker = Command::new("/proc/self/exe")
+let worker = Command::new(crate::OWN_PROGRAM)
             .arg0("berth")
             .arg(SERVE_COMMAND)
             .stdin(OwnedFd::from(theirs))
@@ -52,6 +51,7 @@ impl Guardian {
     /// Returns once neither the worker nor any process of its tasks is left: with the reason why
     /// it ended, or else with how it died.
     pub fn watch(mut self, mut on_news: impl FnMut(News)) -> io::Result<Result<Exit, ExitStatus>> {
+        let inner = berth_wire::identity::process(self.worker.id());
         while let Ok(news) = self.news.receive() {
             on_news(news);
         }
@@ -59,6 +59,7 @@ impl Guardian {
         let exit = EXIT_CODES.iter().find(|(_, code)| status.code() == Some(*code));
         if exit.is_none() {
             tree::end_children(&self.inherited);
+inner.iter().for_each(tree::end_guests);
         }
         Ok(exit.map(|(exit, _)| *exit).ok_or(status))
     }

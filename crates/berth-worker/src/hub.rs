@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::path::PathBuf;
 use std::sync::mpsc::Sender;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,17 +14,22 @@ use berth_core::job::Site;
 use berth_core::protocol::Ticket;
 use berth_core::time::Allowance;
 use berth_core::worker::{Action, Exit, Setup, Worker};
-use berth_topo::{Cpu, CpuSet};
+use berth_topo::{Cpu, CpuSet, Topology};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::backlog::SpillingBacklog;
 use crate::chores::Chore;
+use crate::mpi::door::Door;
 use crate::process::oom::OomKills;
 use crate::process::orphans::Orphans;
 use crate::process::spawn::Spawner;
+use crate::task::{Doubt, Presence};
 
 /// How often orphans that have exited are reaped, and a full backlog is asked whether it may spill.
 const HOUSEKEEPING: Duration = Duration::from_millis(500);
+
+/// A lane that takes longer to answer is stuck, as on a file system that hangs.
+const ROLL_CALL: Duration = Duration::from_secs(2);
 
 pub type StateMachine = Worker<SpillingBacklog>;
 
@@ -36,6 +42,8 @@ pub fn fail(what: &str, error: &dyn std::fmt::Display) -> ! {
 struct State {
     worker: StateMachine,
     inboxes: Vec<VecDeque<Action>>,
+    /// For each lane, who waits to hear which tasks it has.
+    roll_calls: Vec<Vec<Sender<Vec<Presence>>>>,
     /// The lane of each running task.
     lanes: HashMap<Ticket, usize>,
     congested: bool,
@@ -54,17 +62,24 @@ pub struct Hub {
     pub lane_wakes: Vec<EventFd>,
     lane_of_cpu: HashMap<Cpu, usize>,
     chores: Sender<Chore>,
+    /// Of the seats that are taken and whose gangs have not gone.
+    doors: Mutex<HashMap<Ticket, Door>>,
     pub site: Site,
+    pub topology: Topology,
+    /// Where this program was when it started.
+    pub own_path: PathBuf,
     /// Whether placements name this machine's CPUs.
     pub binds: bool,
     pub spawner: Spawner,
     pub orphans: Orphans,
     pub oom_kills: OomKills,
+    pub doubt: Doubt,
 }
 
 /// What a lane learns when it has brought its events.
 pub struct Mail {
     pub actions: VecDeque<Action>,
+    pub roll_calls: Vec<Sender<Vec<Presence>>>,
     pub congested: bool,
 }
 
@@ -72,6 +87,7 @@ impl Hub {
     pub fn new(setup: Setup, site: Site, lanes: &[CpuSet], chores: Sender<Chore>) -> io::Result<Self> {
         let (machine, profile) = (setup.machine, &setup.profile);
         let (now, backlog) = (Instant::now(), SpillingBacklog::new(profile.lease.is_some()));
+        let doubt = Doubt::new(profile.allocation.is_some())?;
         let own_cpus = if machine.described {
             lanes.iter().flat_map(CpuSet::iter).collect()
         } else {
@@ -80,6 +96,7 @@ impl Hub {
         let state = State {
             worker: Worker::new(setup, backlog),
             inboxes: lanes.iter().map(|_| VecDeque::new()).collect(),
+roll_calls: vec![Vec::new(); lanes.len()],
             lanes: HashMap::new(),
             congested: false,
             has_seen_estimate: false,
@@ -101,16 +118,38 @@ impl Hub {
                 .flat_map(|(lane, cpus)| cpus.iter().map(move |cpu| (cpu, lane)))
                 .collect(),
             chores,
+doors: Mutex::default(),
             site,
+topology: machine.topology.clone(),
+own_path: std::env::current_exe()?,
             binds: !machine.described,
             spawner: Spawner::new(own_cpus)?,
             orphans: Orphans::adopt()?,
             oom_kills: OomKills::new(),
+doubt,
         })
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn ask_for(&self, chore: Chore) {
+        // Their thread lives as long as the process.
+        let _ = self.chores.send(chore);
+    }
+
+    pub fn doors(&self) -> MutexGuard<'_, HashMap<Ticket, Door>> {
+        self.doors.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The running tasks. Asking the lanes for them costs a launch nothing.
+    pub fn roll_call(&self) -> Vec<Presence> {
+        let (sender, answers) = std::sync::mpsc::channel();
+        self.lock().roll_calls.iter_mut().for_each(|waiting| waiting.push(sender.clone()));
+        self.lane_wakes.iter().for_each(|wake| _ = wake.write(1));
+        drop(sender);
+        std::iter::from_fn(|| answers.recv_timeout(ROLL_CALL).ok()).flatten().collect()
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut StateMachine, Instant) -> T) -> T {
@@ -131,7 +170,8 @@ impl Hub {
         change(&mut state.worker, now);
         ended.and_then(|ticket| state.lanes.remove(&ticket));
         self.dispatch(&mut state, Some(lane), now);
-        Mail { actions: std::mem::take(&mut state.inboxes[lane]), congested: state.congested }
+        let (actions, roll_calls) = (std::mem::take(&mut state.inboxes[lane]), std::mem::take(&mut state.roll_calls[lane]));
+        Mail { actions, roll_calls, congested: state.congested }
     }
 
     fn dispatch(&self, state: &mut State, awake: Option<usize>, now: Instant) {
@@ -141,8 +181,7 @@ impl Hub {
                 let _ = self.lane_wakes[lane].write(1);
             }
         };
-        // Their thread lives as long as the process.
-        let ask = |chore| _ = self.chores.send(chore);
+        let ask = |chore| self.ask_for(chore);
         while let Some(action) = state.worker.poll_action(now) {
             let lane = match &action {
                 Action::ReadAllowance | Action::MeasurePower => {
@@ -151,6 +190,14 @@ impl Hub {
                     } else {
                         Chore::MeasurePower
                     });
+                    continue;
+                }
+                Action::Seat(batch) => {
+                    ask(Chore::SetUpDoor(batch.clone()));
+                    continue;
+                }
+                Action::Unseat(ticket) => {
+                    self.doors().remove(ticket);
                     continue;
                 }
                 Action::Launch(launch) => {

@@ -103,7 +103,7 @@ impl Lane {
     fn turn(&mut self) -> io::Result<()> {
         for _ in 0..self.actions.len() {
             match self.actions.pop_front() {
-                Some(Action::Launch(launch)) => self.launch(&launch)?,
+                Some(Action::Launch(launch)) => self.launch(Arc::new(launch))?,
                 Some(Action::End { ticket, outcome, grace }) => {
                     let task = self.tasks.iter_mut().flatten().find(|task| task.ticket == ticket);
                     task.into_iter().for_each(|task| task.end(outcome.clone(), grace));
@@ -112,7 +112,7 @@ impl Lane {
                     let task = self.tasks.iter().flatten().find(|task| task.ticket == ticket);
                     task.into_iter().for_each(|task| task.warn(signal, &self.hub));
                 }
-                Some(Action::ReadAllowance | Action::MeasurePower) | None => {}
+                Some(Action::ReadAllowance | Action::MeasurePower | Action::Seat(_) | Action::Unseat(_)) | None => {}
             }
         }
         let now = Instant::now();
@@ -150,10 +150,14 @@ impl Lane {
         let mut mail = self.hub.exchange(self.index, ended, change);
         self.actions.append(&mut mail.actions);
         self.congested = mail.congested;
+        for caller in mail.roll_calls {
+            // It may have given up waiting.
+            let _ = caller.send(self.tasks.iter().flatten().filter_map(Task::presence).collect());
+        }
     }
 
-    fn launch(&mut self, launch: &Launch) -> io::Result<()> {
-        let task = match Task::start(launch, &self.hub, &mut self.preparer, &self.cpus, &mut self.stack) {
+    fn launch(&mut self, launch: Arc<Launch>) -> io::Result<()> {
+        let task = match Task::start(&launch, &self.hub, &mut self.preparer, &self.cpus, &mut self.stack) {
             Ok(task) => task,
             Err(cause) => {
                 self.report_end(launch.ticket, Outcome::CouldNotStart(cause), Usage::default());
@@ -166,6 +170,9 @@ impl Lane {
         });
         if let Some(pidfd) = task.pidfd() {
             self.epoll.add(pidfd, EpollEvent::new(EpollFlags::EPOLLIN, slot as u64 * SOURCES + EXIT))?;
+        }
+        if let Some(host) = task.first_sight(&self.hub) {
+            self.exchange(None, |worker, now| worker.handle_bound(launch.ticket, host, now));
         }
         self.tasks[slot] = Some(task);
         let until = Instant::now() + if self.last_was_brief { BRIEF } else { Duration::ZERO };
@@ -219,7 +226,7 @@ impl Lane {
     }
 
     fn reap(&mut self, slot: usize) -> io::Result<()> {
-        match self.tasks[slot].as_mut().map(Task::reap).transpose()?.flatten() {
+        match self.tasks[slot].as_mut().map(|task| task.reap(&self.hub)).transpose()?.flatten() {
             Some(pidfd) => Ok(self.epoll.delete(pidfd)?),
             None => Ok(()),
         }

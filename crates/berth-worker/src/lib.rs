@@ -9,8 +9,10 @@ mod chores;
 mod guardian;
 mod hub;
 mod lane;
+pub mod mpi;
 mod prepare;
 mod process;
+mod sight;
 pub mod signals;
 pub mod surroundings;
 mod task;
@@ -39,6 +41,9 @@ use self::surroundings::Surroundings;
 
 /// The hidden command that calls [`serve`].
 pub const SERVE_COMMAND: &str = "__worker";
+
+/// Unlike the program's path, this is still us after an upgrade has replaced the file.
+const OWN_PROGRAM: &str = "/proc/self/exe";
 
 #[derive(Debug, Encode, Decode)]
 pub struct Config {
@@ -91,18 +96,20 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
     let Config { machine, folder, token, lease, idle_timeout, overrides, of_run } =
         from_guardian.receive()?;
     let surroundings = Arc::new(Surroundings::detect());
+    let inner = identity::process(std::process::id())?;
     let profile = Profile {
         token,
         host: identity::host(),
         processes: vec![
             identity::process(std::os::unix::process::parent_id())?,
-            identity::process(std::process::id())?,
+inner.clone(),
         ],
         capacity: machine.capacity(),
         cpus: machine.cores().iter().flat_map(|core| core.cpus.iter()).collect(),
         lease,
         allocation: surroundings.name(),
         of_run,
+        slurm_node: mpi::slurm::this_node(),
     };
     let site = Site {
         environment: own_environment(),
@@ -149,5 +156,8 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
     // This thread starts no process, so its children are exactly the orphans of tasks.
     let exit = hub.keep_time();
     process::tree::end_children(&[]);
+    if mpi::guests::HAS_HAD_GUESTS.load(std::sync::atomic::Ordering::Relaxed) {
+        process::tree::end_guests(&inner);
+    }
     Ok(EXIT_CODES.iter().find(|(known, _)| *known == exit).map_or(0, |(_, code)| *code))
 }

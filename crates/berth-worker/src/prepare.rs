@@ -16,13 +16,17 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::unistd::{AccessFlags, access, pipe2};
 
 use crate::hub::Hub;
+use crate::mpi::LauncherCommand;
 use crate::process::spawn::Command;
 
 /// What `execvp` searches when there is no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
+/// As tasks may inherit it.
 pub fn own_environment() -> Environment {
-    std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect()
+    let mut variables = std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
+    crate::mpi::slurm::leave_step(&mut variables);
+    variables
 }
 
 fn path(bytes: &[u8]) -> &Path {
@@ -76,10 +80,11 @@ pub struct Preparer {
 }
 
 impl Preparer {
-    /// Gives the command, and our ends of its output pipes.
+    /// Gives the command, which is the launcher's if there is one, and our ends of its output pipes.
     pub fn prepare<'a>(
         &'a mut self,
         launch: &'a Launch,
+        launcher: Option<LauncherCommand>,
         hub: &Hub,
     ) -> Result<(Command<'a>, [Option<OwnedFd>; 2]), String> {
         let (invocation, program) = (launch.invocation(), &launch.batch.step.program);
@@ -94,12 +99,14 @@ impl Preparer {
                 program: None,
             };
         }
-        let (argv, cwd, variables) =
-            (invocation.argv()?, invocation.cwd()?, invocation.variables(&hub.site, &launch.outlook)?);
-        if program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none()) {
-            fs::create_dir_all(path(&cwd))
-                .map_err(|error| format!("cannot create the folder {}: {error}", cwd.as_bstr()))?;
-        }
+        let (cwd, mut variables) = (enter(&invocation)?, invocation.variables(&hub.site, &launch.outlook)?);
+        let (argv, hidden) = match launcher {
+            Some(LauncherCommand { argv, variables: own, hidden }) => {
+                variables.extend(own);
+                (argv, hidden)
+            }
+            None => (invocation.argv()?, &[][..]),
+        };
         let search_path = variables.get(&b"PATH"[..]).or(self.search_path.as_ref());
         let search = [
             argv.first().cloned().unwrap_or_default(),
@@ -114,13 +121,15 @@ impl Preparer {
             }
         };
 
-        let (stdout_pipe, stdout) = open(&program.stdout, &invocation)?;
+        // Several nodes may write to one file, which their leader has emptied before any starts.
+        let empties = launch.ranks.is_none();
+        let (stdout_pipe, stdout) = open(&program.stdout, &invocation, empties)?;
         let (stderr_pipe, stderr) = match &stdout {
             Some(file) if matches!(program.stderr, Sink::File(_)) && program.stderr == program.stdout => (
                 None,
                 Some(file.try_clone().map_err(|error| format!("cannot share the output file: {error}"))?),
             ),
-            _ => open(&program.stderr, &invocation)?,
+            _ => open(&program.stderr, &invocation, empties)?,
         };
         let bound = hub.binds && program.bind != Bind::None;
         let command = Command {
@@ -130,6 +139,7 @@ impl Preparer {
                 .inherited
                 .iter()
                 .filter(|(name, _)| !variables.contains_key(name))
+.filter(|(name, _)| !hidden.iter().any(|start| name.starts_with(start.as_bytes())))
                 .map(|(_, text)| text.as_c_str())
                 .collect(),
             variables: variables
@@ -145,8 +155,22 @@ impl Preparer {
     }
 }
 
+/// Gives the task's folder, and creates it if it is the task's own.
+pub fn enter(invocation: &Invocation) -> Result<Vec<u8>, String> {
+    let cwd = invocation.cwd()?;
+    if invocation.step.program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none()) {
+        fs::create_dir_all(path(&cwd)).map_err(|error| format!("cannot create the folder {}: {error}", cwd.as_bstr()))?;
+    }
+    Ok(cwd)
+}
+
+pub fn empty_output_files(invocation: &Invocation) -> Result<(), String> {
+    let program = &invocation.step.program;
+    [&program.stdout, &program.stderr].into_iter().try_for_each(|sink| open(sink, invocation, true).map(drop))
+}
+
 /// Gives the end that we read, and the end that the task writes.
-fn open(sink: &Sink, invocation: &Invocation) -> Result<(Option<OwnedFd>, Option<OwnedFd>), String> {
+fn open(sink: &Sink, invocation: &Invocation, empties: bool) -> Result<(Option<OwnedFd>, Option<OwnedFd>), String> {
     match sink {
         Sink::Discard => Ok((None, None)),
         Sink::Capture => {
@@ -158,7 +182,8 @@ fn open(sink: &Sink, invocation: &Invocation) -> Result<(Option<OwnedFd>, Option
         Sink::File(template) => {
             let name = path(&invocation.cwd()?).join(path(&invocation.expand(template)?));
             // Appending, so that two streams or tasks that meet in one file do not overwrite each other.
-            let create = || File::options().append(true).create(true).custom_flags(libc::O_TRUNC).open(&name);
+            let flags = if empties { libc::O_TRUNC } else { 0 };
+            let create = || File::options().append(true).create(true).custom_flags(flags).open(&name);
             let file = create()
                 .or_else(|_| name.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| create()));
             Ok((

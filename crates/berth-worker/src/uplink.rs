@@ -12,6 +12,7 @@ use berth_wire::api::Role;
 use berth_wire::{Access, Connection, Error, Sender, identity};
 
 use crate::News;
+use crate::chores::Chore;
 use crate::hub::Hub;
 
 /// The pause between tries grows from the first to the second.
@@ -73,7 +74,9 @@ impl Uplink {
                 receiver.set_timeout(self.silence_limit)?;
                 loop {
                     let message = receiver.receive()?;
-                    if let ToWorker::Welcome(id) = message {
+                    if let ToWorker::Look(look) = &message {
+                        hub.ask_for(Chore::Look(look.clone()));
+                    } else if let ToWorker::Welcome(id) = message {
                         welcomed = true;
                         // If the guardian is gone, another thread is seeing to that.
                         let _ = self.guardian.send(&News::Joined(id));

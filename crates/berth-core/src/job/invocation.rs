@@ -7,8 +7,9 @@ use std::collections::BTreeMap;
 use berth_topo::{CpuSet, GPU_MASK_VARIABLES, GpuToken, Gpus, Placement};
 use bstr::ByteSlice;
 
-use super::{Bind, FIELD_SEPARATOR, Job, Piece, Step, Template, Value};
+use super::{Bind, FIELD_SEPARATOR, Job, Launcher, Piece, Step, Template, Value};
 use crate::AttemptId;
+use crate::gang::Layout;
 use crate::time::Outlook;
 
 pub type Environment = BTreeMap<Vec<u8>, Vec<u8>>;
@@ -51,7 +52,8 @@ const PLACE_NAMES: [&str; 14] = [
 /// Few programs work without these, so a task that was not given them gets the worker's.
 const ESSENTIALS: [&str; 4] = ["PATH", "HOME", "USER", "LOGNAME"];
 /// What an enclosing task was told about itself, and must not pass on.
-const TASK_PREFIXES: [&str; 12] = [
+const TASK_PREFIXES: [&str; 15] = [
+"BERTH_RANK","BERTH_LOCAL_RANK","BERTH_HOSTFILE",
     "BERTH_JOB",
     "BERTH_TASK",
     "BERTH_ATTEMPT",
@@ -214,4 +216,25 @@ fn omp_places(cores: &[CpuSet], threads_per_core: usize) -> String {
             .collect(),
     };
     format!("{{{}}}", places.join("},{"))
+}
+
+/// Tells a rank its number, and what it needs to find the others. [`Invocation::variables`] go on top.
+pub fn rank_variables(layout: &Layout, rank: u32, hostfile: &[u8]) -> Environment {
+    let (mut node, mut local) = (0, rank);
+    while let Some(later) = layout.members.get(node).and_then(|member| local.checked_sub(member.ranks)) {
+        (node, local) = (node + 1, later);
+    }
+    let (all, here) = (layout.rank_count(), layout.members.get(node).map_or(0, |member| member.ranks));
+    let mut numbers =
+        vec![("BERTH_RANK", rank), ("BERTH_RANKS", all), ("BERTH_LOCAL_RANK", local), ("BERTH_LOCAL_RANKS", here)];
+    let mut variables = Environment::from([("BERTH_HOSTFILE".into(), hostfile.to_vec())]);
+    // The names that `torchrun` sets, and that other frameworks have taken up.
+    if layout.lead.launcher == Launcher::None {
+        numbers.extend([("RANK", rank), ("WORLD_SIZE", all), ("LOCAL_RANK", local), ("LOCAL_WORLD_SIZE", here)]);
+        numbers.extend([("GROUP_RANK", node as u32)]);
+        numbers.extend(layout.lead.port.map(|port| ("MASTER_PORT", port.into())));
+        variables.extend(layout.members.first().map(|leader| ("MASTER_ADDR".into(), leader.host.clone().into())));
+    }
+    variables.extend(numbers.into_iter().map(|(name, number)| (name.into(), number.to_string().into())));
+    variables
 }

@@ -6,6 +6,7 @@
 mod array;
 mod entries;
 mod invocation;
+mod launcher;
 mod template;
 
 use std::ops::Range;
@@ -16,7 +17,8 @@ use minicbor::{Decode, Encode};
 
 pub use self::array::{Array, MAX_TASKS};
 pub use self::entries::{Entries, FIELD_SEPARATOR};
-pub use self::invocation::{Environment, Invocation, Site, describes_a_place};
+pub use self::invocation::{Environment, Invocation, Site, describes_a_place, rank_variables};
+pub use self::launcher::{Launcher, LauncherWishes};
 pub use self::template::{Piece, Template, Value};
 use crate::time::Timing;
 use crate::{Bytes, JobId};
@@ -147,8 +149,6 @@ pub struct Program {
     pub bind: Bind,
     #[n(6)]
     pub threads_per_core: u32,
-    #[n(7)]
-    pub time_limit: Option<Duration>,
     /// From TERM to KILL.
     #[n(8)]
     pub grace: Duration,
@@ -157,6 +157,12 @@ pub struct Program {
     /// What stands between the fields of a table's row when the row is used as one entry.
     #[n(10)]
     pub delimiter: u8,
+    #[n(11)]
+    #[cbor(default)]
+    pub launcher: LauncherWishes,
+    /// Set to have the affinity map shown at launch, so wide.
+    #[n(12)]
+    pub map_columns: Option<u16>,
 }
 
 impl Program {
@@ -171,10 +177,11 @@ impl Program {
             stderr: Sink::Capture,
             bind: Bind::Cores,
             threads_per_core: 1,
-            time_limit: None,
             grace: Self::DEFAULT_GRACE,
             memory_limit_bytes: None,
             delimiter: b',',
+launcher: LauncherWishes::default(),
+map_columns: None,
         }
     }
 }

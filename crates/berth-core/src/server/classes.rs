@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
+use std::time::Instant;
 
 use berth_topo::{Request, Resources, Shape};
 
@@ -38,13 +39,31 @@ pub(super) struct Class {
     pub had_turn: bool,
     /// How often its tasks were fetched from a stuck queue since one last started.
     pub moves: u32,
+    /// When a gang of it was last formed.
+    pub last_gang: Option<Instant>,
     steps: u64,
 }
 
 impl Class {
-    /// What a task would take of a worker, for each request that the worker can ever meet.
+    /// What a task would take of a worker, for each request that the worker can ever meet. Tasks
+    /// that have ranks are never lent to one worker, so for them there is nothing.
     pub fn needs(&self, capacity: &Resources) -> Vec<Resources> {
+        if self.key.shape.is_some() { Vec::new() } else { self.rank_needs(capacity) }
+    }
+
+    /// The same for one rank, which a task without ranks counts as.
+    pub fn rank_needs(&self, capacity: &Resources) -> Vec<Resources> {
         self.key.requests.iter().filter_map(|request| request.resolve(capacity).ok()).collect()
+    }
+
+    /// What so many ranks take of a worker under one of the requests.
+    pub fn need_of(&self, request: u8, ranks: u32, capacity: &Resources) -> Resources {
+        let need = self.key.requests.get(usize::from(request)).and_then(|request| request.resolve(capacity).ok());
+        need.unwrap_or_default().scaled(ranks)
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.key.shape.map_or(1, |shape| shape.ranks)
     }
 
     pub fn observe(&mut self, wall_us: u64) {
@@ -73,6 +92,7 @@ impl Classes {
                 wall_us: None,
                 had_turn: false,
                 moves: 0,
+last_gang: None,
                 steps: 0,
             };
             self.by_id.insert(ClassId(self.made), class);

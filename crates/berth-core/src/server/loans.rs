@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use berth_topo::affinity;
+
 use super::Server;
 use super::classes::ClassId;
 use super::peer::{HeldLoan, Holding, Peer};
@@ -14,7 +16,7 @@ use crate::{AttemptId, Bytes, LoanId, Outcome, State, Usage, WorkerId};
 const LOAN_ENTRY_BYTES: u64 = 1 << 20;
 
 impl HeldLoan {
-    fn attempt(&self, index: u64) -> AttemptId {
+    pub fn attempt(&self, index: u64) -> AttemptId {
         AttemptId { job: self.record.step.job, index, attempt: self.record.tries.attempt() }
     }
 }
@@ -22,6 +24,13 @@ impl HeldLoan {
 impl Server {
     pub(super) fn peer_mut(&mut self, worker: WorkerId) -> &mut Peer {
         self.peers.get_mut(&worker).expect("only workers that have not ended are referred to")
+    }
+
+    pub(super) fn next_loan(&mut self, worker: WorkerId) -> LoanId {
+        self.changed_workers.insert(worker);
+        let last_loan = &mut self.peer_mut(worker).record.last_loan;
+        last_loan.0 += 1;
+        *last_loan
     }
 
     /// Lends up to `most` of the class's ready tasks, and tells how many.
@@ -43,9 +52,7 @@ impl Server {
             let Some(indexes) = self.jobs.lend(step, tries, (most - lent).min(per_loan)) else { break };
             lent += indexes.end - indexes.start;
 
-            let last_loan = &mut self.peer_mut(worker).record.last_loan;
-            last_loan.0 += 1;
-            let id = *last_loan;
+            let id = self.next_loan(worker);
             self.hold(
                 worker,
                 id,
@@ -64,9 +71,8 @@ impl Server {
             let guess = self.jobs[step].progress.durations.guess();
             self.send(
                 worker,
-                Outgoing::Loan(Loan { id, step, indexes, tries, quota, fails_left, has_turn, guess }),
+                Outgoing::Loan(Loan { id, step, indexes, tries, quota, fails_left, has_turn, guess, seat: None }),
             );
-            self.changed_workers.insert(worker);
         }
         // Its quota may have been raised for tasks that turned out not to fit.
         if let Some((throttle, _)) = self.jobs.classes[class].key.throttle {
@@ -157,10 +163,35 @@ impl Server {
         stream: Stream,
         bytes: Bytes,
     ) -> Option<()> {
-        let loan = self.peers.get(&worker)?.loans.get(&ticket.loan)?;
-        let id = loan.record.running.contains_key(&ticket.index).then(|| loan.attempt(ticket.index))?;
+        let id = self.running_attempt(worker, ticket)?;
         self.pending_bytes += bytes.len();
         self.pending.output.push(Output { id, stream, bytes });
+        Some(())
+    }
+
+    fn running_attempt(&self, worker: WorkerId, ticket: Ticket) -> Option<AttemptId> {
+        let peer = self.peers.get(&worker)?;
+        match peer.loans.get(&ticket.loan) {
+            Some(loan) => loan.record.running.contains_key(&ticket.index).then(|| loan.attempt(ticket.index)),
+            None => Some(self.gangs.get(&peer.seats.get(&ticket.loan)?.gang)?.attempt()),
+        }
+    }
+
+    /// Draws a task's affinity map once all its nodes have reported their masks.
+    pub(super) fn handle_bound(
+        &mut self,
+        worker: WorkerId,
+        ticket: Ticket,
+        host: affinity::Host,
+        columns: u16,
+    ) -> Option<()> {
+        let id = self.running_attempt(worker, ticket)?;
+        let hosts = match self.peers[&worker].seats.get(&ticket.loan) {
+            Some(seat) => self.gangs.get_mut(&seat.gang)?.gather(seat.position, host)?,
+            None => vec![host],
+        };
+        let bytes = affinity::render(&hosts, columns.into()).into_bytes().into();
+        self.pending.announcements.push(Output { id, stream: Stream::Stderr, bytes });
         Some(())
     }
 
@@ -176,20 +207,27 @@ impl Server {
             holding.running[usize::from(start.request)] -= 1;
             Some((loan.attempt(ticket.index), start, loan.record.step, loan.record.tries, loan.class))
         })?;
+        let held = self.jobs.classes[class].need_of(start.request, 1, self.peers[&worker].capacity());
+        let (start, outcome) = (Some(start).filter(|start| start.unix_ms > 0), Some(outcome));
+        let record = AttemptRecord { id, worker, start, state: State::Running, outcome, usage, held, layout: None };
+        self.peer_mut(worker).has_finished_any = true;
+        self.conclude(step, tries, record)
+    }
+
+    /// Learns from an attempt that has its outcome, and records it with the state that follows.
+    pub(super) fn conclude(&mut self, step: StepId, tries: Tries, mut record: AttemptRecord) -> Option<()> {
+        let (outcome, usage, class) = (record.outcome.as_ref()?, record.usage, self.jobs[step].class);
         usage.iter().for_each(|usage| self.jobs.classes[class].observe(usage.wall_us));
-        let peer = self.peer_mut(worker);
-        peer.has_finished_any = true;
-        let power = peer.record.budget.power;
+        let power = self.peers.get(&record.worker).and_then(|peer| peer.record.budget.power);
         // A task that was cut off before may have gone on from a checkpoint.
         if let Some(usage) =
-            usage.filter(|_| outcome == Outcome::Exited(0) && (tries.requeues == 0 || tries.at_least_s > 0))
+            usage.filter(|_| *outcome == Outcome::Exited(0) && (tries.requeues == 0 || tries.at_least_s > 0))
         {
             self.jobs[step].progress.durations.add(Duration::from_micros(usage.wall_us), power);
         }
-        let state = self.jobs.finish(step, ticket.index, tries, &outcome, usage.unwrap_or_default());
-        let start = Some(start).filter(|start| start.unix_ms > 0);
+        record.state = self.jobs.finish(step, record.id.index, tries, outcome, usage.unwrap_or_default());
         self.pending_bytes += size_of::<AttemptRecord>();
-        self.pending.attempts.push(AttemptRecord { id, worker, start, state, outcome: Some(outcome), usage });
+        self.pending.attempts.push(record);
         Some(())
     }
 
@@ -258,11 +296,14 @@ impl Server {
     /// is written only once, with its result.
     pub(super) fn take_running_attempts(&mut self) -> Vec<AttemptRecord> {
         let still_running = self.started.drain(..).filter_map(|(worker, ticket)| {
-            let loan = self.peers.get(&worker)?.loans.get(&ticket.loan)?;
+            let peer = self.peers.get(&worker)?;
+            let loan = peer.loans.get(&ticket.loan)?;
             let (id, start) = (loan.attempt(ticket.index), loan.record.running.get(&ticket.index)?.clone());
             Some(AttemptRecord {
                 id,
                 worker,
+                held: self.jobs.classes[loan.class].need_of(start.request, 1, peer.capacity()),
+                layout: None,
                 start: Some(start),
                 state: State::Running,
                 outcome: None,

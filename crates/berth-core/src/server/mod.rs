@@ -9,6 +9,7 @@
 //! hears of something that a restarted server would not know.
 
 mod classes;
+mod gangs;
 mod jobs;
 mod loans;
 mod peer;
@@ -22,11 +23,12 @@ mod workers;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use self::gangs::Gang;
 use self::jobs::Jobs;
 use self::peer::Peer;
 use self::quotas::Quotas;
 pub use self::records::{
-    AttemptRecord, Commit, LoanRecord, OpenJob, Outgoing, Output, Progress, Saved, WorkerEnd, WorkerRecord,
+    AttemptRecord, Commit, GangId, GangRecord, LoanRecord, OpenJob, Outgoing, Output, Progress, Saved, WorkerEnd, WorkerRecord,
 };
 pub use self::why::Obstacle;
 pub use self::workers::WorkerStatus;
@@ -53,6 +55,7 @@ pub struct Server {
     sessions: BTreeMap<Session, WorkerId>,
     tokens: BTreeMap<u64, WorkerId>,
     last_worker: WorkerId,
+    gangs: BTreeMap<GangId, Gang>,
     quotas: Quotas,
     allocations: BTreeMap<String, timing::Allocation>,
     epoch: Epoch,
@@ -67,6 +70,7 @@ pub struct Server {
     started: Vec<(WorkerId, Ticket)>,
     changed_workers: BTreeSet<WorkerId>,
     changed_loans: BTreeSet<(WorkerId, LoanId)>,
+    changed_gangs: BTreeSet<GangId>,
     last_commit: Instant,
     committing: bool,
     hurried: bool,
@@ -83,6 +87,7 @@ impl Server {
             sessions: BTreeMap::new(),
             tokens: BTreeMap::new(),
             last_worker: saved.last_worker,
+gangs: BTreeMap::new(),
             quotas: Quotas::default(),
             allocations: BTreeMap::new(),
             epoch,
@@ -94,6 +99,7 @@ impl Server {
             started: Vec::new(),
             changed_workers: BTreeSet::new(),
             changed_loans: BTreeSet::new(),
+changed_gangs: BTreeSet::new(),
             last_commit: now,
             committing: false,
             hurried: false,
@@ -113,6 +119,10 @@ impl Server {
                     server.peers[&worker].held_under(throttle, &server.jobs.classes).min(limit),
                 );
             }
+        }
+        for (id, record) in saved.gangs {
+            server.jobs.note_lent(record.step, 1);
+            server.enrol_gang(id, record, None, now);
         }
         server.jobs.propagate();
         server
@@ -171,6 +181,7 @@ impl Server {
 
     fn send_cancellations(&mut self) {
         let closed = std::mem::take(&mut self.jobs.closed_on_loan);
+        self.cancel_gangs(&closed);
         for peer in self.peers.values().filter(|_| !closed.is_empty()) {
             let loans = peer.loans.iter().filter(|(_, loan)| closed.contains(&loan.record.step));
             let loans: Vec<LoanId> = loans.map(|(id, _)| *id).collect();
@@ -190,7 +201,7 @@ impl Server {
         self.schedule(now);
         let awaited = self.hurried
             || self.jobs.has_ended_jobs()
-            || !self.pending.messages.is_empty()
+            || !self.pending.messages.is_empty() || !self.pending.announcements.is_empty()
             || self.pending_bytes >= COMMIT_BYTES;
         if !(awaited || self.has_changes() && now >= self.last_commit + COMMIT_INTERVAL) {
             return None;
@@ -203,6 +214,9 @@ impl Server {
         for (worker, id) in std::mem::take(&mut self.changed_loans) {
             let loan = self.peers.get(&worker).and_then(|peer| peer.loans.get(&id));
             commit.loans.push((worker, id, loan.map(|loan| loan.record.clone())));
+        }
+        for id in std::mem::take(&mut self.changed_gangs) {
+            commit.gangs.push((id, self.gangs.get(&id).map(|gang| gang.record.clone())));
         }
         for worker in std::mem::take(&mut self.changed_workers) {
             let Some(peer) = self.peers.get_mut(&worker) else { continue };

@@ -7,7 +7,7 @@ use berth_topo::Resources;
 
 use super::Session;
 use super::classes::{ClassId, Classes};
-use super::records::{LoanRecord, WorkerRecord};
+use super::records::{GangId, LoanRecord, WorkerRecord};
 use crate::protocol::{Profile, Throttle};
 use crate::time::Guess;
 use crate::{LoanId, StepId, Tries};
@@ -24,6 +24,7 @@ pub(super) struct Peer {
     pub last_heard: Instant,
     pub loans: BTreeMap<LoanId, HeldLoan>,
     pub holdings: BTreeMap<ClassId, Holding>,
+    pub seats: BTreeMap<LoanId, HeldSeat>,
     /// When it last started a task, and that task's priority.
     pub last_start: Option<(Instant, i32)>,
     /// Until then it gets only tasks that start at once, lest those taken from it come back.
@@ -44,6 +45,20 @@ pub(super) struct HeldLoan {
     pub recall: Option<(Instant, u64)>,
     /// The last that the worker was told.
     pub guess: Option<Guess>,
+}
+
+/// A worker's part in a gang.
+pub(super) struct HeldSeat {
+    pub gang: GangId,
+    /// Among the members.
+    pub position: usize,
+    pub step: StepId,
+    /// Of all its ranks here.
+    pub need: Resources,
+    /// Set while the room is only reserved.
+    pub backfill_until_ms: Option<u64>,
+    /// Set once the gang has gone.
+    pub started_ms: Option<u64>,
 }
 
 /// A worker's tasks of one class.
@@ -74,6 +89,7 @@ impl Peer {
             last_heard: now,
             loans: BTreeMap::new(),
             holdings: BTreeMap::new(),
+seats: BTreeMap::new(),
             last_start: None,
             barred_until: None,
             must_resend: false,
@@ -110,9 +126,26 @@ impl Peer {
         self.holdings.iter().filter(|(class, _)| applies(**class)).map(|(_, holding)| holding.count()).sum()
     }
 
-    /// What its running tasks leave.
+    /// What tasks that have ranks hold or have reserved here, with when they started.
+    pub fn seated_for(&self) -> impl Iterator<Item = (StepId, &Resources, Option<u64>)> {
+        self.seats.values().map(|seat| (seat.step, &seat.need, seat.started_ms))
+    }
+
+    /// Until when tasks may use the room that is reserved here.
+    pub fn backfill_until_ms(&self) -> Option<u64> {
+        let waiting = self.seats.values().filter(|seat| seat.started_ms.is_none());
+        waiting.map(|seat| seat.backfill_until_ms).min().flatten()
+    }
+
+    /// What its running tasks and its seats leave.
     pub fn free(&self, classes: &Classes) -> Resources {
+        self.free_but_for(classes, |_| true)
+    }
+
+    /// What its running tasks and some of its seats leave.
+    pub fn free_but_for(&self, classes: &Classes, counts: impl Fn(&HeldSeat) -> bool) -> Resources {
         let mut free = self.capacity().clone();
+        self.seats.values().filter(|seat| counts(seat)).for_each(|seat| free.subtract(&seat.need, 1));
         for (class, holding) in &self.holdings {
             for (request, count) in classes[*class].key.requests.iter().zip(&holding.running) {
                 request.resolve(self.capacity()).iter().for_each(|need| free.subtract(need, *count));

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use berth_topo::Resources;
 use minicbor::{Decode, Encode};
 
 use super::Session;
+use crate::gang::Layout;
 use crate::job::{Limits, Plan};
 use crate::protocol::{Leave, Loan, Profile, Start, Stream, ToWorker};
 use crate::time::{Budget, Durations};
@@ -21,9 +23,13 @@ pub struct Commit {
     pub workers: Vec<(WorkerId, WorkerRecord)>,
     /// `None` for a loan that has ended.
     pub loans: Vec<(WorkerId, LoanId, Option<LoanRecord>)>,
+    /// `None` for a gang that has ended.
+    pub gangs: Vec<(GangId, Option<GangRecord>)>,
     /// In the order in which things happened; a later record of an attempt replaces an earlier one.
     pub attempts: Vec<AttemptRecord>,
     pub output: Vec<Output>,
+    /// What Berth says of tasks as they start. It counts as their errors, but is shown at once.
+    pub announcements: Vec<Output>,
     pub messages: Vec<(Session, Outgoing)>,
 }
 
@@ -119,6 +125,44 @@ pub struct LoanRecord {
     pub running: BTreeMap<u64, Start>,
 }
 
+/// A gang's leader, and its loan there.
+pub type GangId = (WorkerId, LoanId);
+
+/// One attempt of a task that has ranks, from the choice of its workers until the last has ended.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct GangRecord {
+    #[n(0)]
+    pub step: StepId,
+    #[n(1)]
+    pub tries: Tries,
+    #[n(2)]
+    pub index: u64,
+    #[n(3)]
+    pub request: u8,
+    #[n(4)]
+    pub layout: Layout,
+    /// Each member's loan, until it has ended.
+    #[n(5)]
+    pub loans: Vec<Option<LoanId>>,
+    /// Set when the members are told to go.
+    #[n(6)]
+    pub started_ms: Option<u64>,
+    /// Set once the attempt is over. The other members are then told to end.
+    #[n(7)]
+    pub verdict: Option<Outcome>,
+    /// Of the members that have ended.
+    #[n(8)]
+    pub usage: Usage,
+}
+
+impl GangRecord {
+    /// The members that have not ended, with their positions.
+    pub fn seats(&self) -> impl Iterator<Item = (usize, WorkerId, LoanId)> + '_ {
+        let members = self.layout.members.iter().zip(&self.loans).enumerate();
+        members.filter_map(|(position, (member, loan))| Some((position, member.worker, (*loan)?)))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttemptRecord {
     pub id: AttemptId,
@@ -129,6 +173,10 @@ pub struct AttemptRecord {
     pub state: State,
     pub outcome: Option<Outcome>,
     pub usage: Option<Usage>,
+    /// What it held, on all its nodes together.
+    pub held: Resources,
+    /// Of a task that has ranks. `worker` and `start` are then the leader's.
+    pub layout: Option<Box<Layout>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -154,6 +202,7 @@ pub struct Saved {
     pub jobs: Vec<OpenJob>,
     pub workers: Vec<(WorkerId, WorkerRecord)>,
     pub loans: Vec<(WorkerId, LoanId, LoanRecord)>,
+    pub gangs: Vec<(GangId, GangRecord)>,
     pub last_worker: WorkerId,
 }
 
@@ -168,21 +217,33 @@ impl Saved {
             }
             lent.entry(loan.step).or_default().push(loan);
         }
+        let mut gangs: BTreeMap<StepId, Vec<&GangRecord>> = BTreeMap::new();
+        for ((_, id), gang) in &self.gangs {
+            if gang.seats().next().is_none() || gang.seats().any(|(_, worker, _)| !workers.contains(&worker)) {
+                return Err(format!("the ranks of loan {id} have no worker"));
+            }
+            gangs.entry(gang.step).or_default().push(gang);
+        }
         for job in &self.jobs {
             for ((plan, progress), position) in job.steps.iter().zip(0..) {
                 let loans = lent.remove(&StepId { job: job.id, position }).unwrap_or_default();
                 let unstarted: u64 =
                     loans.iter().map(|loan| loan.unstarted.end.saturating_sub(loan.unstarted.start)).sum();
                 let running: Vec<&Start> = loans.iter().flat_map(|loan| loan.running.values()).collect();
+                let gangs = gangs.remove(&StepId { job: job.id, position }).unwrap_or_default();
+                let forming = gangs.iter().filter(|gang| gang.started_ms.is_none()).count();
+                let mut requests =
+                    running.iter().map(|start| start.request).chain(gangs.iter().map(|gang| gang.request));
                 let fits = progress.counts.total() == plan.count()
-                    && progress.counts[State::Waiting] == progress.unlent_count() + unstarted
-                    && progress.counts[State::Running] == running.len() as u64
-                    && running.iter().all(|start| usize::from(start.request) < plan.requests.len());
+                    && progress.counts[State::Waiting] == progress.unlent_count() + unstarted + forming as u64
+                    && progress.counts[State::Running] == (running.len() + gangs.len() - forming) as u64
+                    && requests.all(|request| usize::from(request) < plan.requests.len());
                 if !fits {
                     return Err(format!("the tasks of job {} do not add up", job.id));
                 }
             }
         }
-        lent.keys().next().map_or(Ok(()), |step| Err(format!("job {} has ended but has loans", step.job)))
+        let of_ended_job = lent.keys().chain(gangs.keys()).next();
+        of_ended_job.map_or(Ok(()), |step| Err(format!("job {} has ended but has loans", step.job)))
     }
 }

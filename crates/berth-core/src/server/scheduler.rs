@@ -7,10 +7,14 @@
 //!    queues if need be.
 //! 2. *Stock*: workers get a queue, so that no task waits for a round trip or for a dead server.
 //! 3. *Tick*, a few times a second: tasks that are stuck behind others get another chance.
+//!
+//! Tasks that have ranks are not lent to one worker; see [`super::gangs`].
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
+
+use berth_topo::Resources;
 
 use super::Server;
 use super::classes::ClassId;
@@ -27,7 +31,7 @@ const UNTIMED_WAVES: u64 = 8;
 const MAX_STOCK: u64 = 16_384;
 const MAX_STOCK_BYTES: u64 = 4 << 20;
 /// A queue that has not moved for this long is stuck, and a recall this old is not waited for.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 /// How many queues are compared to find one to take from.
 const VICTIMS_COMPARED: usize = 32;
 
@@ -43,14 +47,21 @@ impl Server {
         let tick = std::mem::take(&mut self.tick_due);
         let everyone = std::mem::take(&mut self.jobs.has_new_work) || tick;
         let stirred = std::mem::take(&mut self.stirred);
+        if !everyone && stirred.is_empty() {
+            return;
+        }
         let mut workers: Vec<WorkerId> =
             if everyone { self.peers.keys().copied().collect() } else { Vec::from_iter(stirred) };
         workers.retain(|worker| self.peers.get(worker).is_some_and(|peer| peer.takes_work()));
-        if workers.is_empty() {
+        if workers.is_empty() && self.gangs.is_empty() {
             return;
         }
         let round = &mut Round { now, ranked: self.jobs.classes.ranked(), incoming: BTreeMap::new() };
+        self.review_gangs(&round.ranked, now);
+        let outranked = self.form_gangs(&round.ranked, now);
         workers.retain(|worker| self.fill(*worker, round));
+        outranked.into_iter().for_each(|class| self.form_in_free_room(class, now));
+        workers.iter().for_each(|worker| self.backfill(*worker, &round.ranked, now));
         // Where a task has just started, the next one is likely to start soon.
         workers.sort_by_key(|worker| Reverse(self.peers[worker].last_start.map(|(when, _)| when)));
         workers.iter().for_each(|worker| self.stock(*worker, round));
@@ -65,13 +76,12 @@ impl Server {
         }
     }
 
-    /// Tells whether the worker is settled, or keeps room for tasks that are being recalled.
-    fn fill(&mut self, worker: WorkerId, round: &mut Round) -> bool {
+    /// What is left of `free` once the worker has started those of its queued tasks that it can.
+    pub(super) fn after_starts(&self, worker: WorkerId, mut free: Resources) -> Resources {
         let (peer, classes) = (&self.peers[&worker], &self.jobs.classes);
-        let capacity = peer.capacity().clone();
-        let mut free = peer.free(classes);
+        let capacity = peer.capacity();
         for (&class, holding) in peer.holdings.iter().filter(|(_, holding)| holding.unstarted > 0) {
-            let needs = classes[class].needs(&capacity);
+            let needs = classes[class].needs(capacity);
             let quota = classes[class]
                 .key
                 .throttle
@@ -85,7 +95,13 @@ impl Server {
                 needs.first().into_iter().for_each(|need| free.subtract(need, 1));
             }
         }
+        free
+    }
 
+    /// Tells whether the worker is settled, or keeps room for tasks that are being recalled.
+    fn fill(&mut self, worker: WorkerId, round: &mut Round) -> bool {
+        let capacity = self.peers[&worker].capacity().clone();
+        let mut free = self.after_starts(worker, self.peers[&worker].free(&self.jobs.classes));
         let mut settled = true;
         for position in 0..round.ranked.len() {
             let class = round.ranked[position];

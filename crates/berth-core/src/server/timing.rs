@@ -3,6 +3,8 @@
 
 use std::time::{Duration, Instant};
 
+use berth_topo::Resources;
+
 use super::Server;
 use super::classes::ClassId;
 use super::peer::Peer;
@@ -31,8 +33,9 @@ impl Server {
             return Ok(());
         }
         let guess = step.progress.durations.guess().filter(|_| peer.has_finished_any);
-        let needs = self.jobs.classes[step.class].needs(peer.capacity());
-        let claim = |cores| Claim { timing: step.plan.timing, cores, at_least: tries.at_least(), guess };
+        let class = &self.jobs.classes[step.class];
+        let (needs, timing) = (class.rank_needs(peer.capacity()), step.plan.timing.of_ranks(1, class.ranks()));
+        let claim = |cores| Claim { timing, cores, at_least: tries.at_least(), guess };
         let verdicts =
             needs.iter().map(|need| budget.admit(&claim(need.cores), self.epoch.unix_ms(now)).map(drop));
         let verdict = verdicts.reduce(|first, other| first.or(other)).unwrap_or(Ok(()));
@@ -43,6 +46,24 @@ impl Server {
         })
     }
 
+    /// How long a step's tasks run on a worker, if anything says so. `need` is that of so many ranks.
+    pub(super) fn expected(&self, peer: &Peer, id: StepId, need: &Resources, ranks: u32) -> Option<Duration> {
+        let step = &self.jobs[id];
+        let timing = step.plan.timing.of_ranks(ranks, self.jobs.classes[step.class].ranks());
+        let claim = Claim { timing, cores: need.cores, guess: step.progress.durations.guess(), ..Claim::default() };
+        claim.expected(peer.record.budget.power)
+    }
+
+    /// The class's ready tasks by their past, in the order in which they should start.
+    pub(super) fn ready_tasks(&self, class: ClassId) -> impl Iterator<Item = (StepId, Tries)> + '_ {
+        self.jobs.classes[class].ready.iter().take(STEPS_TRIED).flat_map(|&step| {
+            let mut pasts: Vec<_> = self.jobs[step].progress.unlent.iter().collect();
+            // Lowest first, so that a retry does not wait for the rest of its array.
+            pasts.sort_by_key(|(_, indexes)| indexes.first());
+            pasts.into_iter().map(move |(tries, _)| (step, *tries))
+        })
+    }
+
     /// The class's first ready tasks that fit. Passing over the others lets short ones fill the end.
     pub(super) fn next_fitting(
         &self,
@@ -50,15 +71,7 @@ impl Server {
         class: ClassId,
         now: Instant,
     ) -> Option<(StepId, Tries)> {
-        self.jobs.classes[class].ready.iter().take(STEPS_TRIED).find_map(|&step| {
-            let fitting = self.jobs[step]
-                .progress
-                .unlent
-                .iter()
-                .filter(|(tries, _)| self.fits(&self.peers[&worker], step, *tries, now).is_ok());
-            // Lowest first, so that a retry does not wait for the rest of its array.
-            fitting.min_by_key(|(_, indexes)| indexes.first()).map(|(tries, _)| (step, *tries))
-        })
+        self.ready_tasks(class).find(|(step, tries)| self.fits(&self.peers[&worker], *step, *tries, now).is_ok())
     }
 
     pub(super) fn handle_budget(&mut self, worker: WorkerId, budget: Budget) -> Option<()> {
@@ -110,10 +123,11 @@ impl Server {
         }
     }
 
-    /// Keeps the guesses that go with queued loans up to date, where a deadline makes them matter.
+    /// Keeps the guesses that go with queued loans up to date, where a deadline or a reservation
+    /// makes them matter.
     pub(super) fn update_guesses(&mut self, worker: WorkerId) {
-        let Some(peer) = self.peers.get_mut(&worker).filter(|peer| peer.record.budget.end_ms.is_some())
-        else {
+        let matter = |peer: &&mut Peer| peer.record.budget.end_ms.is_some() || !peer.seats.is_empty();
+        let Some(peer) = self.peers.get_mut(&worker).filter(matter) else {
             return;
         };
         let mut news = Vec::new();
@@ -133,12 +147,12 @@ impl Server {
     /// An idle worker that only lacks the time for the tasks that wait gives its node back.
     pub(super) fn send_home_if_exhausted(&mut self, worker: WorkerId, ranked: &[ClassId], now: Instant) {
         let peer = &self.peers[&worker];
-        let is_exhausted = peer.record.budget.is_limited() && peer.holdings.is_empty() && {
+        let is_exhausted = peer.record.budget.is_limited() && peer.holdings.is_empty() && peer.seats.is_empty() && {
             let classes = &self.jobs.classes;
             let mut possible = ranked
                 .iter()
                 .filter(|class| {
-                    !classes[**class].ready.is_empty() && !classes[**class].needs(peer.capacity()).is_empty()
+                    !classes[**class].ready.is_empty() && !classes[**class].rank_needs(peer.capacity()).is_empty()
                 })
                 .peekable();
             possible.peek().is_some()

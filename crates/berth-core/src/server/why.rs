@@ -1,6 +1,8 @@
 //! Why a task has not started.
 
-use berth_topo::{Request, Resource, Shortfall};
+use std::collections::BTreeMap;
+
+use berth_topo::{Request, Resource, Shape, Shortfall};
 use minicbor::{Decode, Encode};
 
 use super::Server;
@@ -34,11 +36,32 @@ pub enum Obstacle {
     /// No worker has enough time left: what it needs, and whether that is CPU time and not wall time.
     #[n(8)]
     NoTime(#[n(0)] std::time::Duration, #[n(1)] bool),
+    /// It has reserved room on so many nodes, and is expected to get it in so many seconds.
+    #[n(9)]
+    Reserved(#[n(0)] u32, #[n(1)] u64),
+    /// The room that it could have is kept for a task of this job that has ranks.
+    #[n(10)]
+    KeptFor(#[n(0)] JobId),
 }
 
 impl Server {
-    /// Says what is short if there are workers and none could ever hold a task with these requests.
-    pub fn too_large(&self, requests: &[Request]) -> Option<String> {
+    /// Says what is short if there are workers and they could never hold such a task.
+    pub fn too_large(&self, requests: &[Request], shape: Option<Shape>) -> Option<String> {
+        let staying = || self.peers.values().filter(|peer| peer.record.leaving.is_none());
+        let misfit = |request: &Request| {
+            let mut allocations: BTreeMap<_, Vec<u32>> = BTreeMap::new();
+            for peer in staying() {
+                let room = request.resolve(peer.capacity()).map_or(0, |need| peer.capacity().room_for(&need));
+                allocations.entry(&peer.record.profile.allocation).or_default().push(room);
+            }
+            let within = if allocations.len() > 1 { " in any one allocation" } else { "" };
+            Some(shape?.misfit(request, allocations.into_values())? + within)
+        };
+        staying().next()?;
+        self.too_large_for_one(requests).or_else(|| requests.iter().map(misfit).collect::<Option<Vec<_>>>()?.into_iter().next())
+    }
+
+    fn too_large_for_one(&self, requests: &[Request]) -> Option<String> {
         let mut best: Option<(Shortfall, &Peer)> = None;
         for peer in self.peers.values().filter(|peer| peer.record.leaving.is_none()) {
             let shortfalls: Option<Vec<Shortfall>> =
@@ -87,6 +110,9 @@ impl Server {
         }
 
         let class = &self.jobs.classes[step.class];
+        if let Some(reserved) = self.reservation(StepId { job: id, position }, index, now) {
+            return Some(reserved);
+        }
         let silent = class.holders.iter().map(|holder| (*holder, &self.peers[holder])).find(|(_, peer)| {
             let holds_it = peer.loans.values().any(|loan| {
                 let wanted = index
@@ -101,7 +127,7 @@ impl Server {
                 peer.presumed_dead()?.saturating_duration_since(now).as_secs(),
             ));
         }
-        if let Some(text) = self.too_large(&class.key.requests) {
+        if let Some(text) = self.too_large(&class.key.requests, class.key.shape) {
             return Some(Obstacle::TooLarge(text));
         }
         if let Some((throttle, limit)) = class.key.throttle {
@@ -111,7 +137,7 @@ impl Server {
             }
         }
         let able =
-            self.peers.values().filter(|peer| peer.takes_work() && !class.needs(peer.capacity()).is_empty());
+            self.peers.values().filter(|peer| peer.takes_work() && !class.rank_needs(peer.capacity()).is_empty());
         let past = step
             .progress
             .unlent
@@ -127,16 +153,17 @@ impl Server {
             Some(Short::Cpu(needed)) => return Some(Obstacle::NoTime(*needed, true)),
             None => {}
         }
-        let mut lacks = able.filter_map(|peer| {
-            Some(peer.free(&self.jobs.classes).lacks(class.needs(peer.capacity()).first()?))
-        });
-        Some(match lacks.next() {
-            None => Obstacle::NoWorker,
-            Some(None) => Obstacle::Queued,
-            Some(Some(Resource::Cores)) => Obstacle::Busy("cores".into()),
-            Some(Some(Resource::Gpus)) => Obstacle::Busy("GPUs".into()),
-            Some(Some(Resource::Memory)) => Obstacle::Busy("memory".into()),
-            Some(Some(Resource::Custom(name))) => Obstacle::Busy(format!("`{name}`")),
+        let Some(peer) = able.into_iter().next() else { return Some(Obstacle::NoWorker) };
+        let need = class.rank_needs(peer.capacity()).first()?.scaled(class.ranks());
+        let in_use = peer.free_but_for(&self.jobs.classes, |seat| seat.started_ms.is_some());
+        let waiting = peer.seated_for().find(|(.., started_ms)| started_ms.is_none());
+        Some(match (in_use.lacks(&need), waiting) {
+            (None, Some((step, ..))) => Obstacle::KeptFor(step.job),
+            (None, None) => Obstacle::Queued,
+            (Some(Resource::Cores), _) => Obstacle::Busy("cores".into()),
+            (Some(Resource::Gpus), _) => Obstacle::Busy("GPUs".into()),
+            (Some(Resource::Memory), _) => Obstacle::Busy("memory".into()),
+            (Some(Resource::Custom(name)), _) => Obstacle::Busy(format!("`{name}`")),
         })
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::peer::Peer;
 use super::records::{Outgoing, WorkerEnd, WorkerRecord};
 use super::{MAX_PENDING_BYTES, Server, Session};
-use crate::protocol::{Event, Hello, Leave, Ticket, ToServer, ToWorker};
+use crate::protocol::{Event, Hello, Leave, Look, Ticket, ToServer, ToWorker};
 use crate::{LoanId, WorkerId};
 
 impl Server {
@@ -20,7 +20,7 @@ impl Server {
         match message {
             ToServer::Ping(sent_us) => return Some(ToWorker::Pong(sent_us)),
             ToServer::Report(number, events) => self.handle_report(worker, number, events, now),
-            ToServer::Hello(_) => {}
+            ToServer::Hello(_) | ToServer::Sight(_) => {}
         }
         None
     }
@@ -71,6 +71,7 @@ impl Server {
                 self.jobs.closed_on_loan.insert(step);
             }
         }
+        self.catch_up_seats(worker, hello.last_loan, &hello.seats, now);
         leaving.into_iter().for_each(|leave| self.send(worker, Outgoing::Message(ToWorker::Leave(leave))));
         self.jobs.propagate();
         // A worker that knows its id is on disk already.
@@ -94,6 +95,13 @@ impl Server {
         for event in events {
             // An event about a loan that the worker does not hold changes nothing.
             let _ = match event {
+                Event::Finished(ticket, outcome, usage) if self.is_seat(worker, ticket) => {
+                    self.end_member(worker, ticket.loan, outcome, usage, now)
+                }
+                Event::Returned(ticket) if self.is_seat(worker, ticket) => self.lose_seat(worker, ticket.loan, now),
+                Event::Declined(ticket) if self.is_seat(worker, ticket) => self.decline_seat(worker, ticket.loan, now),
+                Event::Seated(ticket, placements, lead) => self.handle_seated(worker, ticket.loan, placements, lead, now),
+                Event::Bound(ticket, host, columns) => self.handle_bound(worker, ticket, *host, columns),
                 Event::Started(ticket, start) => self.handle_started(worker, ticket, start, now),
                 Event::Output(ticket, stream, bytes) => self.handle_output(worker, ticket, stream, bytes),
                 Event::Finished(ticket, outcome, usage) => {
@@ -133,6 +141,7 @@ impl Server {
     pub fn end_worker(&mut self, worker: WorkerId, end: WorkerEnd, now: Instant) -> Option<()> {
         let last_report = self.peers.get(&worker)?.record.last_report;
         self.void_loans(worker, end != WorkerEnd::Left, now);
+        self.void_seats(worker, now);
         let last_word = if end == WorkerEnd::Left { ToWorker::Ack(last_report) } else { ToWorker::Dismissed };
         self.send(worker, Outgoing::Message(last_word));
         let Peer { record, session, .. } = self.peers.remove(&worker)?;
@@ -145,6 +154,16 @@ impl Server {
 
     pub fn worker_with_token(&self, token: u64) -> Option<WorkerId> {
         self.tokens.get(&token).copied()
+    }
+
+    /// The workers that run any of the tasks in question, with their connections.
+    pub fn running(&self, look: &Look) -> Vec<(WorkerId, Option<Session>)> {
+        let runs_any = |peer: &Peer| {
+            let plain = peer.loans.values().flat_map(|loan| loan.record.running.keys().map(|index| loan.attempt(*index)));
+            let seats = peer.seats.values().filter(|seat| seat.started_ms.is_some());
+            plain.chain(seats.filter_map(|seat| Some(self.gangs.get(&seat.gang)?.attempt()))).any(|id| look.includes(id))
+        };
+        self.peers.iter().filter(|(_, peer)| runs_any(peer)).map(|(worker, peer)| (*worker, peer.session)).collect()
     }
 
     /// The workers that have not ended.
@@ -165,10 +184,12 @@ impl WorkerStatus<'_> {
     }
 
     pub fn running(&self) -> u64 {
-        self.peer.holdings.values().map(|holding| holding.running_count()).sum()
+        let seats = self.peer.seated_for().filter(|(.., started)| started.is_some()).count() as u64;
+        seats + self.peer.holdings.values().map(|holding| holding.running_count()).sum::<u64>()
     }
 
     pub fn unstarted(&self) -> u64 {
-        self.peer.holdings.values().map(|holding| holding.unstarted).sum()
+        let seats = self.peer.seated_for().filter(|(.., started)| started.is_none()).count() as u64;
+        seats + self.peer.holdings.values().map(|holding| holding.unstarted).sum::<u64>()
     }
 }

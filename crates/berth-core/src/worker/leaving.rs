@@ -36,7 +36,7 @@ impl<B: Backlog> Worker<B> {
             self.running.iter().filter(|(ticket, _)| loan.is_none_or(|loan| ticket.loan == loan))
         {
             let grace = running.batch.step.program.grace.min(most_grace);
-            self.ends.push_back(Action::End { ticket, outcome: outcome.clone(), grace });
+            self.orders.push_back(Action::End { ticket, outcome: outcome.clone(), grace });
         }
     }
 
@@ -49,7 +49,9 @@ impl<B: Backlog> Worker<B> {
         if !self.said_left {
             self.report(Event::Leaving(leave), now);
         }
-        self.queue.loans().into_iter().for_each(|loan| self.give_back(Ticket { loan, index: 0 }, now));
+        let seats: Vec<LoanId> = self.seats.iter().map(|held| held.ticket().loan).collect();
+        let loans = self.queue.loans().into_iter().chain(seats);
+        loans.for_each(|loan| self.give_back(Ticket { loan, index: 0 }, now));
         match leave {
             Leave::Drain | Leave::Exhausted => {}
             Leave::CutOff => {
@@ -86,7 +88,7 @@ impl<B: Backlog> Worker<B> {
 
     fn idle_end(&self) -> Option<Instant> {
         let wait = match self.leaving {
-            None => self.idle_timeout.filter(|_| !self.queue.has_unstarted()),
+            None => self.idle_timeout.filter(|_| !self.queue.has_unstarted() && self.seats.is_empty()),
             Some(Leave::Drain | Leave::Exhausted) => None,
             Some(Leave::Stop | Leave::CutOff | Leave::Kill) => Some(LAST_WORDS),
         };

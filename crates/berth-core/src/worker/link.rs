@@ -16,6 +16,9 @@ const WINDOW_BYTES: usize = 2 << 20;
 /// What an event adds to a report besides output, roughly.
 const EVENT_BYTES: usize = 64;
 
+/// Of messages that may be lost, the oldest is dropped when more than this many wait.
+const MOST_ASIDES: usize = 16;
+
 /// Keeps encoded reports until they are acknowledged.
 pub trait Backlog {
     fn push(&mut self, report: Vec<u8>);
@@ -38,6 +41,8 @@ pub(super) struct Link<B> {
     pub profile: Profile,
     pub worker: Option<WorkerId>,
     pub last_loan: LoanId,
+    /// For the next hello.
+    pub seats: Vec<LoanId>,
     pub backlog: B,
     phase: Phase,
     connections: u64,
@@ -51,6 +56,9 @@ pub(super) struct Link<B> {
     acknowledged: u64,
     /// The sizes of the reports on the wire, which are the oldest of the backlog.
     sent: VecDeque<usize>,
+
+    /// Messages that are not worth sending twice.
+    asides: VecDeque<Vec<u8>>,
 
     /// Pings carry the time since then.
     epoch: Instant,
@@ -66,6 +74,7 @@ impl<B: Backlog> Link<B> {
             profile,
             worker: None,
             last_loan: LoanId(0),
+            seats: Vec::new(),
             backlog,
             phase: Phase::Down,
             connections: 0,
@@ -76,6 +85,7 @@ impl<B: Backlog> Link<B> {
             reports: 0,
             acknowledged: 0,
             sent: VecDeque::new(),
+asides: VecDeque::new(),
             epoch: now,
             last_ping: now,
             confirmed: now,
@@ -84,6 +94,7 @@ impl<B: Backlog> Link<B> {
 
     pub fn set_connected(&mut self, connected: bool) {
         self.phase = if connected { Phase::Connected } else { Phase::Down };
+        self.asides.clear();
         self.rewind();
     }
 
@@ -126,6 +137,11 @@ impl<B: Backlog> Link<B> {
         }
     }
 
+    pub fn send_aside(&mut self, message: &ToServer) {
+        self.asides.push_back(encode(message));
+        self.asides.drain(..self.asides.len().saturating_sub(MOST_ASIDES));
+    }
+
     /// Has what is recorded go out at once.
     pub fn hurry(&mut self) {
         self.report_due = self.report_due.map(|_| self.last_report);
@@ -151,7 +167,7 @@ impl<B: Backlog> Link<B> {
         match self.phase {
             Phase::Down | Phase::HelloSent => None,
             Phase::Connected => Some(self.epoch),
-            Phase::Welcomed if self.may_send_report() => Some(self.epoch),
+            Phase::Welcomed if self.may_send_report() || !self.asides.is_empty() => Some(self.epoch),
             Phase::Welcomed => self.report_due.into_iter().chain(self.ping_due()).min(),
         }
     }
@@ -168,12 +184,16 @@ impl<B: Backlog> Link<B> {
                 worker: self.worker,
                 connection: self.connections,
                 last_loan: self.last_loan,
+                seats: std::mem::take(&mut self.seats),
             };
             return Some(encode(&ToServer::Hello(Box::new(hello))));
         }
         if self.ping_due().is_some_and(|due| due <= now) {
             self.last_ping = now;
             return Some(encode(&ToServer::Ping((now - self.epoch).as_micros() as u64)));
+        }
+        if let Some(aside) = self.asides.pop_front() {
+            return Some(aside);
         }
         if self.report_due.is_some_and(|due| due <= now) {
             self.close_report(now);

@@ -8,20 +8,23 @@ mod clock;
 mod leaving;
 mod link;
 mod queue;
+mod seats;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_topo::{Grant, Machine, Placement, Pool};
+use berth_topo::{Grant, Machine, Placement, Pool, affinity};
 
 use self::clock::Clock;
 pub use self::leaving::Exit;
 pub use self::link::Backlog;
 use self::link::Link;
 use self::queue::{Queue, Started, TooLong};
+use self::seats::HeldSeat;
+use crate::gang::{Layout, Seat};
 use crate::job::{Entries, Invocation, Job, Step};
-use crate::protocol::{Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToWorker};
+use crate::protocol::{Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToServer, ToWorker};
 use crate::time::{Allowance, Budget, Claim, Epoch, Outlook, Overrides, Power};
 use crate::{AttemptId, Outcome, State, Usage};
 
@@ -49,6 +52,16 @@ pub struct Batch {
 }
 
 impl Batch {
+    pub fn first_ticket(&self) -> Ticket {
+        Ticket { loan: self.loan.id, index: self.loan.indexes.start }
+    }
+
+    pub fn invocation<'a>(&'a self, index: u64, placement: &'a Placement) -> Invocation<'a> {
+        let Self { loan, job, step, entries } = self;
+        let id = AttemptId { job: loan.step.job, index, attempt: loan.tries.attempt() };
+        Invocation { id, job, step, entry: entries.as_ref().and_then(|entries| entries.get(index)), placement }
+    }
+
     fn throttle(&self) -> Option<Throttle> {
         self.loan.quota.map(|(throttle, _)| throttle)
     }
@@ -58,16 +71,23 @@ impl Batch {
 pub struct Launch {
     pub ticket: Ticket,
     pub batch: Arc<Batch>,
+    /// All that the task holds on this node.
     pub placement: Placement,
     pub outlook: Outlook,
+    pub ranks: Option<Box<Ranks>>,
+}
+
+/// The ranks of a task that are on this node.
+#[derive(Debug)]
+pub struct Ranks {
+    pub seat: Seat,
+    pub placements: Vec<Placement>,
+    pub layout: Layout,
 }
 
 impl Launch {
     pub fn invocation(&self) -> Invocation<'_> {
-        let Batch { loan, job, step, entries } = &*self.batch;
-        let id = AttemptId { job: loan.step.job, index: self.ticket.index, attempt: loan.tries.attempt() };
-        let entry = entries.as_ref().and_then(|entries| entries.get(id.index));
-        Invocation { id, job, step, entry, placement: &self.placement }
+self.batch.invocation(self.ticket.index, &self.placement)
     }
 }
 
@@ -83,6 +103,10 @@ pub enum Action {
     ReadAllowance,
     /// Answer with [`Worker::handle_power`].
     MeasurePower,
+    /// Get ready for this node's ranks of a task, and answer with [`Worker::handle_seated`].
+    Seat(Arc<Batch>),
+    /// They will not come after all.
+    Unseat(Ticket),
 }
 
 struct Running {
@@ -97,11 +121,15 @@ struct Warning {
     signal: i32,
     ahead: Duration,
     time_limit: Option<Instant>,
+    /// When the first of its other nodes stops.
+    others_stop: Option<Instant>,
 }
 
 pub struct Worker<B> {
     link: Link<B>,
     queue: Queue,
+    /// In the order of their loans.
+    seats: Vec<HeldSeat>,
     clock: Clock,
     /// The last that the server was told.
     reported_budget: Budget,
@@ -109,7 +137,8 @@ pub struct Worker<B> {
     has_finished_any: bool,
     running: BTreeMap<Ticket, Running>,
     warnings: BTreeMap<Ticket, Warning>,
-    ends: VecDeque<Action>,
+    /// Actions that are decided already.
+    orders: VecDeque<Action>,
     /// The job of the last loan, which the next one need not repeat.
     last_job: Option<Arc<Job>>,
     idle_timeout: Option<Duration>,
@@ -132,13 +161,14 @@ impl<B: Backlog> Worker<B> {
         Self {
             link: Link::new(profile, backlog, now),
             queue: Queue::new(Pool::new(machine)),
+            seats: Vec::new(),
             clock: Clock::new(epoch, overrides, first_guess),
             reported_budget: Budget::default(),
             first_launch: None,
             has_finished_any: false,
             running: BTreeMap::new(),
             warnings: BTreeMap::new(),
-            ends: VecDeque::new(),
+            orders: VecDeque::new(),
             last_job: None,
             idle_timeout,
             idle_since: now,
@@ -161,6 +191,7 @@ impl<B: Backlog> Worker<B> {
 
     /// Nothing from an earlier connection may be handled after this.
     pub fn handle_connected(&mut self) {
+        self.link.seats = self.seats.iter().map(|held| held.ticket().loan).collect();
         self.link.set_connected(true);
     }
 
@@ -181,6 +212,10 @@ impl<B: Backlog> Worker<B> {
                 self.report_budget(now);
             }
             ToWorker::Guess(loan, guess) => self.queue.set_guess(loan, guess),
+            // Only the driver sees processes.
+            ToWorker::Look(_) => {}
+            ToWorker::Backfill(loan, until_ms) => self.set_backfill(loan, until_ms),
+            ToWorker::Go(loan, go) => self.go(loan, *go, now),
             // The server has our last report, and only its acknowledgement was lost.
             ToWorker::Dismissed if self.said_left => self.abandon(Exit::Left, Duration::ZERO, now),
             ToWorker::Dismissed => self.abandon(Exit::Dismissed, Duration::ZERO, now),
@@ -225,7 +260,11 @@ impl<B: Backlog> Worker<B> {
         self.link.last_loan = loan.id;
         match self.last_job.clone() {
             Some(job) if self.leaving.is_none() => {
-                self.queue.add(Arc::new(Batch { loan, job, step, entries }))
+                let batch = Arc::new(Batch { loan, job, step, entries });
+                match batch.loan.seat {
+                    Some(seat) => self.borrow_seat(batch, seat, now),
+                    None => self.queue.add(batch),
+                }
             }
             // The server takes back all loans of a worker that has left.
             _ if self.said_left => {}
@@ -234,6 +273,7 @@ impl<B: Backlog> Worker<B> {
     }
 
     fn give_back(&mut self, ticket: Ticket, now: Instant) {
+        self.drop_seat(ticket.loan, Event::Returned, now);
         if let Some(first) = self.queue.give_back(ticket) {
             self.report(Event::Returned(first), now);
         }
@@ -242,6 +282,18 @@ impl<B: Backlog> Worker<B> {
     pub fn handle_output(&mut self, ticket: Ticket, stream: Stream, bytes: Vec<u8>, now: Instant) {
         if self.abandoned.is_none() {
             self.link.record(Event::Output(ticket, stream, bytes.into()), now);
+        }
+    }
+
+    /// Has it sent ahead of any report, or never if the connection ends first.
+    pub fn handle_aside(&mut self, message: &ToServer) {
+        self.link.send_aside(message);
+    }
+
+    /// For a task that is to have its affinity map shown.
+    pub fn handle_bound(&mut self, ticket: Ticket, host: affinity::Host, now: Instant) {
+        if let Some(columns) = self.running.get(&ticket).and_then(|task| task.batch.step.program.map_columns) {
+            self.report(Event::Bound(ticket, Box::new(host), columns), now);
         }
     }
 
@@ -254,13 +306,14 @@ impl<B: Backlog> Worker<B> {
         self.warnings.remove(&ticket);
         self.clock.finish(ticket, Duration::from_micros(usage.cpu_us));
         self.has_finished_any = true;
-        self.ends.retain(|action| !matches!(action, Action::End { ticket: other, .. } if *other == ticket));
+        self.orders.retain(|action| !matches!(action, Action::End { ticket: other, .. } if *other == ticket));
         let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan);
         self.queue.finish(&batch, grant, state == State::Failed);
         self.link.record(Event::Finished(ticket, outcome, usage), now);
         // The server may have work that waited for this. And a task that lost a worker before must
         // not be blamed again if the next one to start is what kills workers.
-        if !self.queue.has_unstarted() || batch.loan.tries.requeues > 0 {
+        let others_wait = batch.loan.seat.is_some() || !self.seats.is_empty() || !self.queue.has_unstarted();
+        if others_wait || batch.loan.tries.requeues > 0 {
             self.link.hurry();
         }
         self.note_if_idle(now);
@@ -274,7 +327,7 @@ impl<B: Backlog> Worker<B> {
     /// The warning that is due first: when, for whom, and whether of the allocation's end.
     fn next_warning(&self) -> Option<(Instant, Ticket, bool)> {
         let due = self.warnings.iter().filter_map(|(ticket, warning)| {
-            let ends = [(warning.time_limit, false), (self.clock.stop_at(), true)];
+            let ends = [(warning.time_limit, false), (self.clock.stop_at(), true), (warning.others_stop, true)];
             let (end, of_allocation) =
                 ends.into_iter().filter_map(|(end, which)| Some((end?, which))).min()?;
             Some((end.checked_sub(warning.ahead).unwrap_or(self.clock.epoch.instant), *ticket, of_allocation))
@@ -285,7 +338,7 @@ impl<B: Backlog> Worker<B> {
     pub fn poll_action(&mut self, now: Instant) -> Option<Action> {
         // A process that was frozen must find its lease ended before it starts anything.
         self.handle_timeout(now);
-        self.ends
+        self.orders
             .pop_front()
             .or_else(|| self.warn(now))
             .or_else(|| self.launch(now))
@@ -303,13 +356,17 @@ impl<B: Backlog> Worker<B> {
         if self.is_congested() {
             return None;
         }
+        if let Some(action) = self.take_seat(now) {
+            return Some(action);
+        }
         let is_fresh =
             !self.has_finished_any && self.first_launch.is_none_or(|first| now < first + FIRST_WAVE);
-        let Started { ticket, batch, request, mut grant, reserved_cpu } = loop {
+        let Started { ticket, batch, request, grant, reserved_cpu } = loop {
+let reserved = self.reserved(now);
             let judge = |claim: Claim| {
                 self.clock.judge(&Claim { guess: claim.guess.filter(|_| !is_fresh), ..claim }, now)
             };
-            match self.queue.start_next(judge)? {
+            match self.queue.start_next(reserved, judge)? {
                 Ok(started) => break started,
                 Err(TooLong(ticket)) => self
                     .queue
@@ -318,21 +375,35 @@ impl<B: Backlog> Worker<B> {
                     .for_each(|first| self.report(Event::Declined(first), now)),
             }
         };
-        let (unix_ms, time_limit) = (self.clock.epoch.unix_ms(now), batch.step.program.time_limit);
-        let outlook = self.clock.unreserved(now).outlook(time_limit, grant.need.cores, unix_ms);
+        let launch = self.begin(ticket, batch, grant, reserved_cpu, None, now);
+        let start = Start { request, unix_ms: self.clock.epoch.unix_ms(now), placement: launch.placement.clone() };
+        self.link.record(Event::Started(ticket, start), now);
+        Some(Action::Launch(launch))
+    }
+
+    /// Enters a task as running. `others_stop_ms` is when the first of its other nodes stops.
+    fn begin(
+        &mut self,
+        ticket: Ticket,
+        batch: Arc<Batch>,
+        mut grant: Grant,
+        reserved_cpu: Duration,
+        others_stop_ms: Option<u64>,
+        now: Instant,
+    ) -> Launch {
+        let (unix_ms, timing) = (self.clock.epoch.unix_ms(now), batch.step.plan.timing);
+        let others_left = others_stop_ms.map(|stop_ms| Duration::from_millis(stop_ms.saturating_sub(unix_ms)));
+        let most_time = timing.limit.into_iter().chain(others_left).min();
+        let outlook = self.clock.unreserved(now).outlook(most_time, grant.need.cores, unix_ms);
         self.clock.start(ticket, grant.need.cores, reserved_cpu, now);
         self.first_launch.get_or_insert(now);
-        if let Some((signal, ahead)) = batch.step.plan.timing.warning {
-            self.warnings.insert(
-                ticket,
-                Warning { signal, ahead, time_limit: time_limit.and_then(|limit| now.checked_add(limit)) },
-            );
+        if let Some((signal, ahead)) = timing.warning {
+            let [time_limit, others_stop] = [timing.limit, others_left].map(|left| now.checked_add(left?));
+            self.warnings.insert(ticket, Warning { signal, ahead, time_limit, others_stop });
         }
         let placement = std::mem::take(&mut grant.placement);
-        self.link
-            .record(Event::Started(ticket, Start { request, unix_ms, placement: placement.clone() }), now);
         self.running.insert(ticket, Running { batch: batch.clone(), grant, warned_of_end: false });
-        Some(Action::Launch(Launch { ticket, batch, placement, outlook }))
+        Launch { ticket, batch, placement, outlook, ranks: None }
     }
 
     pub fn transmit_due(&self) -> Option<Instant> {

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-
 use std::time::Duration;
 
 use berth_topo::{Demand, Grant, Pool, Request, Resources};
@@ -11,7 +10,7 @@ use berth_topo::{Demand, Grant, Pool, Request, Resources};
 use super::Batch;
 use super::clock::Verdict;
 use crate::protocol::{Throttle, Ticket};
-use crate::time::{Claim, Guess, Timing};
+use crate::time::{Claim, Guess, Power, Timing};
 use crate::{JobId, LoanId};
 
 /// Loans whose tasks ask the same, oldest job first. If the first cannot start, none can.
@@ -64,8 +63,17 @@ pub(super) struct Started {
 /// This task and the rest of its loan can never finish here.
 pub(super) struct TooLong(pub Ticket);
 
+/// Room that is kept for a gang.
+pub(super) struct Reserved {
+    /// What any task may still have.
+    pub left: Resources,
+    /// A task that takes no longer than this may have the rest too.
+    pub window: Duration,
+    pub power: Option<Power>,
+}
+
 pub(super) struct Queue {
-    pool: Pool,
+    pub pool: Pool,
     lines: Vec<Line>,
     jobs: BTreeMap<JobId, JobState>,
 }
@@ -147,13 +155,15 @@ impl Queue {
     /// behind it, so that narrow tasks cannot starve a wide one; they may still use the rest.
     pub fn start_next(
         &mut self,
+        reserved: Option<Reserved>,
         mut judge: impl FnMut(Claim) -> Verdict,
     ) -> Option<Result<Started, TooLong>> {
         self.lines.sort_by_key(|line| {
             let head = line.loans.front().map(|loan| (!loan.batch.loan.has_turn, loan.batch.loan.step));
             (Reverse(line.priority), head)
         });
-        let mut unreserved: Option<Resources> = None;
+        let backfill = reserved.as_ref().map(|reserved| (reserved.window, reserved.power));
+        let mut unreserved: Option<Resources> = reserved.map(|reserved| reserved.left);
         for line in &mut self.lines {
             let Some(head) = line.loans.front_mut() else { continue };
             let job = self.jobs.get_mut(&head.batch.loan.step.job)?;
@@ -181,7 +191,9 @@ impl Queue {
                 return Some(Err(TooLong(Ticket { loan: head.batch.loan.id, index: head.indexes.start })));
             }
             let mut allowed = in_time.iter().filter(|(_, demand, _)| {
+                let expected = |power| Claim { cores: demand.need.cores, ..claim }.expected(power);
                 unreserved.as_ref().is_none_or(|left| left.lacks(&demand.need).is_none())
+                    || backfill.is_some_and(|(window, power)| expected(power).is_some_and(|time| time < window))
             });
             let Some((request, grant, reserved_cpu)) =
                 allowed.find_map(|(request, demand, cpu)| Some((*request, self.pool.place(demand)?, *cpu)))
@@ -210,6 +222,9 @@ impl Queue {
 
     pub fn finish(&mut self, batch: &Batch, grant: Grant, failed: bool) {
         self.pool.release(grant);
+        if batch.loan.seat.is_some() {
+            return;
+        }
         self.lines.iter_mut().filter(|line| line.takes(batch)).for_each(|line| line.running -= 1);
         if let Some(job) = self.jobs.get_mut(&batch.loan.step.job) {
             job.fails_left = job.fails_left.map(|left| left - i64::from(failed));

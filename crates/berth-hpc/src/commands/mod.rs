@@ -1,5 +1,6 @@
 //! One module for each command. Each gives its exit code.
 
+pub mod hidden;
 pub mod job;
 pub mod log;
 pub mod run;

@@ -6,7 +6,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::job;
-use super::run::plan;
+use super::run::dry::DryRun;
 use crate::cli::Global;
 use crate::error::{Result, SUCCESS, refuse};
 use crate::folder::{self, Folder, answer};
@@ -36,9 +36,9 @@ impl Submit {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let draft = self.job.draft()?;
         if self.dry_run {
-            let machine = self.machine.machine()?;
-            return plan::dry_run(draft, &machine, &Default::default(), &folder::path(global)?, global.json)
-                .map(|()| SUCCESS);
+            let (machine, folder) = (&self.machine.machine()?, &folder::path(global)?);
+            let dry_run = DryRun { machine, hosts: None, time: Default::default(), folder };
+            return dry_run.print(draft, global.json).map(|()| SUCCESS);
         }
         if let Some(flag) = self.machine.flags().first() {
             refuse!("{flag} is an option of `berth worker start`");

@@ -146,7 +146,7 @@ fn attempt_row(attempt: &Attempt) -> Vec<String> {
     vec![
         attempt.number.to_string(),
         attempt.outcome.as_ref().map(show::short_outcome).unwrap_or_default(),
-        show::safe(&attempt.host),
+        show::safe(&attempt.host) + &if attempt.nodes > 1 { format!("+{}", attempt.nodes - 1) } else { String::new() },
         attempt.cpus.to_string(),
         show::safe(GpuToken::comma_list(&attempt.gpus)),
         attempt.usage.map(|usage| show::micros(usage.wall_us)).or(running_for).unwrap_or_default(),
@@ -167,8 +167,9 @@ fn attempt_object(attempt: Option<&Attempt>) -> Value {
         "error": outcome.and_then(Outcome::error),
         "worker": attempt.map(|attempt| attempt.worker.0),
         "host": attempt.map(|attempt| &attempt.host),
+        "nodes": attempt.map(|attempt| attempt.nodes),
         "cpus": attempt.map(|attempt| cpu_numbers(&attempt.cpus)).unwrap_or_default(),
-        "gpus": Value::from_iter(attempt.iter().flat_map(|attempt| &attempt.gpus).map(|gpu| gpu.0.as_str())),
+        "gpus": show::ranks::tokens(attempt.map_or(&[], |attempt| &attempt.gpus)),
         "started_at": attempt.and_then(|attempt| attempt.started_ms).map(|ms| ms as f64 / 1e3),
         "wall_s": usage.map(|usage| usage.wall_us as f64 / 1e6),
         "cpu_s": usage.map(|usage| usage.cpu_us as f64 / 1e6),
@@ -219,6 +220,11 @@ fn details_object(job: JobId, task: &TaskDetails) -> Value {
         "argv": Value::from_iter(argv.iter().map(|word| word.to_str_lossy())),
         "cwd": cwd.to_str_lossy(),
         "entry": entry(task).map(|entry| entry.to_str_lossy().into_owned()),
+        "launcher": task.layout.as_ref().map(|layout| layout.lead.launcher.name()),
+        "ranks": match (&task.layout, &task.summary.last) {
+            (Some(layout), _) => show::ranks::objects(layout),
+            (None, last) => last.iter().map(|last| json!({"rank": 0, "host": last.host, "cpus": cpu_numbers(&last.cpus), "gpus": show::ranks::tokens(&last.gpus)})).collect(),
+        },
         "history": Value::from_iter(task.attempts.iter().map(|attempt| attempt_object(Some(attempt)))),
     });
     merged(object(job, &task.summary), details)
@@ -258,6 +264,8 @@ fn print_details(job: JobId, task: &TaskDetails) -> Result<()> {
         ("command", show::shell_line(&argv)),
         ("folder", show::safe(cwd)),
         ("request", job::requests(&task.step)),
+        ("launcher", task.layout.as_ref().map(|layout| layout.lead.launcher.name().into()).unwrap_or_default()),
+        ("notes", task.layout.as_ref().map(|layout| show::safe(layout.lead.notes.join("; "))).unwrap_or_default()),
         (
             "started",
             summary.last.as_ref().and_then(|last| last.started_ms).map(show::time).unwrap_or_default(),
@@ -267,6 +275,10 @@ fn print_details(job: JobId, task: &TaskDetails) -> Result<()> {
         show::print("")?;
         Table::new(&["ATTEMPT", "EXIT", "HOST", "CPUS", "GPUS", "WALL", "CPU", "MEMORY"])
             .print(task.attempts.iter().map(attempt_row).collect())?;
+    }
+    if let Some(layout) = &task.layout {
+        show::print("")?;
+        show::ranks::table(layout)?;
     }
     match &show::tail(&task.stderr_tail, TAIL_LINES)[..] {
         [] => Ok(()),

@@ -169,6 +169,14 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
                 format!(": it needs about {}", show::duration(needed))
             }
         ),
+        Some(Obstacle::Reserved(nodes, wait_s)) => format!(
+            "has reserved room on {} and waits for the tasks there to end, perhaps for {}",
+            show::count(nodes.into(), "node"),
+            show::duration(std::time::Duration::from_secs(wait_s.max(1)))
+        ),
+        Some(Obstacle::KeptFor(job)) => format!(
+            "waits because the free room is reserved for an MPI task of job {job}; with a short enough --time-request it could use that"
+        ),
         Some(Obstacle::Queued) => "waits behind tasks that are older or of higher priority".into(),
         None => "is about to start".into(),
     })

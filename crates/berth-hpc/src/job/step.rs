@@ -14,6 +14,7 @@ use super::placeholders::{self, Placeholders};
 use super::shell;
 use super::spool::Spool;
 use super::table::Table;
+use crate::commands::affinity;
 use crate::error::{Result, refuse};
 use crate::options::TaskOptions;
 use crate::show;
@@ -59,6 +60,7 @@ pub fn build(options: &TaskOptions, command: &[OsString], first: u64, spool: &mu
         max_requeues: options.max_requeues.unwrap_or(Plan::DEFAULT_MAX_REQUEUES),
         entry_bytes: tasks.entry_bytes,
         timing: timing(options)?,
+shape: options.ranks.shape()?,
         ..Plan::new(first..first + tasks.array.len())
     };
     Ok(Step { name: None, array: tasks.array, plan, program })
@@ -68,7 +70,7 @@ fn timing(options: &TaskOptions) -> Result<Timing> {
     if options.warn.zip(options.time_limit).is_some_and(|((_, ahead), limit)| ahead >= limit) {
         refuse!("--warn would come before the task starts: its time must be shorter than --time-limit");
     }
-    Ok(Timing { request: options.time_request, work: options.work.map(Work), warning: options.warn })
+    Ok(Timing { request: options.time_request, work: options.work.map(Work), warning: options.warn, limit: options.time_limit })
 }
 
 /// Habits from `xargs` and GNU parallel that would otherwise run every task wrongly without a word.
@@ -82,7 +84,10 @@ fn point_out_habits(options: &TaskOptions, words: &[&[u8]], program: &Program, h
     };
     let mut templates =
         program.argv.iter().chain(program.environment.iter().map(|(_, value)| value)).chain(&program.cwd);
-    if words.contains(&&b":::"[..]) {
+    let is_launcher = ["mpirun", "mpiexec", "srun"].iter().any(|name| words[0].rsplit_str("/").next().is_some_and(|file| file.starts_with_str(name)));
+    if is_launcher && options.ranks.shape().is_ok_and(|shape| shape.is_some()) {
+        show::warning("Berth starts the launcher itself, so every rank will run a launcher of its own; give only the program");
+    } else if words.contains(&&b":::"[..]) {
         show::warning("`:::` means nothing to Berth; give the entries with --each-line or --array");
     } else if !has_entries && words.contains(&&b"{}"[..]) && !words.contains(&&b"-exec"[..]) {
         show::warning(
@@ -165,7 +170,8 @@ fn program(options: &TaskOptions, words: &[&[u8]], placeholders: &Placeholders) 
         stderr: sink(&options.stderr),
         bind: options.bind.unwrap_or(program.bind),
         threads_per_core: options.threads_per_core.unwrap_or(program.threads_per_core),
-        time_limit: options.time_limit,
+        launcher: options.ranks.launcher()?,
+        map_columns: options.show_affinity.then(|| options.columns.unwrap_or(affinity::default_columns() as u16)),
         grace: options.grace.unwrap_or(program.grace),
         memory_limit_bytes: options.mem_limit,
         ..program

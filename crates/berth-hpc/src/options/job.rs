@@ -10,6 +10,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use nix::sys::signal::Signal;
 
+use super::ranks::RankOptions;
 use super::{Selection, duration};
 use crate::error::{Error, Result};
 
@@ -52,6 +53,15 @@ pub struct TaskOptions {
     /// Threads that the program should run on each core [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024), help_heading = "Each task's place")]
     pub threads_per_core: Option<u32>,
+    /// Print the affinity map as each task starts; in a dry run, the planned one
+    #[arg(long, help_heading = "Each task's place")]
+    pub show_affinity: bool,
+    /// Wrap that map at N columns [default: the terminal's width]
+    #[arg(long, value_name = "N", help_heading = "Each task's place")]
+    pub columns: Option<u16>,
+
+    #[command(flatten)]
+    pub ranks: RankOptions,
 
     /// The wall time that a task needs; it starts only where that much is left
     #[arg(long, value_name = "D", value_parser = duration, help_heading = "Limits")]
@@ -151,6 +161,7 @@ macro_rules! overlay {
         Self { $($option: $own.$option.or_else(|| $base.$option.clone()),)* $($field: $rule),* }
     };
 }
+pub(super) use overlay;
 
 impl Options {
     pub fn over(self, base: &Self) -> Self {
@@ -162,10 +173,12 @@ impl TaskOptions {
     pub fn over(self, base: &Self) -> Self {
         overlay!(
             self, base;
-            shell, bind, threads_per_core, time_request, work, warn, time_limit, grace, mem_limit, retries, max_fails, max_running, max_requeues, priority, cwd, stdout, stderr;
+            shell, bind, threads_per_core, columns, time_request, work, warn, time_limit, grace, mem_limit, retries, max_fails, max_running, max_requeues, priority, cwd, stdout, stderr;
             source: if self.source == Source::default() { base.source.clone() } else { self.source },
             no_placeholders: self.no_placeholders || base.no_placeholders,
+            show_affinity: self.show_affinity || base.show_affinity,
             request: self.request.over(&base.request),
+            ranks: self.ranks.over(&base.ranks),
             env: [&base.env[..], &self.env].concat()
         )
     }
@@ -208,7 +221,7 @@ pub fn from_words<T: Args + Default>(words: &[OsString]) -> Result<T> {
     })
 }
 
-fn choice<T: Copy + Send + Sync + 'static>(
+pub(super) fn choice<T: Copy + Send + Sync + 'static>(
     choices: &'static [(&'static str, T)],
 ) -> impl TypedValueParser<Value = T> {
     let names = PossibleValuesParser::new(choices.iter().map(|(name, _)| *name));

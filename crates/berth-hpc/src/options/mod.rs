@@ -3,6 +3,7 @@
 mod duration;
 mod job;
 mod machine;
+mod ranks;
 mod selection;
 mod time;
 

@@ -1,6 +1,7 @@
 //! Writing for people. Users' text passes through [`safe`], so it cannot steer their terminal.
 
 mod progress;
+pub mod ranks;
 mod table;
 mod words;
 

@@ -126,7 +126,7 @@ pub fn outcome(outcome: &Outcome, step: &Step) -> String {
         (Outcome::Exited(code), _) => format!("exited with code {code}"),
         (Outcome::Signalled(signal), _) => format!("was killed by {}", signal_name(*signal)),
         (Outcome::TimedOut, _) => {
-            format!("timed out after {}", duration(step.program.time_limit.unwrap_or_default()))
+            format!("timed out after {}", duration(step.plan.timing.limit.unwrap_or_default()))
         }
         (Outcome::OutOfMemory, Some(limit)) => {
             format!("ran out of memory (its --mem-limit is {})", Size(limit))

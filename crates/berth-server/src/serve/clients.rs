@@ -54,6 +54,7 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
             | Request::Wait(..)
             | Request::Why(..)
             | Request::Read(_)
+| Request::Look(..)
             | Request::WorkerDied(_)
     );
     if let Some(why) = shared.trouble.borrow().clone().filter(|_| changes) {
@@ -67,6 +68,7 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
         Request::Why(job, index) => {
             return Ok(Response::Why(shared.core().obstacle(job, index, Instant::now())));
         }
+        Request::Look(tasks, from) => return Ok(Response::Sights(super::look::at(shared, tasks, from).await)),
         Request::Read(query) => return read(shared, query).await,
         Request::Submit(job, steps) => return submit(shared, job, steps, draft).await,
         Request::Stop(with_workers) => {
@@ -155,8 +157,8 @@ async fn submit(
 ) -> Result<Response, Error> {
     let mut steps = std::mem::take(&mut draft.steps);
     steps.extend(last_steps);
-    let requests: BTreeSet<_> = steps.iter().map(|step| &step.plan.requests).collect();
-    let warning = requests.into_iter().find_map(|requests| shared.core().too_large(requests));
+    let requests: BTreeSet<_> = steps.iter().map(|step| (&step.plan.requests, step.plan.shape)).collect();
+    let warning = requests.into_iter().find_map(|(requests, shape)| shared.core().too_large(requests, shape));
     let upload = draft.upload.map_or_else(Upload::new, Ok)?;
     let id = open_jobs(shared, move |store| Ok(vec![store.insert(&job, &steps, upload, None)?])).await?;
     draft.upload = None;

@@ -70,7 +70,8 @@ fn write(
     commit: &mut Commit,
     keep_output: bool,
 ) -> Result<Result<Vec<(Session, Parcel)>, Error>, Error> {
-    match store.commit(commit, if keep_output { &commit.output } else { &[] }) {
+    let output = commit.announcements.iter().chain(&commit.output).filter(|_| keep_output);
+    match store.commit(commit, &output.collect::<Vec<_>>()) {
         Err(fatal @ (Error::Replaced | Error::Damaged(_))) => return Err(fatal),
         Err(trouble) => return Ok(Err(trouble)),
         Ok(()) => {}
@@ -94,7 +95,7 @@ fn report(shared: &Shared, trouble: &Error) {
 
 fn announce(
     shared: &Shared,
-    Commit { jobs, workers, attempts, output, .. }: Commit,
+    Commit { jobs, workers, attempts, output, announcements, .. }: Commit,
     parcels: Vec<(Session, Parcel)>,
 ) {
     let mut acknowledgements = Deferred::default();
@@ -115,6 +116,7 @@ fn announce(
         workers,
         attempts,
         output,
+announcements,
         _acknowledgements: acknowledgements,
     }));
     shared.commits.send_modify(|(_, ended)| *ended += 1);

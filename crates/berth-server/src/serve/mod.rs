@@ -3,6 +3,7 @@
 mod clients;
 mod committer;
 mod listen;
+mod look;
 mod peer;
 mod workers;
 
@@ -55,6 +56,7 @@ pub struct Committed {
     pub workers: Vec<(WorkerId, WorkerRecord)>,
     pub attempts: Vec<AttemptRecord>,
     pub output: Vec<Output>,
+    pub announcements: Vec<Output>,
     _acknowledgements: workers::Deferred,
 }
 
@@ -70,6 +72,7 @@ struct Shared {
     /// the two see changes in the same order.
     store: Arc<tokio::sync::Mutex<Store>>,
     outboxes: Mutex<HashMap<Session, Outbox>>,
+    looks: look::Looks,
     /// Tells the committer that the state machine has had input.
     stirred: Notify,
     /// How many commits have been begun, and how many have ended.
@@ -208,6 +211,7 @@ impl Instance {
             core: Mutex::new(core),
             store: Arc::new(tokio::sync::Mutex::new(store)),
             outboxes: Mutex::default(),
+looks: look::Looks::default(),
             stirred: Notify::new(),
             commits: watch::Sender::new((0, 0)),
             ended_jobs: broadcast::Sender::new(1024),

@@ -81,8 +81,13 @@ async fn receive(
     loop {
         let message =
             tokio::time::timeout(silence_limit, reader.receive()).await.map_err(std::io::Error::from)??;
-        if let ToServer::Hello(hello) = &message {
-            silence_limit = hello.profile.silence_limit().unwrap_or(Duration::MAX);
+        match message {
+            ToServer::Hello(ref hello) => silence_limit = hello.profile.silence_limit().unwrap_or(Duration::MAX),
+            ToServer::Sight(sight) => {
+                shared.looks.answer(*sight);
+                continue;
+            }
+            _ => {}
         }
         if let Some(answer) = shared.tell(|core, now| core.handle_message(session, message, now)) {
             outbox.post(Parcel::Message(answer));

@@ -14,7 +14,7 @@ use crate::{Error, unix_ms};
 
 impl Store {
     /// If it fails, nothing has changed and the same commit can be tried again.
-    pub fn commit(&mut self, commit: &Commit, output: &[Output]) -> Result<(), Error> {
+    pub fn commit(&mut self, commit: &Commit, output: &[&Output]) -> Result<(), Error> {
         // Output is on disk before the rows that point to it.
         let bytes: Vec<u8> = output.iter().map(|piece| &piece.bytes[..]).collect::<Vec<_>>().concat();
         let mut position = if bytes.is_empty() { 0 } else { self.log.write(&bytes)? };
@@ -37,6 +37,12 @@ impl Store {
                 match record {
                     Some(record) => self.db.run("REPLACE INTO loans VALUES (?, ?, ?)", params![worker.0, loan.0, encode(record)])?,
                     None => self.db.run("DELETE FROM loans WHERE worker = ? AND loan = ?", [worker.0, loan.0])?,
+                };
+            }
+            for ((worker, loan), record) in &commit.gangs {
+                match record {
+                    Some(record) => self.db.run("REPLACE INTO gangs VALUES (?, ?, ?)", params![worker.0, loan.0, encode(record)])?,
+                    None => self.db.run("DELETE FROM gangs WHERE worker = ? AND loan = ?", [worker.0, loan.0])?,
                 };
             }
             Ok(())
@@ -65,7 +71,7 @@ impl Store {
 
     fn write_attempt(
         &self,
-        AttemptRecord { id, worker, start, state, outcome, usage }: &AttemptRecord,
+        AttemptRecord { id, worker, start, state, outcome, usage, held, layout }: &AttemptRecord,
     ) -> Result<(), Error> {
         let (start, outcome) = (start.as_ref(), outcome.as_ref());
         let row = params![
@@ -84,9 +90,15 @@ impl Store {
             usage.map(|usage| usage.wall_us),
             usage.map(|usage| usage.cpu_us),
             usage.map(|usage| usage.max_rss_bytes),
+            held.cores.as_f64(),
+            held.gpus.as_f64(),
+            layout.as_ref().map_or(1, |layout| layout.members.len()),
         ];
+        if let Some(layout) = layout {
+            self.db.run("REPLACE INTO layouts VALUES (?, ?, ?, ?)", params![id.job.0, id.index, id.attempt, encode(layout)])?;
+        }
         self.db
-            .run("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            .run("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
             .map(drop)
     }
 
@@ -105,6 +117,9 @@ impl Store {
             )?,
             loans: self.db.rows("SELECT worker, loan, record FROM loans", (), |row| {
                 Ok((WorkerId(row.get(0)?), LoanId(row.get(1)?), decoded(row, 2)?))
+            })?,
+            gangs: self.db.rows("SELECT worker, loan, record FROM gangs", (), |row| {
+                Ok(((WorkerId(row.get(0)?), LoanId(row.get(1)?)), decoded(row, 2)?))
             })?,
             last_worker: WorkerId(self.db.value("SELECT coalesce(max(worker), 0) FROM workers", ())?),
         };

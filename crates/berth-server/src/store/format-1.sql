@@ -74,8 +74,20 @@ CREATE TABLE attempts (
     wall_us INTEGER,
     cpu_us INTEGER,
     max_rss_bytes INTEGER,
+    cores_held REAL NOT NULL,      -- on all its nodes together
+    gpus_held REAL NOT NULL,
+    nodes INTEGER NOT NULL,        -- with several, `worker`, `cpus` and `gpus` are those of the first
     PRIMARY KEY (job, idx, attempt)
 ) WITHOUT ROWID;
+
+-- Every rank's place, for attempts that have ranks.
+CREATE TABLE layouts (
+    job INTEGER NOT NULL,
+    idx INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    layout BLOB NOT NULL,          -- Layout
+    UNIQUE (job, idx, attempt)
+);
 
 CREATE TABLE output (
     position INTEGER PRIMARY KEY,  -- the log file's number times 2^32, plus the offset in it
@@ -101,3 +113,10 @@ CREATE TABLE loans (
     record BLOB NOT NULL,          -- LoanRecord
     PRIMARY KEY (worker, loan)
 ) WITHOUT ROWID;
+
+CREATE TABLE gangs (
+    worker INTEGER NOT NULL,       -- its leader, and the loan there
+    loan INTEGER NOT NULL,
+    record BLOB NOT NULL,          -- GangRecord
+    UNIQUE (worker, loan)
+);

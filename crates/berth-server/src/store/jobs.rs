@@ -251,7 +251,7 @@ impl Store {
                 params![unix_ms(), record, worker],
             )?;
         }
-        self.db.run("DELETE FROM loans", ()).map(drop)
+        self.db.run("DELETE FROM loans", ()).and(self.db.run("DELETE FROM gangs", ())).map(drop)
     }
 
     /// Readies the job of an earlier `berth run` to go on, with new options if they are given. The
@@ -289,7 +289,7 @@ impl Store {
     pub(super) fn remove(&self, id: JobId) -> Result<(), Error> {
         self.db.run("DELETE FROM entries WHERE upload = (SELECT upload FROM jobs WHERE job = ?)", [id.0])?;
         self.db.run("DELETE FROM job_order WHERE earlier = ?", [id.0])?;
-        let tables = ["attempts", "output", "progress", "steps", "job_specs", "jobs"];
+        let tables = ["attempts", "layouts", "output", "progress", "steps", "job_specs", "jobs"];
         tables.iter().try_for_each(|table| {
             self.db.run(&format!("DELETE FROM {table} WHERE job = ?"), [id.0]).map(drop)
         })

@@ -20,7 +20,7 @@ const PAGE_BYTES: usize = 1 << 20;
 const ATTEMPTS_SHOWN: u64 = 100;
 
 const ATTEMPT_COLUMNS: &str = "idx, state, attempt, worker, coalesce((SELECT host FROM workers WHERE worker = attempts.worker), ''), \
-    started_ms, cpus, gpus, outcome, exit_code, signal, error, wall_us, cpu_us, max_rss_bytes";
+    started_ms, cpus, gpus, outcome, exit_code, signal, error, wall_us, cpu_us, max_rss_bytes, nodes";
 
 impl Store {
     pub fn answer(&mut self, query: Query) -> Result<Response, Error> {
@@ -159,10 +159,12 @@ impl Store {
             .map(|(_, (_, attempt))| attempt)
             .collect();
         let entries = step.plan.entry_bytes.map(|_| self.entries(id, index..index + 1)).transpose()?;
-        let stderr_tail =
-            self.stderr_tail(id, index, summary.last.as_ref().map_or(0, |last| last.number))?.into();
+        let last = summary.last.as_ref().map_or(0, |last| last.number);
+        let stderr_tail = self.stderr_tail(id, index, last)?.into();
+        let sql = "SELECT layout FROM layouts WHERE job = ? AND idx = ? AND attempt = ?";
+        let layout = self.db.optional(sql, params![id.0, index, last])?.map(|Cbor(layout)| layout);
         let entry = entries.and_then(|entries| Some(entries.get(index)?.to_vec().into()));
-        Ok(TaskDetails { summary, job: self.job(id)?, step, entry, attempts, stderr_tail })
+        Ok(TaskDetails { summary, job: self.job(id)?, step, entry, attempts, stderr_tail, layout })
     }
 
     fn find(&self, job: JobId, text: &str) -> Result<Range<u64>, Error> {
@@ -222,6 +224,7 @@ fn attempt(row: &Row) -> rusqlite::Result<(u64, (State, Attempt))> {
         gpus: text(7)?.split_terminator(',').map(|token| GpuToken(token.to_owned())).collect(),
         outcome: Outcome::from_parts(&text(8)?, row.get(9)?, row.get(10)?, row.get(11)?),
         usage,
+nodes: row.get(15)?,
     };
     Ok((row.get(0)?, (State::from_name(&text(1)?).unwrap_or(State::Waiting), attempt)))
 }

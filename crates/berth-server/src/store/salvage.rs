@@ -89,7 +89,7 @@ impl Store {
         )?;
         for (job, upload) in jobs {
             let (id, of_job) = (JobId(job), format!("job = {job}"));
-            for (table, key) in [("steps", "idx"), ("progress", "position"), ("attempts", "idx")] {
+            for (table, key) in [("steps", "idx"), ("progress", "position"), ("attempts", "idx"), ("layouts", "idx")] {
                 self.copy(old, table, &of_job, key)?;
             }
             self.copy(old, "entries", &format!("upload = {}", upload.unwrap_or(0)), "idx")?;

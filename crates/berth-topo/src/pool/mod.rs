@@ -3,6 +3,7 @@
 mod cores;
 mod gpus;
 mod layout;
+mod ranks;
 mod units;
 
 use std::cmp::Reverse;

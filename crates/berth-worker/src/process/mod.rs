@@ -5,6 +5,7 @@ pub mod oom;
 pub mod orphans;
 #[allow(unsafe_code)]
 pub mod spawn;
+pub mod stat;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod tree;

@@ -16,6 +16,7 @@ use berth_wire::identity::TAG_SERIAL_BITS;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgid, getpid};
 
+use super::stat::Stat;
 use super::{sys, tree};
 
 /// The worker's pid in the high bits and a serial number in the low ones, so that the tags of a Berth
@@ -25,6 +26,13 @@ pub struct Tag(pub u64);
 
 pub fn is_inside_a_task() -> bool {
     sys::tag_of(getpid()).is_some_and(|limit| limit >> TAG_SERIAL_BITS > 0 && limit != u64::MAX)
+}
+
+/// The living processes of this node that carry a tag, whoever has adopted them.
+pub fn tagged(tag: Tag) -> Vec<Pid> {
+    let names = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw);
+    pids.filter(|pid| sys::tag_of(*pid) == Some(tag.0) && Stat::of(*pid).is_some_and(|stat| !stat.has_ended)).collect()
 }
 
 pub struct Orphans(Mutex<State>);
@@ -70,13 +78,13 @@ impl Orphans {
 
     /// A task's living orphans. One that has lost its tag is the task's if it is in the task's
     /// process group, or if no other task that it could have come from is still running.
-    pub fn of(&self, tag: Tag, group: Pid) -> Vec<Pid> {
+    pub fn of(&self, tag: Tag, group: Option<Pid>) -> Vec<Pid> {
         let mut state = self.lock();
         let orphans = state.survey().into_iter();
         let is_its = |(pid, owner): &(Pid, Result<Tag, Tag>)| match owner {
             Ok(owner) => *owner == tag,
             Err(too_new) => {
-                getpgid(Some(*pid)) == Ok(group)
+                group.is_some_and(|group| getpgid(Some(*pid)) == Ok(group))
                     || state.tasks.range(..too_new).all(|(other, _)| *other == tag)
             }
         };
@@ -106,7 +114,7 @@ impl State {
                     Ok(Some((_, used))) => {
                         tag.and_then(|tag| self.tasks.get_mut(&tag))
                             .into_iter()
-                            .for_each(|usage| *usage = sys::combine(*usage, used));
+                            .for_each(|usage| *usage = usage.combined(used));
                         self.untagged.remove(&pid);
                     }
                     _ => {

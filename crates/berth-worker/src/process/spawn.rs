@@ -10,7 +10,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::{io, ptr};
 
-use berth_topo::{Cpu, CpuSet, MemoryPolicy};
+use berth_topo::{CpuSet, MemoryPolicy};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill};
@@ -44,7 +44,7 @@ impl Stack {
 
 pub struct Spawner {
     null: File,
-    own_cpus: CpuSet,
+    pub own_cpus: CpuSet,
     /// The limit on open files that we were given, if we have raised ours.
     open_files: Option<(u64, u64)>,
     most_locks: u64,
@@ -66,8 +66,7 @@ struct Orders<'a> {
     argv: Vec<*const c_char>,
     environment: Vec<*const c_char>,
     cpus: Option<&'a CpuSet>,
-    /// The mode and its nodes, as a bitmap.
-    memory_policy: Option<(c_int, CpuSet)>,
+    memory_policy: Option<sys::NodePolicy>,
     tag: Tag,
     failure: Option<(Stage, Errno)>,
 }
@@ -94,7 +93,6 @@ impl Spawner {
         thread_cpus: &CpuSet,
         stack: &mut Stack,
     ) -> Result<(Pid, OwnedFd), String> {
-        let nodes = |nodes: &[berth_topo::NodeId]| nodes.iter().map(|node| Cpu(node.0)).collect();
         let variables =
             command.inherited.iter().copied().chain(command.variables.iter().map(CString::as_c_str));
         let mut orders = Orders {
@@ -103,11 +101,7 @@ impl Spawner {
             argv: command.argv.iter().map(|argument| argument.as_ptr()).chain([ptr::null()]).collect(),
             environment: variables.map(CStr::as_ptr).chain([ptr::null()]).collect(),
             cpus: Some(command.cpus.as_ref().unwrap_or(&self.own_cpus)).filter(|cpus| *cpus != thread_cpus),
-            memory_policy: match command.memory_policy {
-                MemoryPolicy::Inherit => None,
-                MemoryPolicy::Prefer(node) => Some((libc::MPOL_PREFERRED, nodes(&[*node]))),
-                MemoryPolicy::Bind(bound) => Some((libc::MPOL_BIND, nodes(bound))),
-            },
+memory_policy: sys::NodePolicy::new(command.memory_policy),
             tag,
             failure: None,
         };
@@ -159,21 +153,7 @@ fn become_task(orders: &Orders) -> Result<std::convert::Infallible, (Stage, Errn
     // Under a low hard limit the task goes untagged, which `orphans` copes with.
     let _ = setrlimit(Resource::RLIMIT_LOCKS, orders.tag.0, spawner.most_locks);
     orders.cpus.map_or(Ok(()), sys::set_affinity).map_err(at(Stage::Cpus))?;
-    if let Some((mode, nodes)) = &orders.memory_policy {
-        // SAFETY: the kernel reads one bit fewer than it is told, which is all of `words`.
-        let result = unsafe {
-            libc::syscall(
-                libc::SYS_set_mempolicy,
-                *mode,
-                nodes.words().as_ptr(),
-                nodes.words().len() * 64 + 1,
-            )
-        };
-        // Containers often forbid the call. A mere preference is not worth failing for.
-        if *mode == libc::MPOL_BIND {
-            Errno::result(result).map_err(at(Stage::Memory))?;
-        }
-    }
+orders.memory_policy.as_ref().map_or(Ok(()), sys::NodePolicy::apply).map_err(at(Stage::Memory))?;
     for (source, target) in [&None, &command.output[0], &command.output[1]].into_iter().zip(0..) {
         // SAFETY: the child has its own table of descriptors, so nothing of ours is closed.
         let result = unsafe {

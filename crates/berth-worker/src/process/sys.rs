@@ -5,10 +5,13 @@ use std::process::{Command, ExitStatus};
 use std::{io, mem, ptr};
 
 use berth_core::Usage;
-use berth_topo::CpuSet;
+use berth_topo::{Cpu, CpuSet, MemoryPolicy};
 use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
+
+use super::orphans::Tag;
 
 /// For the calling thread. `cpu_set_t` would stop at 1,024 CPUs.
 pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
@@ -37,13 +40,35 @@ pub fn try_reap(pid: Pid) -> io::Result<Option<(ExitStatus, Usage)>> {
     Ok((Errno::result(reaped)? != 0).then(|| (ExitStatus::from_raw(status), usage)))
 }
 
-/// The usage of two processes of one task.
-pub fn combine(a: Usage, b: Usage) -> Usage {
-    Usage {
-        wall_us: a.wall_us.max(b.wall_us),
-        cpu_us: a.cpu_us + b.cpu_us,
-        max_rss_bytes: a.max_rss_bytes.max(b.max_rss_bytes),
+/// A memory policy in the kernel's form, so that applying it allocates nothing.
+pub struct NodePolicy {
+    mode: i32,
+    /// A bitmap, as for CPUs.
+    nodes: CpuSet,
+}
+
+impl NodePolicy {
+    pub fn new(policy: &MemoryPolicy) -> Option<Self> {
+        let (mode, nodes) = match policy {
+            MemoryPolicy::Inherit => return None,
+            MemoryPolicy::Prefer(node) => (libc::MPOL_PREFERRED, std::slice::from_ref(node)),
+            MemoryPolicy::Bind(nodes) => (libc::MPOL_BIND, &nodes[..]),
+        };
+        Some(Self { mode, nodes: nodes.iter().map(|node| Cpu(node.0)).collect() })
     }
+
+    pub fn apply(&self) -> Result<(), Errno> {
+        let words = self.nodes.words();
+        // SAFETY: the kernel reads one bit fewer than it is told, which is all of `words`.
+        let result = unsafe { libc::syscall(libc::SYS_set_mempolicy, self.mode, words.as_ptr(), words.len() * 64 + 1) };
+        // Containers often forbid the call. A mere preference is not worth failing for.
+        if self.mode == libc::MPOL_BIND { Errno::result(result).map(drop) } else { Ok(()) }
+    }
+}
+
+/// Under a low hard limit the process goes untagged, which [`super::orphans`] copes with.
+pub fn set_tag(tag: Tag) {
+    let _ = getrlimit(Resource::RLIMIT_LOCKS).and_then(|(_, most)| setrlimit(Resource::RLIMIT_LOCKS, tag.0, most));
 }
 
 /// See [`super::orphans`].

@@ -44,6 +44,13 @@ pub fn awaits(pid: Pid, signal: Signal) -> bool {
     })
 }
 
+/// Kills what a worker's tasks run outside its tree: the ranks that a site's daemon has started.
+pub fn end_guests(inner: &berth_core::protocol::Process) {
+    while berth_wire::identity::kill_tagged(inner) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
 /// Kills and reaps our children and their descendants. As we adopt orphans, one that forks while
 /// we kill is caught in the next round.
 pub fn end_children(spared: &[Pid]) {

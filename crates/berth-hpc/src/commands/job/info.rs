@@ -24,7 +24,8 @@ pub fn steps(folder: &mut Folder, id: JobId) -> Result<(Job, Vec<(Step, Counts)>
 }
 
 pub fn requests(step: &Step) -> String {
-    step.plan.requests.iter().map(ToString::to_string).collect::<Vec<_>>().join("; or ")
+    let each = step.plan.requests.iter().map(ToString::to_string).collect::<Vec<_>>().join("; or ");
+    step.plan.shape.map_or(each.clone(), |shape| format!("{shape}, each with {each}"))
 }
 
 /// As JSON, one id or `last` gives an object, and anything else an array.
@@ -85,7 +86,7 @@ fn print_details(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> R
         ("request", of_plain(&|step| Some(requests(step)))),
         ("time request", of_plain(&|step| step.plan.timing.request.map(show::duration))),
         ("work", of_plain(&|step| step.plan.timing.work.map(|work| work.0.to_string()))),
-        ("time limit", of_plain(&|step| step.program.time_limit.map(show::duration))),
+        ("time limit", of_plain(&|step| step.plan.timing.limit.map(show::duration))),
         ("retries", of_plain(&|step| positive(step.plan.retries.into()))),
         ("priority", of_plain(&|step| positive(step.plan.priority.into()))),
         ("max running", job.limits.max_running.map(show::number).unwrap_or_default()),

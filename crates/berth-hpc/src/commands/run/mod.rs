@@ -1,8 +1,9 @@
 //! `berth run`: a whole instance for the life of one job.
 
+mod checks;
 mod crew;
+pub mod dry;
 pub mod history;
-pub mod plan;
 mod printer;
 mod setup;
 mod summary;
@@ -20,7 +21,9 @@ use berth_topo::Machine;
 use berth_worker::surroundings::Surroundings;
 use clap::Args;
 
+use self::checks::Checks;
 use self::crew::Workers;
+use self::dry::DryRun;
 use self::printer::{Mode, Printer};
 use self::summary::{Summary, print_json};
 use self::supervise::Engine;
@@ -34,7 +37,7 @@ use crate::spread::Nodes;
 #[derive(Args)]
 #[command(override_usage = "berth run [OPTIONS] [-- CMD... | SCRIPT]\n       berth run --dir DIR  (resumes)")]
 pub struct Run {
-    /// Print where the first tasks would go on this machine, and start nothing
+    /// Print where the first tasks would go, and their exact commands, and start nothing
     #[arg(long)]
     dry_run: bool,
     /// Print output in the order of tasks, not as they end
@@ -108,7 +111,7 @@ impl Place {
         }
         let flags =
             [self.machine.flags(), self.time.flags(), self.stay.flags(), vec!["--of-run".into()]].concat();
-        Ok(Workers::Remote(nodes.count(), nodes.launchers(folder, flags)?))
+        Ok(Workers::Remote(nodes.names().len(), nodes.launchers(folder, flags)?))
     }
 
     /// Those that a resume needs again.
@@ -144,17 +147,18 @@ impl Run {
                 "--after names jobs of a server, and a `run` is its own instance; use `submit` or --workflow"
             );
         }
+        let nodes = self.place.nodes(&surroundings)?;
         let draft = match draft {
             Some(draft) if self.dry_run => {
-                return plan::dry_run(draft, &machine, &self.place.time.overrides(), &folder, global.json)
-                    .map(|()| SUCCESS);
+                let (hosts, time) = (nodes.map(|nodes| nodes.names().to_vec()), self.place.time.overrides());
+                let dry_run = DryRun { machine: &machine, hosts, time, folder: &folder };
+                return dry_run.print(draft, global.json).map(|()| SUCCESS);
             }
             draft => draft,
         };
-        let nodes = self.place.nodes(&surroundings)?;
-        let checks = plan::Checks {
+        let checks = Checks {
             machine: &machine,
-            is_only_node: nodes.is_none(),
+            nodes: nodes.as_ref().map(|nodes| nodes.names().len()),
             has_same_files: self.place.hosts.is_none(),
         };
         draft.as_ref().map(|draft| checks.run(&draft.job, &draft.steps)).transpose()?;

@@ -10,7 +10,7 @@ use berth_core::protocol::Profile;
 use berth_server::{Claim, Kind, Owner, Store, Upload};
 use berth_wire::identity;
 
-use super::plan::Checks;
+use super::checks::Checks;
 use super::unprinted;
 use crate::error::{Error, Result, refuse};
 use crate::job::Draft;

@@ -1,6 +1,6 @@
 //! A run from its first task to its last. This process is the server, and its main thread prints.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -13,8 +13,8 @@ use berth_topo::Resources;
 use berth_worker::surroundings::Surroundings;
 use nix::sys::signal::Signal;
 
+use super::checks;
 use super::crew::{Crew, Pending, Workers};
-use super::plan;
 use super::printer::Printer;
 use crate::error::{Error, Result};
 use crate::show::{self, Progress};
@@ -91,6 +91,7 @@ impl Engine {
             keep_all_output,
             expected,
             capacities: BTreeMap::new(),
+notes: BTreeSet::new(),
             stuck_since: None,
             ending: Ending::default(),
         };
@@ -137,17 +138,27 @@ struct Running {
     /// Until all remote workers have joined: their number, and the steps that must fit on them.
     expected: Option<(usize, Vec<Step>)>,
     capacities: BTreeMap<WorkerId, Resources>,
+    /// What has been said of launchers.
+    notes: BTreeSet<String>,
     /// Since when the store cannot be written.
     stuck_since: Option<Instant>,
     ending: Ending,
 }
 
 impl Running {
-    fn committed(&mut self, Committed { jobs, workers, attempts, output, .. }: &Committed) {
+    fn committed(&mut self, Committed { jobs, workers, attempts, output, announcements, .. }: &Committed) {
         self.stuck_since = None;
+        for note in attempts.iter().flat_map(|attempt| &attempt.layout).flat_map(|layout| &layout.lead.notes) {
+            if self.notes.insert(note.clone()) {
+                self.progress.aside(|| show::note(note));
+            }
+        }
+        for Output { bytes, .. } in announcements {
+            self.progress.aside(|| show::say(String::from_utf8_lossy(bytes).trim_end()));
+        }
         if let Some(printer) = &mut self.printer {
             let mut keep = |output: &[Output]| {
-                if let Err(error) = self.instance.with_store(|store| store.commit(&Commit::default(), output))
+                if let Err(error) = self.instance.with_store(|store| store.commit(&Commit::default(), &Vec::from_iter(output)))
                 {
                     show::warning(&format!("the output of a failed task is printed but not kept: {error}"));
                 }
@@ -168,7 +179,7 @@ impl Running {
         self.capacities.extend(workers.iter().map(|(id, worker)| (*id, worker.profile.capacity.clone())));
         if let Some((_, steps)) = self.expected.take_if(|(count, _)| self.capacities.len() >= *count) {
             self.ending.error =
-                self.ending.error.take().or(plan::check_fit_on_nodes(&steps, self.capacities.values()).err());
+                self.ending.error.take().or(checks::check_fit_on_nodes(&steps, self.capacities.values()).err());
         }
         if let Some((_, counts)) = jobs.last() {
             self.progress.update(counts);

@@ -58,17 +58,6 @@ pub enum Command {
     },
 }
 
-/// The inner of a worker's two processes.
-pub fn serve() -> Result<u8> {
-    show::start_logging();
-    // The kernel has named us `exe`, after the link by which we were started.
-    let _ = nix::sys::prctl::set_name(c"berth-worker");
-    match berth_worker::serve() {
-        Ok(code) => Ok(code as u8),
-        Err(error) => Err(Error::System(format!("the worker cannot start: {error}"))),
-    }
-}
-
 impl Command {
     pub fn execute(self, global: &Global) -> Result<u8> {
         match self {

@@ -102,7 +102,7 @@ impl Start {
                 Some(worker.id) > last_before && worker.record.profile.allocation == allocation
             });
             let ids: Vec<u64> = ours.map(|worker| worker.id.0).collect();
-            if ids.len() >= nodes.count() {
+            if ids.len() >= nodes.names().len() {
                 let words = format!(
                     "{} started (pid {})",
                     show::count(ids.len() as u64, "worker"),

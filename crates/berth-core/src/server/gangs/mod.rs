@@ -1,0 +1,299 @@
+//! The life of a gang (see [`crate::gang`]): it forms, goes, and ends when its last member has.
+//!
+//! Until it goes, nothing has started, and it can be disbanded without waiting for any member.
+//! [`forming`] chooses the members, and [`reserving`] sees to it that a wide task gets its turn.
+
+mod forming;
+mod reserving;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use berth_topo::{Placement, Resources, affinity};
+
+use super::Server;
+use super::peer::HeldSeat;
+use super::records::{AttemptRecord, GangId, GangRecord, Outgoing};
+use crate::gang::{Go, Lead};
+use crate::job::Launcher;
+use crate::protocol::{Start, Ticket, ToWorker};
+use crate::{AttemptId, LoanId, Outcome, State, StepId, Usage, WorkerId};
+
+/// Gangs draw on a `--max-running` as if they were one more worker, which no real one is.
+const ALL_GANGS: WorkerId = WorkerId(0);
+
+pub(super) struct Gang {
+    pub record: GangRecord,
+    formed: Instant,
+    /// What it holds on all its members.
+    held: Resources,
+    unseated: usize,
+    unended: usize,
+    /// What its members were last told.
+    backfill_until_ms: Option<u64>,
+    /// For the affinity map, by position.
+    hosts: BTreeMap<usize, affinity::Host>,
+}
+
+impl Gang {
+    pub fn attempt(&self) -> AttemptId {
+        AttemptId { job: self.record.step.job, index: self.record.index, attempt: self.record.tries.attempt() }
+    }
+
+    /// Gives all members' masks when these are the last.
+    pub fn gather(&mut self, position: usize, host: affinity::Host) -> Option<Vec<affinity::Host>> {
+        self.hosts.insert(position, host);
+        (self.hosts.len() == self.record.loans.len()).then(|| std::mem::take(&mut self.hosts).into_values().collect())
+    }
+
+    fn is_forming(&self) -> bool {
+        self.record.started_ms.is_none()
+    }
+
+    fn attempt_record(&self) -> AttemptRecord {
+        let GangRecord { request, layout, started_ms, .. } = &self.record;
+        let leader = &layout.members[0];
+        let start = |unix_ms| Start { request: *request, unix_ms, placement: Placement::union(&leader.placements) };
+        AttemptRecord {
+            id: self.attempt(),
+            worker: leader.worker,
+            start: started_ms.map(start),
+            state: State::Running,
+            outcome: None,
+            usage: None,
+            held: self.held.clone(),
+            layout: started_ms.map(|_| Box::new(layout.clone())),
+        }
+    }
+}
+
+/// When one member ends, the others fail because of it. The gravest outcome is the cause.
+fn gravity(outcome: &Outcome) -> u8 {
+    match outcome {
+        Outcome::Exited(0) | Outcome::Cancelled => 0,
+        Outcome::Exited(_) | Outcome::Signalled(_) => 1,
+        Outcome::TimedOut | Outcome::CouldNotStart(_) => 2,
+        Outcome::OutOfMemory => 3,
+        Outcome::Interrupted | Outcome::Lost => 4,
+        Outcome::CutOff => 5,
+    }
+}
+
+impl Server {
+    /// Enters a gang, new or restored, into its members' sums.
+    pub(super) fn enrol_gang(&mut self, id: GangId, record: GangRecord, backfill_until_ms: Option<u64>, now: Instant) {
+        let (class, mut held) = (self.jobs[record.step].class, Resources::default());
+        let members = &record.layout.members;
+        for (position, member) in members.iter().enumerate() {
+            let Some(peer) = self.peers.get_mut(&member.worker) else { continue };
+            let need = self.jobs.classes[class].need_of(record.request, member.ranks, peer.capacity());
+            held.add(&need);
+            let (step, started_ms) = (record.step, record.started_ms);
+            let seat = HeldSeat { gang: id, position, step, need, backfill_until_ms, started_ms };
+            peer.seats.extend(record.loans[position].map(|loan| (loan, seat)));
+        }
+        if let Some((throttle, _)) = self.jobs.classes[class].key.throttle {
+            self.quotas.raise(throttle, ALL_GANGS, self.quotas.of(throttle, ALL_GANGS) + 1);
+        }
+        let unseated = members.iter().filter(|member| member.placements.is_empty()).count();
+        let (unended, hosts) = (record.seats().count(), BTreeMap::new());
+        self.gangs.insert(id, Gang { record, formed: now, held, unseated, unended, backfill_until_ms, hosts });
+    }
+
+    /// Tells the members that have not ended to do so, and forgets them.
+    fn remove_gang(&mut self, id: GangId) -> Option<Gang> {
+        self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
+        let gang = self.gangs.remove(&id)?;
+        gang.record.seats().for_each(|(_, worker, loan)| _ = self.peer_mut(worker).seats.remove(&loan));
+        if let Some((throttle, _)) = self.jobs.classes[self.jobs[gang.record.step].class].key.throttle {
+            self.quotas.shrink(throttle, ALL_GANGS, self.quotas.of(throttle, ALL_GANGS).saturating_sub(1));
+        }
+        self.changed_gangs.insert(id);
+        self.jobs.has_new_work = true;
+        Some(gang)
+    }
+
+    fn disband(&mut self, id: GangId) -> Option<()> {
+        let GangRecord { step, tries, index, .. } = self.remove_gang(id)?.record;
+        self.jobs.take_back(step, tries, index..index + 1);
+        Some(())
+    }
+
+    fn tell_members(&mut self, id: GangId, message: impl Fn(usize, LoanId) -> ToWorker) {
+        let seats: Vec<_> = self.gangs.get(&id).into_iter().flat_map(|gang| gang.record.seats()).collect();
+        for (position, worker, loan) in seats {
+            self.send(worker, Outgoing::Message(message(position, loan)));
+        }
+    }
+
+    pub(super) fn is_seat(&self, worker: WorkerId, ticket: Ticket) -> bool {
+        self.seat(worker, ticket.loan).is_some()
+    }
+
+    fn seat(&self, worker: WorkerId, loan: LoanId) -> Option<(GangId, usize)> {
+        self.peers.get(&worker)?.seats.get(&loan).map(|seat| (seat.gang, seat.position))
+    }
+
+    pub(super) fn handle_seated(
+        &mut self,
+        worker: WorkerId,
+        loan: LoanId,
+        placements: Vec<Placement>,
+        lead: Option<Lead>,
+        now: Instant,
+    ) -> Option<()> {
+        let (id, position) = self.seat(worker, loan)?;
+        let gang = self.gangs.get_mut(&id)?;
+        let layout = &mut gang.record.layout;
+        let member = Some(&mut layout.members[position])
+            .filter(|member| member.placements.is_empty() && placements.len() == member.ranks as usize)?;
+        member.placements = placements;
+        lead.into_iter().for_each(|lead| layout.lead = lead);
+        gang.unseated -= 1;
+        self.changed_gangs.insert(id);
+        match gang.unseated {
+            0 if self.can_still_go(&self.gangs[&id].record, now) => self.go(id, now),
+            0 => self.disband(id),
+            _ => Some(()),
+        }
+    }
+
+    fn can_still_go(&self, record: &GangRecord, now: Instant) -> bool {
+        let mut peers = record.seats().map(|(_, worker, _)| &self.peers[&worker]);
+        self.jobs[record.step].progress.closed.is_none()
+            && peers.all(|peer| peer.takes_work() && self.fits(peer, record.step, record.tries, now).is_ok())
+    }
+
+    fn go(&mut self, id: GangId, now: Instant) -> Option<()> {
+        let (gang, started_ms) = (self.gangs.get_mut(&id)?, Some(self.epoch.unix_ms(now)));
+        gang.record.started_ms = started_ms;
+        for (_, worker, loan) in gang.record.seats() {
+            let seat = self.peers.get_mut(&worker)?.seats.get_mut(&loan)?;
+            (seat.started_ms, seat.backfill_until_ms) = (started_ms, None);
+        }
+        self.jobs.start(gang.record.step);
+        self.pending.attempts.push(gang.attempt_record());
+        let [for_leader, for_others] = [0, 1].map(|position| self.go_for(&self.gangs[&id].record, position));
+        self.tell_members(id, |position, loan| {
+            ToWorker::Go(loan, if position == 0 { &for_leader } else { &for_others }.clone())
+        });
+        Some(())
+    }
+
+    fn go_for(&self, record: &GangRecord, position: usize) -> Box<Go> {
+        let stop_ms = record.seats().filter_map(|(_, worker, _)| self.peers[&worker].record.budget.stop_ms()).min();
+        let layout = if position == 0 { record.layout.clone() } else { record.layout.without_placements() };
+        Box::new(Go { layout, stop_ms })
+    }
+
+    /// A member has no process of the task any more, or never had one.
+    pub(super) fn end_member(
+        &mut self,
+        worker: WorkerId,
+        loan: LoanId,
+        outcome: Outcome,
+        usage: Usage,
+        now: Instant,
+    ) -> Option<()> {
+        let (id, position) = self.seat(worker, loan)?;
+        let (peer, gang) = (self.peers.get_mut(&worker)?, self.gangs.get_mut(&id)?);
+        peer.seats.remove(&loan);
+        gang.record.loans[position] = None;
+        gang.unended -= 1;
+        self.changed_gangs.insert(id);
+        self.stirred.insert(worker);
+        if gang.is_forming() {
+            // It would fail in the same way each time it formed.
+            if !matches!(outcome, Outcome::CouldNotStart(_)) {
+                return self.disband(id);
+            }
+            gang.record.verdict = Some(outcome);
+            self.jobs.start(gang.record.step);
+            return self.end_gang(id, now);
+        }
+        peer.has_finished_any = true;
+        let record = &mut gang.record;
+        record.usage = record.usage.combined(usage);
+        let is_launcher = position == 0 && record.layout.lead.launcher != Launcher::None;
+        let was_over = record.verdict.is_some();
+        if record.verdict.as_ref().map_or(is_launcher || outcome != Outcome::Exited(0), |verdict| {
+            gravity(&outcome) > gravity(verdict)
+        }) {
+            record.verdict = Some(outcome);
+        }
+        if gang.unended == 0 {
+            self.end_gang(id, now)?;
+        } else if record.verdict.is_some() && !was_over {
+            self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
+        }
+        Some(())
+    }
+
+    fn end_gang(&mut self, id: GangId, now: Instant) -> Option<()> {
+        let gang = self.remove_gang(id)?;
+        let GangRecord { step, tries, started_ms, usage, .. } = gang.record;
+        let outcome = gang.record.verdict.clone().unwrap_or(Outcome::Exited(0));
+        // Lost members have reported nothing, so their time is known only from ours.
+        let since_start_us = started_ms.map_or(0, |ms| self.epoch.unix_ms(now).saturating_sub(ms) * 1000);
+        let usage = if usage.wall_us == 0 { Usage { wall_us: since_start_us, ..usage } } else { usage };
+        self.conclude(step, tries, AttemptRecord { outcome: Some(outcome), usage: Some(usage), ..gang.attempt_record() })
+    }
+
+    /// A member has given its seat back, or never got it.
+    pub(super) fn lose_seat(&mut self, worker: WorkerId, loan: LoanId, now: Instant) -> Option<()> {
+        let record = &self.gangs.get(&self.seat(worker, loan)?.0)?.record;
+        let was_asked_to = record.verdict.is_some() || self.jobs[record.step].progress.closed.is_some();
+        let outcome = if was_asked_to { Outcome::Cancelled } else { Outcome::Interrupted };
+        self.end_member(worker, loan, outcome, Usage::default(), now)
+    }
+
+    pub(super) fn decline_seat(&mut self, worker: WorkerId, loan: LoanId, now: Instant) -> Option<()> {
+        let GangRecord { step, tries, .. } = self.gangs.get(&self.seat(worker, loan)?.0)?.record;
+        self.peer_mut(worker).declined.insert((step, tries));
+        self.lose_seat(worker, loan, now)
+    }
+
+    /// For a worker on which nothing runs any more.
+    pub(super) fn void_seats(&mut self, worker: WorkerId, now: Instant) {
+        for loan in self.peers[&worker].seats.keys().copied().collect::<Vec<_>>() {
+            self.end_member(worker, loan, Outcome::Lost, Usage::default(), now);
+        }
+    }
+
+    pub(super) fn cancel_gangs(&mut self, closed: &BTreeSet<StepId>) {
+        let gangs = self.gangs.iter().take_while(|_| !closed.is_empty());
+        let doomed = gangs.filter(|(_, gang)| closed.contains(&gang.record.step));
+        for (id, is_forming) in doomed.map(|(id, gang)| (*id, gang.is_forming())).collect::<Vec<_>>() {
+            match is_forming {
+                true => _ = self.disband(id),
+                false => self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan])),
+            }
+        }
+        self.jobs.propagate();
+    }
+
+    /// Repeats to a worker that has connected anew what it may have missed. It has had the loans up
+    /// to `last_loan`, and `unstarted` are the seats that it still holds.
+    pub(super) fn catch_up_seats(&mut self, worker: WorkerId, last_loan: LoanId, unstarted: &[LoanId], now: Instant) {
+        let seats = &self.peers[&worker].seats;
+        let disbanded: Vec<LoanId> = unstarted.iter().copied().filter(|loan| !seats.contains_key(loan)).collect();
+        for (loan, id, position) in seats.iter().map(|(loan, seat)| (*loan, seat.gang, seat.position)).collect::<Vec<_>>() {
+            let Some(gang @ Gang { record, .. }) = self.gangs.get(&id) else { continue };
+            let message = match () {
+                () if loan > last_loan => {
+                    self.lose_seat(worker, loan, now);
+                    continue;
+                }
+                () if gang.is_forming() => ToWorker::Backfill(loan, gang.backfill_until_ms),
+                () if record.verdict.is_some() || self.jobs[record.step].progress.closed.is_some() => {
+                    ToWorker::Cancel(vec![loan])
+                }
+                () => ToWorker::Go(loan, self.go_for(record, position)),
+            };
+            self.send(worker, Outgoing::Message(message));
+        }
+        if !disbanded.is_empty() {
+            self.send(worker, Outgoing::Message(ToWorker::Cancel(disbanded)));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! A worker's parts of tasks that have ranks, from their loan until their gang goes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use berth_topo::{Demand, Grant, Placement, Resources};
+
+use super::clock::Verdict;
+use super::queue::Reserved;
+use super::{Action, Backlog, Batch, Ranks, Worker};
+use crate::gang::{Go, Lead, Seat};
+use crate::protocol::{Event, Ticket};
+use crate::time::Claim;
+use crate::{LoanId, Outcome, Usage};
+
+pub(super) struct HeldSeat {
+    batch: Arc<Batch>,
+    seat: Seat,
+    demand: Demand,
+    /// Of all its ranks here.
+    need: Resources,
+    /// With the CPU time to reserve.
+    taken: Option<(Grant, Vec<Placement>, Duration)>,
+}
+
+impl HeldSeat {
+    pub fn ticket(&self) -> Ticket {
+        self.batch.first_ticket()
+    }
+
+    fn claim(&self) -> Claim {
+        let Batch { loan, step, .. } = &*self.batch;
+        let all = step.plan.shape.map_or(1, |shape| shape.ranks);
+        let timing = step.plan.timing.of_ranks(self.seat.ranks, all);
+        // The server has judged by the guess, for all members alike.
+        Claim { timing, cores: self.need.cores, at_least: loan.tries.at_least(), guess: None }
+    }
+}
+
+impl<B: Backlog> Worker<B> {
+    pub(super) fn borrow_seat(&mut self, batch: Arc<Batch>, seat: Seat, now: Instant) {
+        let request = batch.step.plan.requests.get(usize::from(seat.request));
+        match request.and_then(|request| self.queue.pool.demand_for_ranks(request, seat.ranks)) {
+            Some(demand) => {
+                let need = demand.need.scaled(seat.ranks);
+                self.seats.push(HeldSeat { batch, seat, demand, need, taken: None });
+            }
+            None => {
+                let why = format!("{} of its ranks cannot be laid out on {}", seat.ranks, self.link.profile.host);
+                self.report(Event::Finished(batch.first_ticket(), Outcome::CouldNotStart(why), Usage::default()), now);
+            }
+        }
+    }
+
+    pub(super) fn set_backfill(&mut self, loan: LoanId, until_ms: Option<u64>) {
+        let seats = self.seats.iter_mut().filter(|held| held.batch.loan.id == loan);
+        seats.for_each(|held| held.seat.backfill_until_ms = until_ms);
+    }
+
+    /// Seats go before all other tasks, and are taken in the order of their loans. That order is the
+    /// same on all workers, so no two gangs can each hold what the other waits for.
+    pub(super) fn take_seat(&mut self, now: Instant) -> Option<Action> {
+        let mut is_first = true;
+        for position in 0..self.seats.len() {
+            let held = &mut self.seats[position];
+            if held.taken.is_some() {
+                continue;
+            }
+            let has_turn = std::mem::take(&mut is_first) || held.seat.is_backfill;
+            if !has_turn || held.seat.backfill_until_ms.is_some() {
+                continue;
+            }
+            match self.clock.judge(&held.claim(), now) {
+                Verdict::Fits(cpu) => {
+                    if let Some((grant, ranks)) = self.queue.pool.place_ranks(&held.demand, held.seat.ranks) {
+                        held.taken = Some((grant, ranks, cpu));
+                        return Some(Action::Seat(held.batch.clone()));
+                    }
+                }
+                Verdict::Later => {}
+                Verdict::Never => {
+                    let loan = held.batch.loan.id;
+                    self.drop_seat(loan, Event::Declined, now);
+                    return self.take_seat(now);
+                }
+            }
+        }
+        None
+    }
+
+    /// What waiting seats keep from other tasks.
+    pub(super) fn reserved(&self, now: Instant) -> Option<Reserved> {
+        let waiting = || self.seats.iter().filter(|held| held.taken.is_none());
+        let until_ms = waiting().map(|held| held.seat.backfill_until_ms.unwrap_or(0)).min()?;
+        let (free, mut left) = (self.queue.pool.free(), self.queue.pool.free().clone());
+        for held in waiting() {
+            // Enough in sum but in the wrong places: only draining the machine is sure to help.
+            let is_misplaced = held.seat.backfill_until_ms.is_none() && free.lacks(&held.need).is_none();
+            left.subtract(&held.need, if is_misplaced { u64::MAX } else { 1 });
+        }
+        let window = Duration::from_millis(until_ms.saturating_sub(self.clock.epoch.unix_ms(now)));
+        Some(Reserved { left, window, power: self.clock.budget().power })
+    }
+
+    /// Answers [`Action::Seat`], and tells whether the seat is still wanted.
+    pub fn handle_seated(&mut self, ticket: Ticket, ready: Result<Option<Lead>, String>, now: Instant) -> bool {
+        let held = self.seats.iter().find(|held| held.ticket() == ticket);
+        let Some((_, ranks, _)) = held.and_then(|held| held.taken.as_ref()) else { return false };
+        match ready {
+            Ok(lead) => self.report(Event::Seated(ticket, ranks.clone(), lead), now),
+            Err(why) => {
+                let failure = |ticket| Event::Finished(ticket, Outcome::CouldNotStart(why), Usage::default());
+                self.drop_seat(ticket.loan, failure, now);
+            }
+        }
+        true
+    }
+
+    fn remove_seat(&mut self, loan: LoanId) -> Option<HeldSeat> {
+        Some(self.seats.remove(self.seats.iter().position(|held| held.batch.loan.id == loan)?))
+    }
+
+    pub(super) fn drop_seat(&mut self, loan: LoanId, word: impl FnOnce(Ticket) -> Event, now: Instant) {
+        let Some(held) = self.remove_seat(loan) else { return };
+        let ticket = held.ticket();
+        if let Some((grant, ..)) = held.taken {
+            self.queue.pool.release(grant);
+            self.orders.push_back(Action::Unseat(ticket));
+        }
+        self.idle_since = now;
+        self.report(word(ticket), now);
+    }
+
+    /// A second `Go`, after a new connection, finds no seat.
+    pub(super) fn go(&mut self, loan: LoanId, Go { layout, stop_ms }: Go, now: Instant) {
+        self.handle_timeout(now);
+        let Some(HeldSeat { batch, seat, taken: Some((grant, placements, cpu)), .. }) = self.remove_seat(loan)
+        else {
+            return;
+        };
+        let mut launch = self.begin(batch.first_ticket(), batch, grant, cpu, stop_ms, now);
+        launch.ranks = Some(Box::new(Ranks { seat, placements, layout }));
+        self.orders.push_back(Action::Launch(launch));
+    }
+}

@@ -1,0 +1,152 @@
+//! What can be told before anything starts: whether tasks can run here.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use berth_core::job::{Invocation, Job, Site, Step};
+use berth_core::{AttemptId, JobId};
+use berth_topo::{Machine, Placement, Request, Resource, Resources};
+use berth_worker::mpi::Search;
+use bstr::ByteSlice;
+
+use crate::error::{Error, Result, refuse};
+
+pub(super) fn site(machine: &Machine, folder: &Path) -> Site {
+    Site {
+        environment: berth_worker::own_environment(),
+        gpus: machine.topology.gpus.clone(),
+        state_folder: folder.as_os_str().as_bytes().to_vec(),
+    }
+}
+
+fn subject(step: &Step) -> String {
+    step.name.as_ref().map_or("tasks ask".into(), |name| format!("task `{name}` asks"))
+}
+
+/// What can be checked here of a job that may run on other nodes.
+pub struct Checks<'a> {
+    pub machine: &'a Machine,
+    /// How many workers the run has, unless its only one is on this machine.
+    pub nodes: Option<usize>,
+    pub has_same_files: bool,
+}
+
+impl Checks<'_> {
+    pub fn run(&self, job: &Job, steps: &[Step]) -> Result<()> {
+        match self.nodes {
+            None => check_fit(steps, self.machine, 1, "")?,
+            Some(nodes) => check_ranks(steps, |_| vec![berth_topo::MAX_RANKS; nodes], "")?,
+        }
+        if self.has_same_files { check_programs(job, steps, self.machine, self.nodes.is_none()) } else { Ok(()) }
+    }
+}
+
+/// Once the workers of a run on several nodes have said what they have.
+pub fn check_fit_on_nodes<'a>(
+    steps: &[Step],
+    capacities: impl Iterator<Item = &'a Resources> + Clone,
+) -> Result<()> {
+    for step in steps {
+        let tries = capacities
+            .clone()
+            .flat_map(|capacity| step.plan.requests.iter().map(|request| request.resolve(capacity).err()));
+        if let Some(shortfall) = tries
+            .collect::<Option<Vec<_>>>()
+            .into_iter()
+            .flatten()
+            .max_by_key(|shortfall| shortfall.available)
+        {
+            refuse!(
+                "{} for {}, but the largest node has {}",
+                subject(step),
+                shortfall.wanted(),
+                shortfall.offered()
+            );
+        }
+    }
+    check_ranks(steps, |request| capacities.clone().map(|capacity| room(request, capacity)).collect(), "")
+}
+
+fn room(request: &Request, capacity: &Resources) -> u32 {
+    request.resolve(capacity).map_or(0, |need| capacity.room_for(&need))
+}
+
+/// `rooms` gives the ranks that each node can take.
+fn check_ranks(steps: &[Step], rooms: impl Fn(&Request) -> Vec<u32>, advice: &str) -> Result<()> {
+    for step in steps {
+        let misfits = step.plan.requests.iter().map(|request| step.plan.shape?.misfit(request, [rooms(request)]));
+        if let Some(what) = misfits.collect::<Option<Vec<_>>>().into_iter().flatten().next() {
+            refuse!("{} for {what}{advice}", subject(step));
+        }
+    }
+    Ok(())
+}
+
+/// On so many nodes like `machine`. `if_too_few` is the advice for ranks that need more.
+pub(super) fn check_fit(steps: &[Step], machine: &Machine, nodes: usize, if_too_few: &str) -> Result<()> {
+    let capacity = machine.capacity();
+    for step in steps {
+        let shortfalls: Option<Vec<_>> =
+            step.plan.requests.iter().map(|request| request.resolve(&capacity).err()).collect();
+        let Some(shortfall) = shortfalls.as_ref().and_then(|shortfalls| shortfalls.first()) else { continue };
+        let advice = match &shortfall.resource {
+            _ if step.plan.requests.len() > 1 => ", and no alternative fits either".into(),
+            Resource::Custom(name) => format!("; offer it with --provide {name}=N"),
+            Resource::Cores
+                if machine.topology.allowed.len() as u64 > capacity.cores.whole()
+                    && machine.topology.cpu_quota.is_none() =>
+            {
+                format!(
+                    "; with --smt, its {} hardware threads would count as cores",
+                    machine.topology.allowed.len()
+                )
+            }
+            _ => "; `berth topo` shows what may be used".into(),
+        };
+        refuse!(
+            "{} for {}{}, but this machine has {}{advice}",
+            subject(step),
+            shortfall.wanted(),
+            if step.plan.shape.is_some() { " for each rank" } else { "" },
+            shortfall.offered()
+        );
+    }
+    check_ranks(steps, |request| vec![room(request, &capacity); nodes], if_too_few)
+}
+
+/// Checks the programs and folders that are the same for every task. A later step's may be made by
+/// an earlier one.
+fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: bool) -> Result<()> {
+    let inherited = site(machine, Path::new("")).inherited(job);
+    for step @ Step { program, .. } in steps.iter().filter(|step| step.plan.needs.is_empty()) {
+        if program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none()) {
+            continue;
+        }
+        let id = AttemptId { job: JobId(1), index: step.plan.indexes.start, attempt: 1 };
+        let cwd = Invocation { id, job, step, entry: None, placement: &Placement::default() }
+            .cwd()
+            .map_err(Error::Usage)?;
+        if !cwd.to_path().is_ok_and(Path::is_dir) {
+            refuse!("--cwd: there is no folder {}", cwd.as_bstr());
+        }
+        let own_path = program
+            .environment
+            .iter()
+            .rfind(|(name, _)| name.as_slice() == b"PATH")
+            .map(|(_, path)| path.as_literal());
+        if let (Some(name), None | Some(Some(_))) = (program.argv[0].as_literal(), own_path) {
+            let search_path = own_path.flatten().or(inherited.get(&b"PATH"[..]).map(Vec::as_slice));
+            let in_step = |error: Error| match &step.name {
+                Some(name) => error.at(format!("task `{name}`")),
+                None => error,
+            };
+            berth_worker::find_program(name, search_path, &cwd).map_err(Error::Usage).map_err(in_step)?;
+            if launches_here && step.plan.shape.is_some() && own_path.is_none() {
+                let search = Search { wishes: &program.launcher, variables: &inherited, cwd: &cwd, program: name };
+                search.choose().map_err(Error::Usage).map_err(in_step)?;
+            }
+        }
+    }
+    Ok(())
+}
+

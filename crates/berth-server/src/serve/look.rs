@@ -1,0 +1,55 @@
+//! Asking workers where their tasks are bound at this moment.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use berth_core::protocol::{Look, Sight, ToWorker};
+use berth_core::{JobId, WorkerId};
+use berth_topo::affinity::Host;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
+
+use super::workers::Parcel;
+use super::{Shared, locked};
+
+/// Workers for one answer: few enough for a frame, also with thousands of threads on each.
+const PAGE: usize = 32;
+/// Reading the masks of a full node takes a small part of this.
+const ANSWER_TIME: Duration = Duration::from_secs(5);
+
+/// The questions that wait for their answers.
+#[derive(Default)]
+pub(super) struct Looks {
+    serials: AtomicU64,
+    waiting: Mutex<HashMap<u64, oneshot::Sender<Host>>>,
+}
+
+impl Looks {
+    pub fn answer(&self, Sight { serial, host }: Sight) {
+        // The client may have gone.
+        let _ = locked(&self.waiting).remove(&serial).map(|asker| asker.send(host));
+    }
+}
+
+pub(super) async fn at(shared: &Shared, tasks: Option<(JobId, Range<u64>)>, from: WorkerId) -> Vec<(WorkerId, Option<Host>)> {
+    let look = Look { serial: 0, tasks };
+    let workers = shared.core().running(&look);
+    let ask = |(worker, session): (WorkerId, Option<_>)| {
+        let (serial, (asker, answer)) = (shared.looks.serials.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        if let Some(outbox) = session.and_then(|session| shared.outbox(session)) {
+            locked(&shared.looks.waiting).insert(serial, asker);
+            outbox.post(Parcel::Message(ToWorker::Look(Look { serial, ..look.clone() })));
+        }
+        (worker, serial, answer)
+    };
+    let asked: Vec<_> = workers.into_iter().filter(|(worker, _)| *worker >= from).take(PAGE).map(ask).collect();
+    let (deadline, mut sights) = (Instant::now() + ANSWER_TIME, Vec::new());
+    for (worker, serial, answer) in asked {
+        sights.push((worker, timeout_at(deadline, answer).await.ok().and_then(Result::ok)));
+        locked(&shared.looks.waiting).remove(&serial);
+    }
+    sights
+}

@@ -1,0 +1,225 @@
+//! Which launcher to use. Under one of another MPI, a program does not fail: every rank runs alone
+//! as rank 0 of 1. So the library that the program is linked with decides, where that can be seen.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use berth_core::job::{Environment, Launcher, LauncherWishes};
+use bstr::ByteSlice;
+
+use super::command::{binding_flag, has_flag};
+use super::slurm;
+use crate::find_program;
+
+/// In the order in which they are tried. Debian has all of them when two MPIs are installed.
+const NAMES: [&str; 5] = ["mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra"];
+/// A program names its libraries near its start, after the table of its symbols.
+const HEAD_BYTES: u64 = 8 << 20;
+/// Enough for a launcher to load from a busy shared file system and print its version.
+const ANSWER_TIME: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Library {
+    OpenMpi,
+    Mpich,
+    Cray,
+}
+
+impl Library {
+    const FILES: [(&str, Self); 7] = [
+        ("libmpi.so.40", Self::OpenMpi),
+        ("libmpi_mpifh.so", Self::OpenMpi),
+        ("libmpich.so", Self::Mpich),
+        ("libmpi.so.12", Self::Mpich),
+        ("libmpi_gnu", Self::Cray),
+        ("libmpi_cray", Self::Cray),
+        ("libmpi_nvidia", Self::Cray),
+    ];
+
+    fn of(program: &Path) -> Option<Self> {
+        let mut head = Vec::new();
+        File::open(program).and_then(|file| file.take(HEAD_BYTES).read_to_end(&mut head)).ok()?;
+        let head = head.strip_prefix(b"\x7fELF")?;
+        let found = Self::FILES.iter().filter_map(|(name, library)| Some((head.find(format!("\0{name}"))?, *library)));
+        found.min_by_key(|(position, _)| *position).map(|(_, library)| library)
+    }
+
+    fn name(self) -> &'static str {
+        ["Open MPI", "MPICH or Intel MPI", "Cray MPICH"][self as usize]
+    }
+
+    fn starts_with(self, launcher: Launcher) -> bool {
+        matches!(
+            (self, launcher),
+            (Self::OpenMpi, Launcher::OpenMpi) | (Self::Mpich, Launcher::Hydra) | (Self::Mpich | Self::Cray, Launcher::Pals)
+        )
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Chosen {
+    pub launcher: Launcher,
+    pub program: PathBuf,
+    /// The `--mpi` by which `srun` wires up this program's ranks, where the site's default may not.
+    pub wire_up: Option<&'static str>,
+    pub notes: Vec<String>,
+}
+
+/// A task as the node sees it on which its launcher would run.
+pub struct Search<'a> {
+    pub wishes: &'a LauncherWishes,
+    pub variables: &'a Environment,
+    pub cwd: &'a [u8],
+    /// The first word of its command.
+    pub program: &'a [u8],
+}
+
+impl Search<'_> {
+    pub fn choose(&self) -> Result<Chosen, String> {
+        let library = self.find(self.program).ok().and_then(|file| Library::of(&file));
+        let (launcher, program) = match (self.wishes.kind, &self.wishes.command) {
+            (Some(Launcher::None), _) => (Launcher::None, PathBuf::new()),
+            (kind, Some(command)) => {
+                let file = self.find(command).map_err(|why| format!("--launcher-command: {why}"))?;
+                let unknown = || format!("cannot tell what kind of launcher {} is; say so with --launcher", file.display());
+                (kind.or_else(|| self.identify(&file)).ok_or_else(unknown)?, file)
+            }
+            (Some(Launcher::Srun), None) => (Launcher::Srun, self.find(b"srun")?),
+            (Some(kind), None) => (kind, self.of_kind(kind)?),
+            (None, None) => self.automatic(library)?,
+        };
+        let wire_up = Some(&program).filter(|_| launcher == Launcher::Srun).and_then(|srun| self.wire_up(srun, library));
+        let mut chosen = self.explained(Chosen { launcher, program, wire_up, notes: Vec::new() });
+        if let Some(library) = library.filter(|library| launcher != Launcher::Srun && !library.starts_with(launcher)) {
+            let (name, launcher) = (library.name(), launcher.name());
+            chosen.notes.push(format!("the program is linked with {name}, so under --launcher {launcher} each rank may run alone"));
+        }
+        Ok(chosen)
+    }
+
+    /// For a dry run, where the launcher that is asked for may be only on the machine described.
+    pub fn choose_or_pretend(&self) -> Result<Chosen, String> {
+        self.choose().or_else(|why| {
+            let launcher = self.wishes.kind.ok_or(why)?;
+            let usual = if launcher == Launcher::Srun { "srun" } else { NAMES[0] };
+            let program = self.wishes.command.as_ref().map_or(usual.into(), |command| command.to_path_lossy().into());
+            Ok(self.explained(Chosen { launcher, program, ..Chosen::default() }))
+        })
+    }
+
+    fn explained(&self, mut chosen: Chosen) -> Chosen {
+        let Chosen { launcher, program, wire_up, notes } = &mut chosen;
+        match (self.wishes.kind, *launcher) {
+            (Some(_), _) => {}
+            (None, Launcher::None) => notes.push(
+                "found no mpiexec, so chose --launcher none: ranks get RANK and WORLD_SIZE, but no MPI joins them".into(),
+            ),
+            (None, launcher) => {
+                let flag = wire_up.map(|plugin| format!(" --mpi={plugin}")).unwrap_or_default();
+                notes.push(format!("chose --launcher {} ({}{flag})", launcher.name(), program.display()));
+            }
+        }
+        if let Some((flag, _)) = binding_flag(*launcher, &self.wishes.arguments) {
+            notes.push(format!("your {flag} decides the ranks' masks, so they may differ from their placement"));
+        }
+        chosen
+    }
+
+    fn automatic(&self, library: Option<Library>) -> Result<(Launcher, PathBuf), String> {
+        let mut known = self.candidates().filter_map(|file| Some((self.identify(&file)?, file)));
+        let own = known.find(|(launcher, _)| library.is_none_or(|library| library.starts_with(*launcher)));
+        let srun = self.find(b"srun").ok().filter(|_| slurm::is_in_a_job(self.variables));
+        // Intel MPI speaks to `srun` only through a library that the user has to name.
+        let needs_its_own = |srun: &PathBuf| match own.as_ref().map(|(launcher, _)| *launcher) {
+            Some(Launcher::OpenMpi) => !self.has_plugin(srun, "pmix"),
+            Some(Launcher::Hydra) => self.variables.contains_key(&b"I_MPI_ROOT"[..]) || !self.has_plugin(srun, "pmi2"),
+            _ => false,
+        };
+        match (srun.filter(|srun| !needs_its_own(srun)), own, library) {
+            (Some(srun), ..) => Ok((Launcher::Srun, srun)),
+            (None, Some(own), _) => Ok(own),
+            (None, None, Some(library)) => Err(format!(
+                "`{}` is linked with {}, whose mpiexec is not in PATH; load its module, or give --launcher-command",
+                self.program.as_bstr(),
+                library.name()
+            )),
+            (None, None, None) => match self.candidates().next() {
+                Some(file) => Err(format!("cannot tell what kind of launcher {} is; say so with --launcher", file.display())),
+                None => Ok((Launcher::None, PathBuf::new())),
+            },
+        }
+    }
+
+    /// A site's wrapper may not say what it is.
+    fn of_kind(&self, kind: Launcher) -> Result<PathBuf, String> {
+        let found = self.candidates().find(|file| self.identify(file).is_none_or(|other| other == kind));
+        found.ok_or_else(|| {
+            format!("--launcher {}: its mpiexec is not in PATH; load its module, or give --launcher-command", kind.name())
+        })
+    }
+
+    fn wire_up(&self, srun: &Path, library: Option<Library>) -> Option<&'static str> {
+        if has_flag(&self.wishes.arguments, &["--mpi"]).is_some() || self.variables.contains_key(&b"SLURM_MPI_TYPE"[..]) {
+            return None;
+        }
+        let by_mpiexec = || self.identify(&self.candidates().next()?);
+        let plugin = match library {
+            Some(Library::OpenMpi) => "pmix",
+            Some(Library::Mpich) => "pmi2",
+            Some(Library::Cray) => return None,
+            None => match by_mpiexec()? {
+                Launcher::OpenMpi => "pmix",
+                Launcher::Hydra => "pmi2",
+                _ => return None,
+            },
+        };
+        self.has_plugin(srun, plugin).then_some(plugin)
+    }
+
+    fn has_plugin(&self, srun: &Path, plugin: &str) -> bool {
+        self.ask(srun, "--mpi=list").split_whitespace().any(|word| word == plugin)
+    }
+
+    fn find(&self, name: &[u8]) -> Result<PathBuf, String> {
+        find_program(name, self.variables.get(&b"PATH"[..]).map(Vec::as_slice), self.cwd)
+    }
+
+    fn candidates(&self) -> impl Iterator<Item = PathBuf> + '_ {
+        NAMES.iter().filter_map(|name| self.find(name.as_bytes()).ok())
+    }
+
+    fn identify(&self, file: &Path) -> Option<Launcher> {
+        let marks = [
+            ("Open MPI", Launcher::OpenMpi),
+            ("OpenRTE", Launcher::OpenMpi),
+            ("HYDRA", Launcher::Hydra),
+            ("Intel(R) MPI", Launcher::Hydra),
+            ("mpiexec version", Launcher::Pals),
+        ];
+        if file.ends_with("srun") {
+            return Some(Launcher::Srun);
+        }
+        let version = self.ask(file, "--version");
+        let by_version = marks.into_iter().find(|(mark, _)| version.contains(mark)).map(|(_, launcher)| launcher);
+        by_version.or(file.iter().any(|folder| folder == "pals").then_some(Launcher::Pals))
+    }
+
+    /// Answers are remembered, since an ensemble asks the same for every task.
+    fn ask(&self, file: &Path, flag: &'static str) -> String {
+        static ANSWERS: Mutex<BTreeMap<(PathBuf, Vec<u8>, &str), String>> = Mutex::new(BTreeMap::new());
+        let mut answers = ANSWERS.lock().unwrap_or_else(PoisonError::into_inner);
+        // The same file may fail to load under another job's libraries.
+        let libraries = self.variables.get(&b"LD_LIBRARY_PATH"[..]).cloned().unwrap_or_default();
+        let key = (file.to_owned(), libraries, flag);
+        if !answers.contains_key(&key) {
+            let variables = self.variables.iter().map(|(name, value)| (name.to_str_lossy().into(), value.to_str_lossy().into()));
+            let answer = berth_batch::words_of(&[&file.to_string_lossy(), flag], variables.collect(), ANSWER_TIME);
+            answers.extend(answer.ok().map(|answer| (key.clone(), answer)));
+        }
+        answers.get(&key).cloned().unwrap_or_default()
+    }
+}

@@ -1,0 +1,197 @@
+//! Each launcher's command line. The worker and `--dry-run` both use this.
+//!
+//! It is the [`super::step`] that binds. A launcher is given the same masks where its flags can say
+//! them in the kernel's numbers, and is otherwise told not to bind.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use berth_core::Bytes;
+use berth_core::gang::{Layout, Member};
+use berth_core::job::{Environment, Launcher, Program};
+use berth_topo::{CpuSet, Placement};
+use bstr::ByteSlice;
+
+use super::{Chosen, slurm, step};
+
+/// The first of these flags among a user's arguments, with its value.
+pub(super) fn has_flag<'a>(arguments: &'a [Bytes], flags: &[&'static str]) -> Option<(&'static str, &'a [u8])> {
+    arguments.iter().enumerate().find_map(|(position, argument)| {
+        let next = || arguments.get(position + 1).map_or(&[][..], |next| &next[..]);
+        let (name, value) = argument.split_once_str("=").unwrap_or_else(|| (argument, next()));
+        Some((*flags.iter().find(|flag| flag.as_bytes() == name)?, value))
+    })
+}
+
+/// The flag by which a user has taken the binding into their own hands.
+pub(super) fn binding_flag(launcher: Launcher, arguments: &[Bytes]) -> Option<(&'static str, &[u8])> {
+    let flags: &[&str] = match launcher {
+        Launcher::None => &[],
+        Launcher::OpenMpi => &["--bind-to", "-bind-to", "--cpu-set", "--cpu-list", "--rankfile", "-rf", "--map-by", "-map-by"],
+        Launcher::Hydra => &["-bind-to", "--bind-to", "-binding"],
+        Launcher::Srun => &["--cpu-bind", "--cpu_bind", "--hint"],
+        Launcher::Pals => &["--cpu-bind"],
+    };
+    has_flag(arguments, flags)
+}
+
+/// Everything that a launcher's command is made from.
+pub struct Wiring<'a> {
+    pub chosen: &'a Chosen,
+    pub layout: &'a Layout,
+    pub program: &'a Program,
+    /// Whether the placements are to be masks.
+    pub binds: bool,
+    pub key: u64,
+    /// This program, under a path that every node has.
+    pub berth: &'a Path,
+    /// It has a line for each rank.
+    pub hostfile: &'a Path,
+}
+
+#[derive(Default)]
+pub struct LauncherCommand {
+    pub argv: Vec<Vec<u8>>,
+    pub variables: Environment,
+    /// Starts of the names of inherited variables that it must not see.
+    pub hidden: &'static [&'static str],
+}
+
+fn joined<T>(items: impl IntoIterator<Item = T>, separator: &str, text: impl Fn(T) -> String) -> String {
+    items.into_iter().map(text).collect::<Vec<_>>().join(separator)
+}
+
+impl LauncherCommand {
+    fn add<T: AsRef<[u8]>>(&mut self, words: impl IntoIterator<Item = T>) {
+        self.argv.extend(words.into_iter().map(|word| word.as_ref().to_vec()));
+    }
+
+    fn set(&mut self, name: &str, value: impl AsRef<[u8]>) {
+        self.variables.insert(name.into(), value.as_ref().to_vec());
+    }
+}
+
+impl Wiring<'_> {
+    /// The command that starts `argv` as every rank. `inherited` are the task's variables.
+    pub fn command(&self, argv: Vec<Vec<u8>>, inherited: &Environment) -> Result<LauncherCommand, String> {
+        let mut command = LauncherCommand { hidden: slurm::OF_THE_JOBS_TASKS, ..LauncherCommand::default() };
+        command.add([self.chosen.program.as_os_str().as_bytes()]);
+        command.set("BERTH_HOSTFILE", self.hostfile());
+        match self.chosen.launcher {
+            Launcher::None => return Ok(LauncherCommand { argv, ..LauncherCommand::default() }),
+            Launcher::OpenMpi => self.open_mpi(&mut command, inherited),
+            Launcher::Hydra => self.hydra(&mut command),
+            Launcher::Srun => self.srun(&mut command),
+            Launcher::Pals => self.pals(&mut command)?,
+        }
+        command.add(self.program.launcher.arguments.iter().map(|argument| &argument[..]));
+        command.add(step::command(self.berth, self.key, self.chosen.launcher, argv));
+        Ok(command)
+    }
+
+    fn hostfile(&self) -> &[u8] {
+        self.hostfile.as_os_str().as_bytes()
+    }
+
+    fn ranks(&self) -> String {
+        self.layout.rank_count().to_string()
+    }
+
+    fn own_binding(&self) -> Option<(&str, &[u8])> {
+        binding_flag(self.chosen.launcher, &self.program.launcher.arguments)
+    }
+
+    /// Each host with its number of ranks. Two workers on one host are one to a launcher.
+    fn hosts(&self) -> Vec<(&str, u32)> {
+        let hosts = self.layout.members.chunk_by(|a, b| a.host == b.host);
+        hosts.map(|same| (&same[0].host[..], same.iter().map(|member| member.ranks).sum())).collect()
+    }
+
+    /// The masks by local rank, if they are the same on every node. No launcher takes a list for each.
+    fn common_masks(&self) -> Option<Vec<CpuSet>> {
+        let masks = |member: &Member| member.placements.iter().map(Placement::cpus).collect::<Vec<_>>();
+        let longest = masks(self.layout.members.iter().max_by_key(|member| member.ranks)?);
+        let are_alike = self.layout.members.iter().all(|member| longest.starts_with(&masks(member)));
+        (self.binds && are_alike && self.hosts().len() == self.layout.members.len()).then_some(longest)
+    }
+
+    /// Its rankfile counts cores in its own way, which depends on the version and on the cgroup of
+    /// each node. So it never binds.
+    fn open_mpi(&self, command: &mut LauncherCommand, inherited: &Environment) {
+        command.add(["-n", &self.ranks()]);
+        let has_own_mapping = has_flag(&self.program.launcher.arguments, &["--map-by", "-map-by", "--rankfile", "-rf"]);
+        if self.hosts().len() == 1 || has_own_mapping.is_some() {
+            command.add(["--host", &joined(self.hosts(), ",", |(host, ranks)| format!("{host}:{ranks}"))]);
+        } else {
+            // Given only counts, it would even them out.
+            command.add([b"--hostfile", self.hostfile(), b"--map-by", b"seq"]);
+        }
+        // Ranks that share a core are more than the slots that it takes a node to have.
+        command.add(["--oversubscribe"]);
+        if self.own_binding().is_none() {
+            command.add(["--bind-to", "none"]);
+        }
+        if let Some(cpus) = inherited.get(&b"SLURM_JOB_CPUS_PER_NODE"[..]) {
+            command.set("SLURM_TASKS_PER_NODE", cpus);
+        }
+        // In version 4, one that ends removes the common folder under one that starts.
+        if let Some(own) = self.hostfile.parent().filter(|folder| folder.is_absolute())
+            && !inherited.keys().any(|name| name.ends_with(b"tmpdir_base"))
+        {
+            command.set("OMPI_MCA_orte_local_tmpdir_base", own.as_os_str().as_bytes());
+        }
+    }
+
+    fn hydra(&self, command: &mut LauncherCommand) {
+        command.add([b"-n", self.ranks().as_bytes(), b"-machinefile", self.hostfile()]);
+        // Intel's would otherwise follow the batch system's count of tasks for each node.
+        command.set("I_MPI_JOB_RESPECT_PROCESS_PLACEMENT", "0");
+        if self.own_binding().is_none() {
+            // Its list for MPICH is not one that Intel's reads, and only Intel's binds unasked.
+            command.set("I_MPI_PIN", "0");
+        }
+    }
+
+    fn srun(&self, command: &mut LauncherCommand) {
+        // The step gets the whole of its nodes, which it shares with the workers and all other tasks.
+        command.add(["--overlap", "--whole", "--overcommit", &format!("--ntasks={}", self.ranks())]);
+        command.add(["--distribution=arbitrary", "--kill-on-bad-exit=1", "--export=ALL"]);
+        command.set("SLURM_HOSTFILE", self.hostfile());
+        command.add(self.chosen.wire_up.map(|plugin| format!("--mpi={plugin}")));
+        if self.own_binding().is_none() {
+            let masks = self.common_masks().map(|masks| format!("mask_cpu:{}", joined(&masks, ",", hex_mask)));
+            command.add([format!("--cpu-bind={}", masks.as_deref().unwrap_or("none"))]);
+        }
+    }
+
+    fn pals(&self, command: &mut LauncherCommand) -> Result<(), String> {
+        let hosts = self.hosts();
+        let each = hosts.first().map_or(0, |(_, ranks)| *ranks);
+        let is_even = hosts.iter().rev().skip(1).all(|(_, ranks)| *ranks == each);
+        if !is_even || hosts.last().is_some_and(|(_, ranks)| *ranks > each) {
+            return Err("PALS needs the same number of ranks on each node; give --ranks-per-node".into());
+        }
+        command.add(["-n", &self.ranks(), "--ppn", &each.to_string()]);
+        command.add(["--hosts", &joined(hosts, ",", |(host, _)| host.to_owned())]);
+        let cores = self.layout.ranks().next().map_or(1, |(_, placement)| placement.cores.len());
+        let depth = match self.own_binding().map(|(_, mode)| mode.strip_prefix(b"verbose,").unwrap_or(mode)) {
+            None => {
+                let list = self.common_masks().map(|masks| format!("list:{}", joined(&masks, ":", CpuSet::to_string)));
+                command.add(["--cpu-bind", list.as_deref().unwrap_or("none")]);
+                None
+            }
+            Some(b"core" | b"cores") => Some(cores),
+            Some(b"depth" | b"numa") => Some(cores * self.program.threads_per_core as usize),
+            Some(_) => None,
+        };
+        if let Some(depth) = depth.filter(|_| has_flag(&self.program.launcher.arguments, &["-d", "--depth"]).is_none()) {
+            command.add(["-d", &depth.to_string()]);
+        }
+        Ok(())
+    }
+}
+
+fn hex_mask(cpus: &CpuSet) -> String {
+    let digits: String = cpus.words().iter().rev().map(|word| format!("{word:016x}")).collect();
+    format!("0x{}", digits.trim_start_matches('0'))
+}

@@ -1,0 +1,45 @@
+//! Which processes are a running task's.
+
+use std::sync::Arc;
+
+use berth_core::worker::Launch;
+use nix::unistd::Pid;
+
+use crate::hub::Hub;
+use crate::mpi::guests::Guests;
+use crate::process::orphans::Tag;
+use crate::process::tree;
+
+#[derive(Clone)]
+pub struct Presence {
+    pub launch: Arc<Launch>,
+    /// The process that we started, until it is reaped. Where a launcher on another node starts
+    /// this node's ranks, there is none.
+    pub(super) first: Option<Pid>,
+    /// The process group that it led.
+    pub(super) group: Option<Pid>,
+    pub(super) tag: Tag,
+    pub(super) guests: Option<Arc<Guests>>,
+}
+
+impl Presence {
+    /// Parents come before their children.
+    pub fn processes(&self, hub: &Hub) -> Vec<Pid> {
+        let mut all = tree::with_descendants(self.first.into_iter().chain(hub.orphans.of(self.tag, self.group)).collect());
+        add_new(&mut all, self.guests.iter().flat_map(|guests| guests.trees()).flatten());
+        all
+    }
+
+    /// The processes of each rank on this node. A task without ranks counts as one.
+    pub fn by_rank(&self, hub: &Hub) -> Vec<Vec<Pid>> {
+        self.guests.as_ref().map_or_else(|| vec![self.processes(hub)], |guests| guests.trees())
+    }
+}
+
+pub(super) fn add_new(all: &mut Vec<Pid>, more: impl IntoIterator<Item = Pid>) {
+    for pid in more {
+        if !all.contains(&pid) {
+            all.push(pid);
+        }
+    }
+}
