@@ -3,6 +3,7 @@
 //! [`discover`] reads a [`Topology`]; with the user's choices it becomes a [`Machine`], whose
 //! [`Pool`] turns each [`Request`] into a [`Placement`]. Only [`discover`] does I/O.
 
+pub mod affinity;
 mod amount;
 mod cpuset;
 pub mod discover;
