@@ -9,6 +9,7 @@ mod chores;
 mod guardian;
 mod hub;
 mod lane;
+pub mod observe;
 mod prepare;
 mod process;
 pub mod signals;
