@@ -1,5 +1,6 @@
 //! One module for each command. Each gives its exit code.
 
+pub mod affinity;
 pub mod job;
 pub mod log;
 pub mod run;
@@ -30,6 +31,7 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Why(why) => why.execute(&global),
         Command::Topo(topo) => topo.execute(&global),
         Command::Timeleft(timeleft) => timeleft.execute(&global),
+        Command::Affinity(affinity) => affinity.execute(&global),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "berth", &mut script);

@@ -1,5 +1,6 @@
 //! The real binary, used as a user would.
 
+mod affinity;
 mod graphs;
 mod isolated;
 mod limits;

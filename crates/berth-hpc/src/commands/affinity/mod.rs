@@ -1,0 +1,81 @@
+//! `berth affinity`
+
+mod each_rank;
+mod foreign;
+mod json;
+mod launchers;
+mod roll_call;
+mod srun;
+mod tree;
+
+use std::time::Duration;
+
+use berth_topo::affinity::{self, Host, MIN_COLUMNS};
+use clap::builder::RangedU64ValueParser;
+use clap::{ArgGroup, Args, value_parser};
+use nix::unistd::Pid;
+
+use crate::cli::Global;
+use crate::error::{Result, SUCCESS};
+use crate::{folder, options, show};
+
+/// Where there is no terminal to ask.
+const USUAL_COLUMNS: usize = 80;
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("subject").required(true))]
+pub struct Affinity {
+    /// Show this process and its descendants, such as an mpirun and its ranks on this host
+    #[arg(long, group = "subject", value_parser = value_parser!(i32).range(1..))]
+    pid: Option<i32>,
+    /// Be the program of mpirun, mpiexec or srun, and print one map of all its ranks
+    #[arg(long, group = "subject")]
+    each_rank: bool,
+    /// How long the ranks of --each-rank wait for each other
+    #[arg(long, value_name = "D", default_value = "60s", value_parser = options::duration, conflicts_with = "pid")]
+    timeout: Duration,
+    /// What tells this launch from others at the same time, if its launcher does not say
+    #[arg(long, value_name = "TEXT", conflicts_with = "pid")]
+    launch_id: Option<String>,
+    /// Wrap lines at this width [default: the terminal's, else 80]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(MIN_COLUMNS as u64..))]
+    columns: Option<usize>,
+}
+
+impl Affinity {
+    pub fn execute(self, global: &Global) -> Result<u8> {
+        let columns = self.columns.unwrap_or_else(default_columns);
+        let print = |hosts: &[Host]| show(hosts, columns, global.json);
+        match self.pid {
+            Some(pid) => print(&[tree::host(Pid::from_raw(pid))?])?,
+            None => each_rank::take_part(&folder::path(global)?, self.launch_id, self.timeout, print)?,
+        }
+        Ok(SUCCESS)
+    }
+}
+
+pub fn default_columns() -> usize {
+    let size = console::Term::stdout().size_checked().or_else(|| console::Term::stderr().size_checked());
+    size.map_or(USUAL_COLUMNS, |(_, columns)| columns.into())
+}
+
+/// Prints the map, the threads' masks where they are known, and the differences where there is a plan.
+pub fn show(hosts: &[Host], columns: usize, json: bool) -> Result<()> {
+    if json {
+        let mut array = show::JsonArray::default();
+        array.extend(hosts.iter().map(json::host))?;
+        return array.finish();
+    }
+    let mut page = affinity::render(hosts, columns);
+    let threads = affinity::render_threads(hosts, columns);
+    if !threads.is_empty() {
+        page += &format!("\nThreads:\n{threads}");
+    }
+    if hosts.iter().flat_map(|host| &host.ranks).any(|rank| rank.plan.is_some()) {
+        page += &match affinity::render_differences(hosts, columns).as_str() {
+            "" => "\nAll is as planned.\n".to_owned(),
+            differences => format!("\nNot as planned:\n{differences}"),
+        };
+    }
+    show::print(page.trim_end())
+}
