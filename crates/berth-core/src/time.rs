@@ -317,7 +317,10 @@ pub struct Outlook {
 impl Outlook {
     /// For each of so many ranks that hold the cores together.
     pub fn of_one_of(self, ranks: u32) -> Self {
-        Self { work_left: self.work_left.map(|work| Work(Amount(work.0.0 / u64::from(ranks.max(1))))), ..self }
+        Self {
+            work_left: self.work_left.map(|work| Work(Amount(work.0.0 / u64::from(ranks.max(1))))),
+            ..self
+        }
     }
 }
 

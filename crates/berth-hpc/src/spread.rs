@@ -43,8 +43,7 @@ impl<'a> Nodes<'a> {
         let is_outside = allocation.system == berth_batch::System::Slurm
             && std::env::var_os("SLURMD_NODENAME").is_none()
             && std::env::var_os("SLURM_SUBMIT_HOST").is_some();
-        (nodes.len() > 1 || (is_outside && !nodes.is_empty()))
-            .then_some(Self::Allocation(allocation, nodes))
+        (nodes.len() > 1 || (is_outside && !nodes.is_empty())).then_some(Self::Allocation(allocation, nodes))
     }
 
     pub fn names(&self) -> &[String] {

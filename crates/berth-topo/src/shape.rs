@@ -127,7 +127,9 @@ impl Shape {
             if self.split(&rooms).is_some() {
                 return None;
             }
-            let size = |rooms: &[u32]| (self.nodes.map(|_| rooms.len()), rooms.iter().map(|room| u64::from(*room)).sum::<u64>());
+            let size = |rooms: &[u32]| {
+                (self.nodes.map(|_| rooms.len()), rooms.iter().map(|room| u64::from(*room)).sum::<u64>())
+            };
             if size(&rooms) > size(&largest) {
                 largest = rooms;
             }
@@ -136,11 +138,17 @@ impl Shape {
         let short = match self.nodes {
             Some(wanted) if wanted > nodes && nodes == 1 => "there is only 1 node".into(),
             Some(wanted) if wanted > nodes => format!("there are only {nodes} nodes"),
-            Some(_) if self.nodes_needed(room).is_none() => format!("a node holds at most {}", counted(room, "such rank")),
+            Some(_) if self.nodes_needed(room).is_none() => {
+                format!("a node holds at most {}", counted(room, "such rank"))
+            }
             _ => {
                 let usable = &largest[..self.nodes.unwrap_or(nodes) as usize];
                 let total = usable.iter().map(|room| self.per_node.unwrap_or(u32::MAX).min(*room)).sum();
-                format!("there is room for only {} on {}", counted(total, "such rank"), counted(usable.len() as u32, "node"))
+                format!(
+                    "there is room for only {} on {}",
+                    counted(total, "such rank"),
+                    counted(usable.len() as u32, "node")
+                )
             }
         };
         Some(format!("{self}, each with {each_rank}, but {short}"))

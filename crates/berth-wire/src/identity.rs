@@ -72,5 +72,6 @@ pub fn kill_tagged(inner: &Process) -> bool {
     };
     let names = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(is_left_over).filter(|pid| kill(Pid::from_raw(*pid as i32), Signal::SIGKILL).is_ok()).count() > 0
+    pids.filter(is_left_over).filter(|pid| kill(Pid::from_raw(*pid as i32), Signal::SIGKILL).is_ok()).count()
+        > 0
 }

@@ -36,16 +36,19 @@ pub fn run(chores: &Receiver<Chore>, hub: &Hub, surroundings: &Surroundings, ben
                 let sight = ToServer::Sight(Box::new(crate::sight::now(hub, &look)));
                 return hub.update(|worker, _| worker.handle_aside(&sight));
             }
-            Chore::WarnOfNoDeadline => {
-                Some("no deadline is known here, so tasks start whatever time they need; --lifetime sets one".into())
-            }
+            Chore::WarnOfNoDeadline => Some(
+                "no deadline is known here, so tasks start whatever time they need; --lifetime sets one"
+                    .into(),
+            ),
         };
         trouble.into_iter().for_each(|trouble| warned.call_once(|| tracing::warn!("{trouble}")));
     };
     std::thread::scope(|scope| {
         for chore in chores {
             let (work, spare) = (&work, chore.clone());
-            std::thread::Builder::new().spawn_scoped(scope, move || work(chore)).map_or_else(|_| work(spare), drop);
+            std::thread::Builder::new()
+                .spawn_scoped(scope, move || work(chore))
+                .map_or_else(|_| work(spare), drop);
         }
     });
 }
@@ -58,7 +61,11 @@ fn read_allowance(hub: &Hub, surroundings: &Surroundings) -> Option<String> {
         worker.handle_allowance(news, now);
         (worker.allowance(), worker.poll_exit().is_some())
     });
-    let then = if known.end_ms.is_some() { "the last deadline holds" } else { "tasks start whatever time they need" };
+    let then = if known.end_ms.is_some() {
+        "the last deadline holds"
+    } else {
+        "tasks start whatever time they need"
+    };
     // A worker that ends kills the command that it was waiting for.
     answers.iter().filter(|_| !has_ended).find_map(|answer| {
         let cause = answer.reading.as_ref().err()?;

@@ -37,7 +37,7 @@ impl Guardian {
         nix::sys::prctl::set_child_subreaper(true).map_err(io::Error::from)?;
         let inherited = tree::children(getpid());
         let (ours, theirs) = UnixStream::pair()?;
-let worker = Command::new(crate::OWN_PROGRAM)
+        let worker = Command::new(crate::OWN_PROGRAM)
             .arg0("berth")
             .arg(SERVE_COMMAND)
             .stdin(OwnedFd::from(theirs))
@@ -59,7 +59,7 @@ let worker = Command::new(crate::OWN_PROGRAM)
         let exit = EXIT_CODES.iter().find(|(_, code)| status.code() == Some(*code));
         if exit.is_none() {
             tree::end_children(&self.inherited);
-inner.iter().for_each(tree::end_guests);
+            inner.iter().for_each(tree::end_guests);
         }
         Ok(exit.map(|(exit, _)| *exit).ok_or(status))
     }

@@ -96,7 +96,7 @@ impl Hub {
         let state = State {
             worker: Worker::new(setup, backlog),
             inboxes: lanes.iter().map(|_| VecDeque::new()).collect(),
-roll_calls: vec![Vec::new(); lanes.len()],
+            roll_calls: vec![Vec::new(); lanes.len()],
             lanes: HashMap::new(),
             congested: false,
             has_seen_estimate: false,
@@ -118,15 +118,15 @@ roll_calls: vec![Vec::new(); lanes.len()],
                 .flat_map(|(lane, cpus)| cpus.iter().map(move |cpu| (cpu, lane)))
                 .collect(),
             chores,
-doors: Mutex::default(),
+            doors: Mutex::default(),
             site,
-topology: machine.topology.clone(),
-own_path: std::env::current_exe()?,
+            topology: machine.topology.clone(),
+            own_path: std::env::current_exe()?,
             binds: !machine.described,
             spawner: Spawner::new(own_cpus)?,
             orphans: Orphans::adopt()?,
             oom_kills: OomKills::new(),
-doubt,
+            doubt,
         })
     }
 
@@ -170,7 +170,8 @@ doubt,
         change(&mut state.worker, now);
         ended.and_then(|ticket| state.lanes.remove(&ticket));
         self.dispatch(&mut state, Some(lane), now);
-        let (actions, roll_calls) = (std::mem::take(&mut state.inboxes[lane]), std::mem::take(&mut state.roll_calls[lane]));
+        let (actions, roll_calls) =
+            (std::mem::take(&mut state.inboxes[lane]), std::mem::take(&mut state.roll_calls[lane]));
         Mail { actions, roll_calls, congested: state.congested }
     }
 

@@ -112,7 +112,8 @@ impl Lane {
                     let task = self.tasks.iter().flatten().find(|task| task.ticket == ticket);
                     task.into_iter().for_each(|task| task.warn(signal, &self.hub));
                 }
-                Some(Action::ReadAllowance | Action::MeasurePower | Action::Seat(_) | Action::Unseat(_)) | None => {}
+                Some(Action::ReadAllowance | Action::MeasurePower | Action::Seat(_) | Action::Unseat(_))
+                | None => {}
             }
         }
         let now = Instant::now();

@@ -10,6 +10,7 @@ mod guardian;
 mod hub;
 mod lane;
 pub mod mpi;
+pub mod observe;
 mod prepare;
 mod process;
 mod sight;
@@ -100,10 +101,7 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
     let profile = Profile {
         token,
         host: identity::host(),
-        processes: vec![
-            identity::process(std::os::unix::process::parent_id())?,
-inner.clone(),
-        ],
+        processes: vec![identity::process(std::os::unix::process::parent_id())?, inner.clone()],
         capacity: machine.capacity(),
         cpus: machine.cores().iter().flat_map(|core| core.cpus.iter()).collect(),
         lease,

@@ -24,7 +24,8 @@ const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
 /// As tasks may inherit it.
 pub fn own_environment() -> Environment {
-    let mut variables = std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
+    let mut variables =
+        std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
     crate::mpi::slurm::leave_step(&mut variables);
     variables
 }
@@ -139,7 +140,7 @@ impl Preparer {
                 .inherited
                 .iter()
                 .filter(|(name, _)| !variables.contains_key(name))
-.filter(|(name, _)| !hidden.iter().any(|start| name.starts_with(start.as_bytes())))
+                .filter(|(name, _)| !hidden.iter().any(|start| name.starts_with(start.as_bytes())))
                 .map(|(_, text)| text.as_c_str())
                 .collect(),
             variables: variables
@@ -159,7 +160,8 @@ impl Preparer {
 pub fn enter(invocation: &Invocation) -> Result<Vec<u8>, String> {
     let cwd = invocation.cwd()?;
     if invocation.step.program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none()) {
-        fs::create_dir_all(path(&cwd)).map_err(|error| format!("cannot create the folder {}: {error}", cwd.as_bstr()))?;
+        fs::create_dir_all(path(&cwd))
+            .map_err(|error| format!("cannot create the folder {}: {error}", cwd.as_bstr()))?;
     }
     Ok(cwd)
 }
@@ -170,7 +172,11 @@ pub fn empty_output_files(invocation: &Invocation) -> Result<(), String> {
 }
 
 /// Gives the end that we read, and the end that the task writes.
-fn open(sink: &Sink, invocation: &Invocation, empties: bool) -> Result<(Option<OwnedFd>, Option<OwnedFd>), String> {
+fn open(
+    sink: &Sink,
+    invocation: &Invocation,
+    empties: bool,
+) -> Result<(Option<OwnedFd>, Option<OwnedFd>), String> {
     match sink {
         Sink::Discard => Ok((None, None)),
         Sink::Capture => {

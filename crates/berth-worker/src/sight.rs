@@ -25,7 +25,8 @@ fn with_plan(hub: &Hub, launch: &Launch, seen: impl IntoIterator<Item = Rank>) -
     let label = Some(format!("task {}.{}", invocation.id.job, step.number(invocation.id.index)));
     let rank = |((seen, placement), number): ((Rank, &Placement), u32)| {
         let plan = Planned { cpus: placement.cpus(), gpus: placement.gpus.clone() };
-        let seen = if hub.binds { seen } else { Rank { cpus: plan.cpus.clone(), threads: Vec::new(), ..seen } };
+        let seen =
+            if hub.binds { seen } else { Rank { cpus: plan.cpus.clone(), threads: Vec::new(), ..seen } };
         Rank { number, label: label.clone(), plan: (step.program.bind != Bind::None).then_some(plan), ..seen }
     };
     seen.into_iter().zip(placements).zip(first..).map(rank).collect()
@@ -33,8 +34,13 @@ fn with_plan(hub: &Hub, launch: &Launch, seen: impl IntoIterator<Item = Rank>) -
 
 /// From the masks that the local ranks have started with.
 pub fn at_launch(hub: &Hub, launch: &Launch, masks: Vec<CpuSet>) -> Host {
-    let placements = launch.ranks.as_ref().map_or(std::slice::from_ref(&launch.placement), |ranks| &ranks.placements);
-    let seen = masks.into_iter().zip(placements).map(|(cpus, placement)| Rank { cpus, gpus: placement.gpus.clone(), ..Rank::default() });
+    let placements =
+        launch.ranks.as_ref().map_or(std::slice::from_ref(&launch.placement), |ranks| &ranks.placements);
+    let seen = masks.into_iter().zip(placements).map(|(cpus, placement)| Rank {
+        cpus,
+        gpus: placement.gpus.clone(),
+        ..Rank::default()
+    });
     host(hub, with_plan(hub, launch, seen))
 }
 
@@ -44,7 +50,11 @@ pub fn now(hub: &Hub, look: &Look) -> Sight {
     tasks.sort_by_key(|task| task.launch.invocation().id);
     let ranks = tasks.iter().flat_map(|task| {
         let by_rank = task.by_rank(hub);
-        let ranks = with_plan(hub, &task.launch, by_rank.iter().map(|rank| observe::rank(rank, hub.site.gpus.vendor)));
+        let ranks = with_plan(
+            hub,
+            &task.launch,
+            by_rank.iter().map(|rank| observe::rank(rank, hub.site.gpus.vendor)),
+        );
         ranks.into_iter().zip(by_rank).filter(|(_, processes)| !processes.is_empty()).map(|(rank, _)| rank)
     });
     Sight { serial: look.serial, host: host(hub, ranks.collect()) }

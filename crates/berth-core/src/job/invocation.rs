@@ -53,7 +53,9 @@ const PLACE_NAMES: [&str; 14] = [
 const ESSENTIALS: [&str; 4] = ["PATH", "HOME", "USER", "LOGNAME"];
 /// What an enclosing task was told about itself, and must not pass on.
 const TASK_PREFIXES: [&str; 15] = [
-"BERTH_RANK","BERTH_LOCAL_RANK","BERTH_HOSTFILE",
+    "BERTH_RANK",
+    "BERTH_LOCAL_RANK",
+    "BERTH_HOSTFILE",
     "BERTH_JOB",
     "BERTH_TASK",
     "BERTH_ATTEMPT",
@@ -225,15 +227,25 @@ pub fn rank_variables(layout: &Layout, rank: u32, hostfile: &[u8]) -> Environmen
         (node, local) = (node + 1, later);
     }
     let (all, here) = (layout.rank_count(), layout.members.get(node).map_or(0, |member| member.ranks));
-    let mut numbers =
-        vec![("BERTH_RANK", rank), ("BERTH_RANKS", all), ("BERTH_LOCAL_RANK", local), ("BERTH_LOCAL_RANKS", here)];
+    let mut numbers = vec![
+        ("BERTH_RANK", rank),
+        ("BERTH_RANKS", all),
+        ("BERTH_LOCAL_RANK", local),
+        ("BERTH_LOCAL_RANKS", here),
+    ];
     let mut variables = Environment::from([("BERTH_HOSTFILE".into(), hostfile.to_vec())]);
     // The names that `torchrun` sets, and that other frameworks have taken up.
     if layout.lead.launcher == Launcher::None {
-        numbers.extend([("RANK", rank), ("WORLD_SIZE", all), ("LOCAL_RANK", local), ("LOCAL_WORLD_SIZE", here)]);
+        numbers.extend([
+            ("RANK", rank),
+            ("WORLD_SIZE", all),
+            ("LOCAL_RANK", local),
+            ("LOCAL_WORLD_SIZE", here),
+        ]);
         numbers.extend([("GROUP_RANK", node as u32)]);
         numbers.extend(layout.lead.port.map(|port| ("MASTER_PORT", port.into())));
-        variables.extend(layout.members.first().map(|leader| ("MASTER_ADDR".into(), leader.host.clone().into())));
+        variables
+            .extend(layout.members.first().map(|leader| ("MASTER_ADDR".into(), leader.host.clone().into())));
     }
     variables.extend(numbers.into_iter().map(|(name, number)| (name.into(), number.to_string().into())));
     variables

@@ -180,8 +180,8 @@ impl Program {
             grace: Self::DEFAULT_GRACE,
             memory_limit_bytes: None,
             delimiter: b',',
-launcher: LauncherWishes::default(),
-map_columns: None,
+            launcher: LauncherWishes::default(),
+            map_columns: None,
         }
     }
 }

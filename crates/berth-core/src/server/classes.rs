@@ -58,7 +58,8 @@ impl Class {
 
     /// What so many ranks take of a worker under one of the requests.
     pub fn need_of(&self, request: u8, ranks: u32, capacity: &Resources) -> Resources {
-        let need = self.key.requests.get(usize::from(request)).and_then(|request| request.resolve(capacity).ok());
+        let need =
+            self.key.requests.get(usize::from(request)).and_then(|request| request.resolve(capacity).ok());
         need.unwrap_or_default().scaled(ranks)
     }
 
@@ -92,7 +93,7 @@ impl Classes {
                 wall_us: None,
                 had_turn: false,
                 moves: 0,
-last_gang: None,
+                last_gang: None,
                 steps: 0,
             };
             self.by_id.insert(ClassId(self.made), class);

@@ -71,7 +71,17 @@ impl Server {
             let guess = self.jobs[step].progress.durations.guess();
             self.send(
                 worker,
-                Outgoing::Loan(Loan { id, step, indexes, tries, quota, fails_left, has_turn, guess, seat: None }),
+                Outgoing::Loan(Loan {
+                    id,
+                    step,
+                    indexes,
+                    tries,
+                    quota,
+                    fails_left,
+                    has_turn,
+                    guess,
+                    seat: None,
+                }),
             );
         }
         // Its quota may have been raised for tasks that turned out not to fit.
@@ -209,7 +219,8 @@ impl Server {
         })?;
         let held = self.jobs.classes[class].need_of(start.request, 1, self.peers[&worker].capacity());
         let (start, outcome) = (Some(start).filter(|start| start.unix_ms > 0), Some(outcome));
-        let record = AttemptRecord { id, worker, start, state: State::Running, outcome, usage, held, layout: None };
+        let record =
+            AttemptRecord { id, worker, start, state: State::Running, outcome, usage, held, layout: None };
         self.peer_mut(worker).has_finished_any = true;
         self.conclude(step, tries, record)
     }

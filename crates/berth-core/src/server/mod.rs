@@ -28,7 +28,8 @@ use self::jobs::Jobs;
 use self::peer::Peer;
 use self::quotas::Quotas;
 pub use self::records::{
-    AttemptRecord, Commit, GangId, GangRecord, LoanRecord, OpenJob, Outgoing, Output, Progress, Saved, WorkerEnd, WorkerRecord,
+    AttemptRecord, Commit, GangId, GangRecord, LoanRecord, OpenJob, Outgoing, Output, Progress, Saved,
+    WorkerEnd, WorkerRecord,
 };
 pub use self::why::Obstacle;
 pub use self::workers::WorkerStatus;
@@ -87,7 +88,7 @@ impl Server {
             sessions: BTreeMap::new(),
             tokens: BTreeMap::new(),
             last_worker: saved.last_worker,
-gangs: BTreeMap::new(),
+            gangs: BTreeMap::new(),
             quotas: Quotas::default(),
             allocations: BTreeMap::new(),
             epoch,
@@ -99,7 +100,7 @@ gangs: BTreeMap::new(),
             started: Vec::new(),
             changed_workers: BTreeSet::new(),
             changed_loans: BTreeSet::new(),
-changed_gangs: BTreeSet::new(),
+            changed_gangs: BTreeSet::new(),
             last_commit: now,
             committing: false,
             hurried: false,
@@ -201,7 +202,8 @@ changed_gangs: BTreeSet::new(),
         self.schedule(now);
         let awaited = self.hurried
             || self.jobs.has_ended_jobs()
-            || !self.pending.messages.is_empty() || !self.pending.announcements.is_empty()
+            || !self.pending.messages.is_empty()
+            || !self.pending.announcements.is_empty()
             || self.pending_bytes >= COMMIT_BYTES;
         if !(awaited || self.has_changes() && now >= self.last_commit + COMMIT_INTERVAL) {
             return None;

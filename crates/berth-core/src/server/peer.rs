@@ -89,7 +89,7 @@ impl Peer {
             last_heard: now,
             loans: BTreeMap::new(),
             holdings: BTreeMap::new(),
-seats: BTreeMap::new(),
+            seats: BTreeMap::new(),
             last_start: None,
             barred_until: None,
             must_resend: false,

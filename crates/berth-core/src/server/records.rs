@@ -219,7 +219,8 @@ impl Saved {
         }
         let mut gangs: BTreeMap<StepId, Vec<&GangRecord>> = BTreeMap::new();
         for ((_, id), gang) in &self.gangs {
-            if gang.seats().next().is_none() || gang.seats().any(|(_, worker, _)| !workers.contains(&worker)) {
+            if gang.seats().next().is_none() || gang.seats().any(|(_, worker, _)| !workers.contains(&worker))
+            {
                 return Err(format!("the ranks of loan {id} have no worker"));
             }
             gangs.entry(gang.step).or_default().push(gang);
@@ -235,7 +236,8 @@ impl Saved {
                 let mut requests =
                     running.iter().map(|start| start.request).chain(gangs.iter().map(|gang| gang.request));
                 let fits = progress.counts.total() == plan.count()
-                    && progress.counts[State::Waiting] == progress.unlent_count() + unstarted + forming as u64
+                    && progress.counts[State::Waiting]
+                        == progress.unlent_count() + unstarted + forming as u64
                     && progress.counts[State::Running] == (running.len() + gangs.len() - forming) as u64
                     && requests.all(|request| usize::from(request) < plan.requests.len());
                 if !fits {

@@ -34,7 +34,8 @@ impl Server {
         }
         let guess = step.progress.durations.guess().filter(|_| peer.has_finished_any);
         let class = &self.jobs.classes[step.class];
-        let (needs, timing) = (class.rank_needs(peer.capacity()), step.plan.timing.of_ranks(1, class.ranks()));
+        let (needs, timing) =
+            (class.rank_needs(peer.capacity()), step.plan.timing.of_ranks(1, class.ranks()));
         let claim = |cores| Claim { timing, cores, at_least: tries.at_least(), guess };
         let verdicts =
             needs.iter().map(|need| budget.admit(&claim(need.cores), self.epoch.unix_ms(now)).map(drop));
@@ -50,7 +51,8 @@ impl Server {
     pub(super) fn expected(&self, peer: &Peer, id: StepId, need: &Resources, ranks: u32) -> Option<Duration> {
         let step = &self.jobs[id];
         let timing = step.plan.timing.of_ranks(ranks, self.jobs.classes[step.class].ranks());
-        let claim = Claim { timing, cores: need.cores, guess: step.progress.durations.guess(), ..Claim::default() };
+        let claim =
+            Claim { timing, cores: need.cores, guess: step.progress.durations.guess(), ..Claim::default() };
         claim.expected(peer.record.budget.power)
     }
 
@@ -71,7 +73,8 @@ impl Server {
         class: ClassId,
         now: Instant,
     ) -> Option<(StepId, Tries)> {
-        self.ready_tasks(class).find(|(step, tries)| self.fits(&self.peers[&worker], *step, *tries, now).is_ok())
+        self.ready_tasks(class)
+            .find(|(step, tries)| self.fits(&self.peers[&worker], *step, *tries, now).is_ok())
     }
 
     pub(super) fn handle_budget(&mut self, worker: WorkerId, budget: Budget) -> Option<()> {
@@ -147,18 +150,20 @@ impl Server {
     /// An idle worker that only lacks the time for the tasks that wait gives its node back.
     pub(super) fn send_home_if_exhausted(&mut self, worker: WorkerId, ranked: &[ClassId], now: Instant) {
         let peer = &self.peers[&worker];
-        let is_exhausted = peer.record.budget.is_limited() && peer.holdings.is_empty() && peer.seats.is_empty() && {
-            let classes = &self.jobs.classes;
-            let mut possible = ranked
-                .iter()
-                .filter(|class| {
-                    !classes[**class].ready.is_empty() && !classes[**class].rank_needs(peer.capacity()).is_empty()
-                })
-                .peekable();
-            possible.peek().is_some()
-                && possible.all(|class| self.next_fitting(worker, *class, now).is_none())
-                && !self.jobs.may_unblock_soon()
-        };
+        let is_exhausted =
+            peer.record.budget.is_limited() && peer.holdings.is_empty() && peer.seats.is_empty() && {
+                let classes = &self.jobs.classes;
+                let mut possible = ranked
+                    .iter()
+                    .filter(|class| {
+                        !classes[**class].ready.is_empty()
+                            && !classes[**class].rank_needs(peer.capacity()).is_empty()
+                    })
+                    .peekable();
+                possible.peek().is_some()
+                    && possible.all(|class| self.next_fitting(worker, *class, now).is_none())
+                    && !self.jobs.may_unblock_soon()
+            };
         let left_ms = peer.record.budget.end_ms.unwrap_or(u64::MAX).saturating_sub(self.epoch.unix_ms(now));
         let patience = if peer.record.profile.of_run {
             Duration::ZERO

@@ -58,7 +58,8 @@ impl Server {
             Some(shape?.misfit(request, allocations.into_values())? + within)
         };
         staying().next()?;
-        self.too_large_for_one(requests).or_else(|| requests.iter().map(misfit).collect::<Option<Vec<_>>>()?.into_iter().next())
+        self.too_large_for_one(requests)
+            .or_else(|| requests.iter().map(misfit).collect::<Option<Vec<_>>>()?.into_iter().next())
     }
 
     fn too_large_for_one(&self, requests: &[Request]) -> Option<String> {
@@ -136,8 +137,10 @@ impl Server {
                 return Some(Obstacle::MaxRunning(limit));
             }
         }
-        let able =
-            self.peers.values().filter(|peer| peer.takes_work() && !class.rank_needs(peer.capacity()).is_empty());
+        let able = self
+            .peers
+            .values()
+            .filter(|peer| peer.takes_work() && !class.rank_needs(peer.capacity()).is_empty());
         let past = step
             .progress
             .unlent

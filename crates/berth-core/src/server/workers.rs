@@ -98,9 +98,15 @@ impl Server {
                 Event::Finished(ticket, outcome, usage) if self.is_seat(worker, ticket) => {
                     self.end_member(worker, ticket.loan, outcome, usage, now)
                 }
-                Event::Returned(ticket) if self.is_seat(worker, ticket) => self.lose_seat(worker, ticket.loan, now),
-                Event::Declined(ticket) if self.is_seat(worker, ticket) => self.decline_seat(worker, ticket.loan, now),
-                Event::Seated(ticket, placements, lead) => self.handle_seated(worker, ticket.loan, placements, lead, now),
+                Event::Returned(ticket) if self.is_seat(worker, ticket) => {
+                    self.lose_seat(worker, ticket.loan, now)
+                }
+                Event::Declined(ticket) if self.is_seat(worker, ticket) => {
+                    self.decline_seat(worker, ticket.loan, now)
+                }
+                Event::Seated(ticket, placements, lead) => {
+                    self.handle_seated(worker, ticket.loan, placements, lead, now)
+                }
                 Event::Bound(ticket, host, columns) => self.handle_bound(worker, ticket, *host, columns),
                 Event::Started(ticket, start) => self.handle_started(worker, ticket, start, now),
                 Event::Output(ticket, stream, bytes) => self.handle_output(worker, ticket, stream, bytes),
@@ -159,11 +165,20 @@ impl Server {
     /// The workers that run any of the tasks in question, with their connections.
     pub fn running(&self, look: &Look) -> Vec<(WorkerId, Option<Session>)> {
         let runs_any = |peer: &Peer| {
-            let plain = peer.loans.values().flat_map(|loan| loan.record.running.keys().map(|index| loan.attempt(*index)));
+            let plain = peer
+                .loans
+                .values()
+                .flat_map(|loan| loan.record.running.keys().map(|index| loan.attempt(*index)));
             let seats = peer.seats.values().filter(|seat| seat.started_ms.is_some());
-            plain.chain(seats.filter_map(|seat| Some(self.gangs.get(&seat.gang)?.attempt()))).any(|id| look.includes(id))
+            plain
+                .chain(seats.filter_map(|seat| Some(self.gangs.get(&seat.gang)?.attempt())))
+                .any(|id| look.includes(id))
         };
-        self.peers.iter().filter(|(_, peer)| runs_any(peer)).map(|(worker, peer)| (*worker, peer.session)).collect()
+        self.peers
+            .iter()
+            .filter(|(_, peer)| runs_any(peer))
+            .map(|(worker, peer)| (*worker, peer.session))
+            .collect()
     }
 
     /// The workers that have not ended.

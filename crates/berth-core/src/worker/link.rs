@@ -85,7 +85,7 @@ impl<B: Backlog> Link<B> {
             reports: 0,
             acknowledged: 0,
             sent: VecDeque::new(),
-asides: VecDeque::new(),
+            asides: VecDeque::new(),
             epoch: now,
             last_ping: now,
             confirmed: now,

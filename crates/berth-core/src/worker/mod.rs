@@ -24,7 +24,9 @@ use self::queue::{Queue, Started, TooLong};
 use self::seats::HeldSeat;
 use crate::gang::{Layout, Seat};
 use crate::job::{Entries, Invocation, Job, Step};
-use crate::protocol::{Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToServer, ToWorker};
+use crate::protocol::{
+    Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToServer, ToWorker,
+};
 use crate::time::{Allowance, Budget, Claim, Epoch, Outlook, Overrides, Power};
 use crate::{AttemptId, Outcome, State, Usage};
 
@@ -59,7 +61,13 @@ impl Batch {
     pub fn invocation<'a>(&'a self, index: u64, placement: &'a Placement) -> Invocation<'a> {
         let Self { loan, job, step, entries } = self;
         let id = AttemptId { job: loan.step.job, index, attempt: loan.tries.attempt() };
-        Invocation { id, job, step, entry: entries.as_ref().and_then(|entries| entries.get(index)), placement }
+        Invocation {
+            id,
+            job,
+            step,
+            entry: entries.as_ref().and_then(|entries| entries.get(index)),
+            placement,
+        }
     }
 
     fn throttle(&self) -> Option<Throttle> {
@@ -87,7 +95,7 @@ pub struct Ranks {
 
 impl Launch {
     pub fn invocation(&self) -> Invocation<'_> {
-self.batch.invocation(self.ticket.index, &self.placement)
+        self.batch.invocation(self.ticket.index, &self.placement)
     }
 }
 
@@ -292,7 +300,8 @@ impl<B: Backlog> Worker<B> {
 
     /// For a task that is to have its affinity map shown.
     pub fn handle_bound(&mut self, ticket: Ticket, host: affinity::Host, now: Instant) {
-        if let Some(columns) = self.running.get(&ticket).and_then(|task| task.batch.step.program.map_columns) {
+        if let Some(columns) = self.running.get(&ticket).and_then(|task| task.batch.step.program.map_columns)
+        {
             self.report(Event::Bound(ticket, Box::new(host), columns), now);
         }
     }
@@ -327,7 +336,8 @@ impl<B: Backlog> Worker<B> {
     /// The warning that is due first: when, for whom, and whether of the allocation's end.
     fn next_warning(&self) -> Option<(Instant, Ticket, bool)> {
         let due = self.warnings.iter().filter_map(|(ticket, warning)| {
-            let ends = [(warning.time_limit, false), (self.clock.stop_at(), true), (warning.others_stop, true)];
+            let ends =
+                [(warning.time_limit, false), (self.clock.stop_at(), true), (warning.others_stop, true)];
             let (end, of_allocation) =
                 ends.into_iter().filter_map(|(end, which)| Some((end?, which))).min()?;
             Some((end.checked_sub(warning.ahead).unwrap_or(self.clock.epoch.instant), *ticket, of_allocation))
@@ -362,7 +372,7 @@ impl<B: Backlog> Worker<B> {
         let is_fresh =
             !self.has_finished_any && self.first_launch.is_none_or(|first| now < first + FIRST_WAVE);
         let Started { ticket, batch, request, grant, reserved_cpu } = loop {
-let reserved = self.reserved(now);
+            let reserved = self.reserved(now);
             let judge = |claim: Claim| {
                 self.clock.judge(&Claim { guess: claim.guess.filter(|_| !is_fresh), ..claim }, now)
             };
@@ -376,7 +386,8 @@ let reserved = self.reserved(now);
             }
         };
         let launch = self.begin(ticket, batch, grant, reserved_cpu, None, now);
-        let start = Start { request, unix_ms: self.clock.epoch.unix_ms(now), placement: launch.placement.clone() };
+        let start =
+            Start { request, unix_ms: self.clock.epoch.unix_ms(now), placement: launch.placement.clone() };
         self.link.record(Event::Started(ticket, start), now);
         Some(Action::Launch(launch))
     }
@@ -392,7 +403,8 @@ let reserved = self.reserved(now);
         now: Instant,
     ) -> Launch {
         let (unix_ms, timing) = (self.clock.epoch.unix_ms(now), batch.step.plan.timing);
-        let others_left = others_stop_ms.map(|stop_ms| Duration::from_millis(stop_ms.saturating_sub(unix_ms)));
+        let others_left =
+            others_stop_ms.map(|stop_ms| Duration::from_millis(stop_ms.saturating_sub(unix_ms)));
         let most_time = timing.limit.into_iter().chain(others_left).min();
         let outlook = self.clock.unreserved(now).outlook(most_time, grant.need.cores, unix_ms);
         self.clock.start(ticket, grant.need.cores, reserved_cpu, now);

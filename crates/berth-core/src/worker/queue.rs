@@ -193,7 +193,8 @@ impl Queue {
             let mut allowed = in_time.iter().filter(|(_, demand, _)| {
                 let expected = |power| Claim { cores: demand.need.cores, ..claim }.expected(power);
                 unreserved.as_ref().is_none_or(|left| left.lacks(&demand.need).is_none())
-                    || backfill.is_some_and(|(window, power)| expected(power).is_some_and(|time| time < window))
+                    || backfill
+                        .is_some_and(|(window, power)| expected(power).is_some_and(|time| time < window))
             });
             let Some((request, grant, reserved_cpu)) =
                 allowed.find_map(|(request, demand, cpu)| Some((*request, self.pool.place(demand)?, *cpu)))

@@ -46,8 +46,12 @@ impl<B: Backlog> Worker<B> {
                 self.seats.push(HeldSeat { batch, seat, demand, need, taken: None });
             }
             None => {
-                let why = format!("{} of its ranks cannot be laid out on {}", seat.ranks, self.link.profile.host);
-                self.report(Event::Finished(batch.first_ticket(), Outcome::CouldNotStart(why), Usage::default()), now);
+                let why =
+                    format!("{} of its ranks cannot be laid out on {}", seat.ranks, self.link.profile.host);
+                self.report(
+                    Event::Finished(batch.first_ticket(), Outcome::CouldNotStart(why), Usage::default()),
+                    now,
+                );
             }
         }
     }
@@ -103,7 +107,12 @@ impl<B: Backlog> Worker<B> {
     }
 
     /// Answers [`Action::Seat`], and tells whether the seat is still wanted.
-    pub fn handle_seated(&mut self, ticket: Ticket, ready: Result<Option<Lead>, String>, now: Instant) -> bool {
+    pub fn handle_seated(
+        &mut self,
+        ticket: Ticket,
+        ready: Result<Option<Lead>, String>,
+        now: Instant,
+    ) -> bool {
         let held = self.seats.iter().find(|held| held.ticket() == ticket);
         let Some((_, ranks, _)) = held.and_then(|held| held.taken.as_ref()) else { return false };
         match ready {
@@ -134,7 +143,8 @@ impl<B: Backlog> Worker<B> {
     /// A second `Go`, after a new connection, finds no seat.
     pub(super) fn go(&mut self, loan: LoanId, Go { layout, stop_ms }: Go, now: Instant) {
         self.handle_timeout(now);
-        let Some(HeldSeat { batch, seat, taken: Some((grant, placements, cpu)), .. }) = self.remove_seat(loan)
+        let Some(HeldSeat { batch, seat, taken: Some((grant, placements, cpu)), .. }) =
+            self.remove_seat(loan)
         else {
             return;
         };

@@ -13,7 +13,9 @@ const NOT_STARTED: u8 = 127;
 pub fn find(name: &OsStr) -> Option<fn(&[OsString]) -> Result<u8>> {
     Some(match name.to_str()? {
         berth_worker::SERVE_COMMAND => serve,
-        step::RANK_COMMAND => |arguments| Ok(step::become_rank(arguments).map_or_else(not_started, |never| match never {})),
+        step::RANK_COMMAND => {
+            |arguments| Ok(step::become_rank(arguments).map_or_else(not_started, |never| match never {}))
+        }
         step::RANKS_COMMAND => |arguments| Ok(step::start_ranks(arguments).unwrap_or_else(not_started)),
         _ => return None,
     })

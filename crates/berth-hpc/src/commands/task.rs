@@ -146,7 +146,8 @@ fn attempt_row(attempt: &Attempt) -> Vec<String> {
     vec![
         attempt.number.to_string(),
         attempt.outcome.as_ref().map(show::short_outcome).unwrap_or_default(),
-        show::safe(&attempt.host) + &if attempt.nodes > 1 { format!("+{}", attempt.nodes - 1) } else { String::new() },
+        show::safe(&attempt.host)
+            + &if attempt.nodes > 1 { format!("+{}", attempt.nodes - 1) } else { String::new() },
         attempt.cpus.to_string(),
         show::safe(GpuToken::comma_list(&attempt.gpus)),
         attempt.usage.map(|usage| show::micros(usage.wall_us)).or(running_for).unwrap_or_default(),
@@ -264,8 +265,14 @@ fn print_details(job: JobId, task: &TaskDetails) -> Result<()> {
         ("command", show::shell_line(&argv)),
         ("folder", show::safe(cwd)),
         ("request", job::requests(&task.step)),
-        ("launcher", task.layout.as_ref().map(|layout| layout.lead.launcher.name().into()).unwrap_or_default()),
-        ("notes", task.layout.as_ref().map(|layout| show::safe(layout.lead.notes.join("; "))).unwrap_or_default()),
+        (
+            "launcher",
+            task.layout.as_ref().map(|layout| layout.lead.launcher.name().into()).unwrap_or_default(),
+        ),
+        (
+            "notes",
+            task.layout.as_ref().map(|layout| show::safe(layout.lead.notes.join("; "))).unwrap_or_default(),
+        ),
         (
             "started",
             summary.last.as_ref().and_then(|last| last.started_ms).map(show::time).unwrap_or_default(),

@@ -60,16 +60,19 @@ impl RankOptions {
 
     pub fn launcher(&self) -> Result<LauncherWishes> {
         let kind = self.launcher.flatten();
-        if kind == Some(Launcher::None) && (self.launcher_command.is_some() || !self.launcher_arg.is_empty()) {
+        if kind == Some(Launcher::None) && (self.launcher_command.is_some() || !self.launcher_arg.is_empty())
+        {
             refuse!("--launcher none runs no program, so it takes no --launcher-command or --launcher-arg");
         }
         // A flag and its value that were quoted together can only be meant as two words.
-        let words = self.launcher_arg.iter().flat_map(|argument| match argument.as_bytes().split_once_str(" ") {
-            Some((flag, rest)) if flag.starts_with(b"-") && !flag.contains(&b'=') => {
-                [flag.to_vec()].into_iter().chain(shlex::bytes::split(rest).unwrap_or(vec![rest.to_vec()])).collect()
-            }
-            _ => vec![argument.as_bytes().to_vec()],
-        });
+        let words =
+            self.launcher_arg.iter().flat_map(|argument| match argument.as_bytes().split_once_str(" ") {
+                Some((flag, rest)) if flag.starts_with(b"-") && !flag.contains(&b'=') => [flag.to_vec()]
+                    .into_iter()
+                    .chain(shlex::bytes::split(rest).unwrap_or(vec![rest.to_vec()]))
+                    .collect(),
+                _ => vec![argument.as_bytes().to_vec()],
+            });
         let command = self.launcher_command.clone().map(|command| command.into_vec().into());
         Ok(LauncherWishes { kind, command, arguments: words.map(Into::into).collect() })
     }

@@ -34,8 +34,11 @@ pub fn cells(placement: &Placement) -> Vec<String> {
 }
 
 pub fn table(layout: &Layout) -> Result<()> {
-    let row = |(rank, (host, placement)): (usize, (&str, &Placement))| [vec![rank.to_string(), safe(host)], cells(placement)].concat();
-    Table::new(&["RANK", "HOST", "CPUS", "NUMA", "GPUS"]).print(layout.ranks().enumerate().take(ROWS).map(row).collect())?;
+    let row = |(rank, (host, placement)): (usize, (&str, &Placement))| {
+        [vec![rank.to_string(), safe(host)], cells(placement)].concat()
+    };
+    Table::new(&["RANK", "HOST", "CPUS", "NUMA", "GPUS"])
+        .print(layout.ranks().enumerate().take(ROWS).map(row).collect())?;
     match u64::from(layout.rank_count()).saturating_sub(ROWS as u64) {
         0 => Ok(()),
         more => super::print(format_args!("and {}, which --json has", count(more, "more rank"))),

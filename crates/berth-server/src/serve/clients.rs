@@ -54,7 +54,7 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
             | Request::Wait(..)
             | Request::Why(..)
             | Request::Read(_)
-| Request::Look(..)
+            | Request::Look(..)
             | Request::WorkerDied(_)
     );
     if let Some(why) = shared.trouble.borrow().clone().filter(|_| changes) {
@@ -68,7 +68,9 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
         Request::Why(job, index) => {
             return Ok(Response::Why(shared.core().obstacle(job, index, Instant::now())));
         }
-        Request::Look(tasks, from) => return Ok(Response::Sights(super::look::at(shared, tasks, from).await)),
+        Request::Look(tasks, from) => {
+            return Ok(Response::Sights(super::look::at(shared, tasks, from).await));
+        }
         Request::Read(query) => return read(shared, query).await,
         Request::Submit(job, steps) => return submit(shared, job, steps, draft).await,
         Request::Stop(with_workers) => {

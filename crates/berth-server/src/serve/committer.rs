@@ -116,7 +116,7 @@ fn announce(
         workers,
         attempts,
         output,
-announcements,
+        announcements,
         _acknowledgements: acknowledgements,
     }));
     shared.commits.send_modify(|(_, ended)| *ended += 1);

@@ -34,18 +34,24 @@ impl Looks {
     }
 }
 
-pub(super) async fn at(shared: &Shared, tasks: Option<(JobId, Range<u64>)>, from: WorkerId) -> Vec<(WorkerId, Option<Host>)> {
+pub(super) async fn at(
+    shared: &Shared,
+    tasks: Option<(JobId, Range<u64>)>,
+    from: WorkerId,
+) -> Vec<(WorkerId, Option<Host>)> {
     let look = Look { serial: 0, tasks };
     let workers = shared.core().running(&look);
     let ask = |(worker, session): (WorkerId, Option<_>)| {
-        let (serial, (asker, answer)) = (shared.looks.serials.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        let (serial, (asker, answer)) =
+            (shared.looks.serials.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         if let Some(outbox) = session.and_then(|session| shared.outbox(session)) {
             locked(&shared.looks.waiting).insert(serial, asker);
             outbox.post(Parcel::Message(ToWorker::Look(Look { serial, ..look.clone() })));
         }
         (worker, serial, answer)
     };
-    let asked: Vec<_> = workers.into_iter().filter(|(worker, _)| *worker >= from).take(PAGE).map(ask).collect();
+    let asked: Vec<_> =
+        workers.into_iter().filter(|(worker, _)| *worker >= from).take(PAGE).map(ask).collect();
     let (deadline, mut sights) = (Instant::now() + ANSWER_TIME, Vec::new());
     for (worker, serial, answer) in asked {
         sights.push((worker, timeout_at(deadline, answer).await.ok().and_then(Result::ok)));

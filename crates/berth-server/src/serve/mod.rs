@@ -211,7 +211,7 @@ impl Instance {
             core: Mutex::new(core),
             store: Arc::new(tokio::sync::Mutex::new(store)),
             outboxes: Mutex::default(),
-looks: look::Looks::default(),
+            looks: look::Looks::default(),
             stirred: Notify::new(),
             commits: watch::Sender::new((0, 0)),
             ended_jobs: broadcast::Sender::new(1024),

@@ -82,7 +82,9 @@ async fn receive(
         let message =
             tokio::time::timeout(silence_limit, reader.receive()).await.map_err(std::io::Error::from)??;
         match message {
-            ToServer::Hello(ref hello) => silence_limit = hello.profile.silence_limit().unwrap_or(Duration::MAX),
+            ToServer::Hello(ref hello) => {
+                silence_limit = hello.profile.silence_limit().unwrap_or(Duration::MAX)
+            }
             ToServer::Sight(sight) => {
                 shared.looks.answer(*sight);
                 continue;

@@ -95,7 +95,10 @@ impl Store {
             layout.as_ref().map_or(1, |layout| layout.members.len()),
         ];
         if let Some(layout) = layout {
-            self.db.run("REPLACE INTO layouts VALUES (?, ?, ?, ?)", params![id.job.0, id.index, id.attempt, encode(layout)])?;
+            self.db.run(
+                "REPLACE INTO layouts VALUES (?, ?, ?, ?)",
+                params![id.job.0, id.index, id.attempt, encode(layout)],
+            )?;
         }
         self.db
             .run("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)

@@ -224,7 +224,7 @@ fn attempt(row: &Row) -> rusqlite::Result<(u64, (State, Attempt))> {
         gpus: text(7)?.split_terminator(',').map(|token| GpuToken(token.to_owned())).collect(),
         outcome: Outcome::from_parts(&text(8)?, row.get(9)?, row.get(10)?, row.get(11)?),
         usage,
-nodes: row.get(15)?,
+        nodes: row.get(15)?,
     };
     Ok((row.get(0)?, (State::from_name(&text(1)?).unwrap_or(State::Waiting), attempt)))
 }

@@ -34,7 +34,9 @@ impl Pool {
             holds.cores.extend(own.cores);
             holds.gpus.extend(own.gpus);
             holds.bound_memory.extend(own.bound_memory);
-            own.items.into_iter().for_each(|(name, items)| holds.items.entry(name).or_default().extend(items));
+            own.items
+                .into_iter()
+                .for_each(|(name, items)| holds.items.entry(name).or_default().extend(items));
             ranks.push(placement);
         }
         let need: Resources = demand.need.scaled(count);

@@ -44,7 +44,9 @@ impl Library {
         let mut head = Vec::new();
         File::open(program).and_then(|file| file.take(HEAD_BYTES).read_to_end(&mut head)).ok()?;
         let head = head.strip_prefix(b"\x7fELF")?;
-        let found = Self::FILES.iter().filter_map(|(name, library)| Some((head.find(format!("\0{name}"))?, *library)));
+        let found = Self::FILES
+            .iter()
+            .filter_map(|(name, library)| Some((head.find(format!("\0{name}"))?, *library)));
         found.min_by_key(|(position, _)| *position).map(|(_, library)| library)
     }
 
@@ -55,7 +57,9 @@ impl Library {
     fn starts_with(self, launcher: Launcher) -> bool {
         matches!(
             (self, launcher),
-            (Self::OpenMpi, Launcher::OpenMpi) | (Self::Mpich, Launcher::Hydra) | (Self::Mpich | Self::Cray, Launcher::Pals)
+            (Self::OpenMpi, Launcher::OpenMpi)
+                | (Self::Mpich, Launcher::Hydra)
+                | (Self::Mpich | Self::Cray, Launcher::Pals)
         )
     }
 }
@@ -85,18 +89,26 @@ impl Search<'_> {
             (Some(Launcher::None), _) => (Launcher::None, PathBuf::new()),
             (kind, Some(command)) => {
                 let file = self.find(command).map_err(|why| format!("--launcher-command: {why}"))?;
-                let unknown = || format!("cannot tell what kind of launcher {} is; say so with --launcher", file.display());
+                let unknown = || {
+                    format!("cannot tell what kind of launcher {} is; say so with --launcher", file.display())
+                };
                 (kind.or_else(|| self.identify(&file)).ok_or_else(unknown)?, file)
             }
             (Some(Launcher::Srun), None) => (Launcher::Srun, self.find(b"srun")?),
             (Some(kind), None) => (kind, self.of_kind(kind)?),
             (None, None) => self.automatic(library)?,
         };
-        let wire_up = Some(&program).filter(|_| launcher == Launcher::Srun).and_then(|srun| self.wire_up(srun, library));
+        let wire_up = Some(&program)
+            .filter(|_| launcher == Launcher::Srun)
+            .and_then(|srun| self.wire_up(srun, library));
         let mut chosen = self.explained(Chosen { launcher, program, wire_up, notes: Vec::new() });
-        if let Some(library) = library.filter(|library| launcher != Launcher::Srun && !library.starts_with(launcher)) {
+        if let Some(library) =
+            library.filter(|library| launcher != Launcher::Srun && !library.starts_with(launcher))
+        {
             let (name, launcher) = (library.name(), launcher.name());
-            chosen.notes.push(format!("the program is linked with {name}, so under --launcher {launcher} each rank may run alone"));
+            chosen.notes.push(format!(
+                "the program is linked with {name}, so under --launcher {launcher} each rank may run alone"
+            ));
         }
         Ok(chosen)
     }
@@ -106,7 +118,8 @@ impl Search<'_> {
         self.choose().or_else(|why| {
             let launcher = self.wishes.kind.ok_or(why)?;
             let usual = if launcher == Launcher::Srun { "srun" } else { NAMES[0] };
-            let program = self.wishes.command.as_ref().map_or(usual.into(), |command| command.to_path_lossy().into());
+            let program =
+                self.wishes.command.as_ref().map_or(usual.into(), |command| command.to_path_lossy().into());
             Ok(self.explained(Chosen { launcher, program, ..Chosen::default() }))
         })
     }
@@ -124,7 +137,9 @@ impl Search<'_> {
             }
         }
         if let Some((flag, _)) = binding_flag(*launcher, &self.wishes.arguments) {
-            notes.push(format!("your {flag} decides the ranks' masks, so they may differ from their placement"));
+            notes.push(format!(
+                "your {flag} decides the ranks' masks, so they may differ from their placement"
+            ));
         }
         chosen
     }
@@ -136,7 +151,9 @@ impl Search<'_> {
         // Intel MPI speaks to `srun` only through a library that the user has to name.
         let needs_its_own = |srun: &PathBuf| match own.as_ref().map(|(launcher, _)| *launcher) {
             Some(Launcher::OpenMpi) => !self.has_plugin(srun, "pmix"),
-            Some(Launcher::Hydra) => self.variables.contains_key(&b"I_MPI_ROOT"[..]) || !self.has_plugin(srun, "pmi2"),
+            Some(Launcher::Hydra) => {
+                self.variables.contains_key(&b"I_MPI_ROOT"[..]) || !self.has_plugin(srun, "pmi2")
+            }
             _ => false,
         };
         match (srun.filter(|srun| !needs_its_own(srun)), own, library) {
@@ -148,7 +165,10 @@ impl Search<'_> {
                 library.name()
             )),
             (None, None, None) => match self.candidates().next() {
-                Some(file) => Err(format!("cannot tell what kind of launcher {} is; say so with --launcher", file.display())),
+                Some(file) => Err(format!(
+                    "cannot tell what kind of launcher {} is; say so with --launcher",
+                    file.display()
+                )),
                 None => Ok((Launcher::None, PathBuf::new())),
             },
         }
@@ -158,12 +178,17 @@ impl Search<'_> {
     fn of_kind(&self, kind: Launcher) -> Result<PathBuf, String> {
         let found = self.candidates().find(|file| self.identify(file).is_none_or(|other| other == kind));
         found.ok_or_else(|| {
-            format!("--launcher {}: its mpiexec is not in PATH; load its module, or give --launcher-command", kind.name())
+            format!(
+                "--launcher {}: its mpiexec is not in PATH; load its module, or give --launcher-command",
+                kind.name()
+            )
         })
     }
 
     fn wire_up(&self, srun: &Path, library: Option<Library>) -> Option<&'static str> {
-        if has_flag(&self.wishes.arguments, &["--mpi"]).is_some() || self.variables.contains_key(&b"SLURM_MPI_TYPE"[..]) {
+        if has_flag(&self.wishes.arguments, &["--mpi"]).is_some()
+            || self.variables.contains_key(&b"SLURM_MPI_TYPE"[..])
+        {
             return None;
         }
         let by_mpiexec = || self.identify(&self.candidates().next()?);
@@ -204,7 +229,8 @@ impl Search<'_> {
             return Some(Launcher::Srun);
         }
         let version = self.ask(file, "--version");
-        let by_version = marks.into_iter().find(|(mark, _)| version.contains(mark)).map(|(_, launcher)| launcher);
+        let by_version =
+            marks.into_iter().find(|(mark, _)| version.contains(mark)).map(|(_, launcher)| launcher);
         by_version.or(file.iter().any(|folder| folder == "pals").then_some(Launcher::Pals))
     }
 
@@ -216,8 +242,12 @@ impl Search<'_> {
         let libraries = self.variables.get(&b"LD_LIBRARY_PATH"[..]).cloned().unwrap_or_default();
         let key = (file.to_owned(), libraries, flag);
         if !answers.contains_key(&key) {
-            let variables = self.variables.iter().map(|(name, value)| (name.to_str_lossy().into(), value.to_str_lossy().into()));
-            let answer = berth_batch::words_of(&[&file.to_string_lossy(), flag], variables.collect(), ANSWER_TIME);
+            let variables = self
+                .variables
+                .iter()
+                .map(|(name, value)| (name.to_str_lossy().into(), value.to_str_lossy().into()));
+            let answer =
+                berth_batch::words_of(&[&file.to_string_lossy(), flag], variables.collect(), ANSWER_TIME);
             answers.extend(answer.ok().map(|answer| (key.clone(), answer)));
         }
         answers.get(&key).cloned().unwrap_or_default()

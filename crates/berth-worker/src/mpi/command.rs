@@ -15,7 +15,10 @@ use bstr::ByteSlice;
 use super::{Chosen, slurm, step};
 
 /// The first of these flags among a user's arguments, with its value.
-pub(super) fn has_flag<'a>(arguments: &'a [Bytes], flags: &[&'static str]) -> Option<(&'static str, &'a [u8])> {
+pub(super) fn has_flag<'a>(
+    arguments: &'a [Bytes],
+    flags: &[&'static str],
+) -> Option<(&'static str, &'a [u8])> {
     arguments.iter().enumerate().find_map(|(position, argument)| {
         let next = || arguments.get(position + 1).map_or(&[][..], |next| &next[..]);
         let (name, value) = argument.split_once_str("=").unwrap_or_else(|| (argument, next()));
@@ -27,7 +30,9 @@ pub(super) fn has_flag<'a>(arguments: &'a [Bytes], flags: &[&'static str]) -> Op
 pub(super) fn binding_flag(launcher: Launcher, arguments: &[Bytes]) -> Option<(&'static str, &[u8])> {
     let flags: &[&str] = match launcher {
         Launcher::None => &[],
-        Launcher::OpenMpi => &["--bind-to", "-bind-to", "--cpu-set", "--cpu-list", "--rankfile", "-rf", "--map-by", "-map-by"],
+        Launcher::OpenMpi => {
+            &["--bind-to", "-bind-to", "--cpu-set", "--cpu-list", "--rankfile", "-rf", "--map-by", "-map-by"]
+        }
         Launcher::Hydra => &["-bind-to", "--bind-to", "-binding"],
         Launcher::Srun => &["--cpu-bind", "--cpu_bind", "--hint"],
         Launcher::Pals => &["--cpu-bind"],
@@ -119,7 +124,8 @@ impl Wiring<'_> {
     /// each node. So it never binds.
     fn open_mpi(&self, command: &mut LauncherCommand, inherited: &Environment) {
         command.add(["-n", &self.ranks()]);
-        let has_own_mapping = has_flag(&self.program.launcher.arguments, &["--map-by", "-map-by", "--rankfile", "-rf"]);
+        let has_own_mapping =
+            has_flag(&self.program.launcher.arguments, &["--map-by", "-map-by", "--rankfile", "-rf"]);
         if self.hosts().len() == 1 || has_own_mapping.is_some() {
             command.add(["--host", &joined(self.hosts(), ",", |(host, ranks)| format!("{host}:{ranks}"))]);
         } else {
@@ -159,7 +165,8 @@ impl Wiring<'_> {
         command.set("SLURM_HOSTFILE", self.hostfile());
         command.add(self.chosen.wire_up.map(|plugin| format!("--mpi={plugin}")));
         if self.own_binding().is_none() {
-            let masks = self.common_masks().map(|masks| format!("mask_cpu:{}", joined(&masks, ",", hex_mask)));
+            let masks =
+                self.common_masks().map(|masks| format!("mask_cpu:{}", joined(&masks, ",", hex_mask)));
             command.add([format!("--cpu-bind={}", masks.as_deref().unwrap_or("none"))]);
         }
     }
@@ -176,7 +183,9 @@ impl Wiring<'_> {
         let cores = self.layout.ranks().next().map_or(1, |(_, placement)| placement.cores.len());
         let depth = match self.own_binding().map(|(_, mode)| mode.strip_prefix(b"verbose,").unwrap_or(mode)) {
             None => {
-                let list = self.common_masks().map(|masks| format!("list:{}", joined(&masks, ":", CpuSet::to_string)));
+                let list = self
+                    .common_masks()
+                    .map(|masks| format!("list:{}", joined(&masks, ":", CpuSet::to_string)));
                 command.add(["--cpu-bind", list.as_deref().unwrap_or("none")]);
                 None
             }
@@ -184,7 +193,9 @@ impl Wiring<'_> {
             Some(b"depth" | b"numa") => Some(cores * self.program.threads_per_core as usize),
             Some(_) => None,
         };
-        if let Some(depth) = depth.filter(|_| has_flag(&self.program.launcher.arguments, &["-d", "--depth"]).is_none()) {
+        if let Some(depth) =
+            depth.filter(|_| has_flag(&self.program.launcher.arguments, &["-d", "--depth"]).is_none())
+        {
             command.add(["-d", &depth.to_string()]);
         }
         Ok(())

@@ -37,14 +37,16 @@ struct Guest {
 impl Guest {
     /// Nothing once the rank has ended.
     fn tree(&self) -> Vec<Pid> {
-        let is_there = Stat::of(self.pid).is_some_and(|stat| stat.start_ticks == self.start_ticks && !stat.has_ended);
+        let is_there =
+            Stat::of(self.pid).is_some_and(|stat| stat.start_ticks == self.start_ticks && !stat.has_ended);
         tree::with_descendants(Vec::from_iter(is_there.then_some(self.pid)))
     }
 }
 
 impl Guests {
     pub(super) fn new(count: usize, tag: Tag, scratch: TempDir) -> Self {
-        let state = State { ranks: (0..count).map(|_| None).collect(), is_open: true, scratch: Some(scratch) };
+        let state =
+            State { ranks: (0..count).map(|_| None).collect(), is_open: true, scratch: Some(scratch) };
         Self { tag, state: Mutex::new(state) }
     }
 
@@ -55,7 +57,8 @@ impl Guests {
     pub(super) fn admit(&self, local: usize, pid: Pid) -> Option<()> {
         let mut state = Some(self.lock()).filter(|state| state.is_open)?;
         HAS_HAD_GUESTS.store(true, Ordering::Relaxed);
-        state.ranks[local] = Some(Guest { pid, start_ticks: Stat::of(pid)?.start_ticks, usage: Usage::default() });
+        state.ranks[local] =
+            Some(Guest { pid, start_ticks: Stat::of(pid)?.start_ticks, usage: Usage::default() });
         Some(())
     }
 

@@ -56,8 +56,12 @@ pub fn leave_step(variables: &mut Environment) {
     variables.insert("SLURM_OVERLAP".into(), "1".into());
     if variables.contains_key(&b"SLURM_STEP_ID"[..]) {
         let is_setting = |name: &[u8]| name.starts_with(b"PMIX_MCA_");
-        variables.retain(|name, _| is_setting(name) || !OF_A_STEP.iter().any(|start| name.starts_with(start.as_bytes())));
-        for (name, of_job) in [("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), ("SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE")] {
+        variables.retain(|name, _| {
+            is_setting(name) || !OF_A_STEP.iter().any(|start| name.starts_with(start.as_bytes()))
+        });
+        for (name, of_job) in
+            [("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), ("SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE")]
+        {
             let value = variables.get(of_job.as_bytes()).cloned();
             variables.extend(value.map(|value| (name.into(), value)));
         }

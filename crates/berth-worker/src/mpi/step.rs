@@ -83,13 +83,21 @@ fn is_colons(word: &[u8]) -> bool {
 
 /// What a launcher starts as each rank.
 pub(super) fn command(berth: &Path, key: u64, launcher: Launcher, argv: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
-    let own = [berth.as_os_str().as_bytes().into(), RANK_COMMAND.into(), format!("{key:016x}").into(), launcher.name().into()];
-    own.into_iter().chain(argv.into_iter().map(|word| if is_colons(&word) { [&word, &b":"[..]].concat() } else { word })).collect()
+    let own = [
+        berth.as_os_str().as_bytes().into(),
+        RANK_COMMAND.into(),
+        format!("{key:016x}").into(),
+        launcher.name().into(),
+    ];
+    own.into_iter()
+        .chain(argv.into_iter().map(|word| if is_colons(&word) { [&word, &b":"[..]].concat() } else { word }))
+        .collect()
 }
 
 /// What starts one node's ranks where there is no launcher.
 pub(super) fn local_command(seat: &Seat, argv: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
-    let numbers = [seat.key, seat.first_rank.into(), seat.ranks.into()].map(|number| number.to_string().into());
+    let numbers =
+        [seat.key, seat.first_rank.into(), seat.ranks.into()].map(|number| number.to_string().into());
     [crate::OWN_PROGRAM.into(), RANKS_COMMAND.into()].into_iter().chain(numbers).chain(argv).collect()
 }
 
@@ -106,24 +114,35 @@ pub fn become_rank(arguments: &[OsString]) -> Result<std::convert::Infallible, S
 
     let stream = address(key, rank).and_then(|address| UnixStream::connect_addr(&address)).ok();
     let unexpected = || {
-        format!("rank {rank} is not expected on {}: its task has ended, or the launcher has put it on another node than Berth", identity::host())
+        format!(
+            "rank {rank} is not expected on {}: its task has ended, or the launcher has put it on another node than Berth",
+            identity::host()
+        )
     };
-    let mut connection = Connection::trusted(stream.filter(|stream| peer(stream).is_some()).ok_or_else(unexpected)?);
+    let mut connection =
+        Connection::trusted(stream.filter(|stream| peer(stream).is_some()).ok_or_else(unexpected)?);
     let orders: Orders = connection.receiver.receive().map_err(|_| unexpected())?;
     let failed = |what: &str, cause: &dyn std::fmt::Display| format!("rank {rank} cannot {what}: {cause}");
     sys::set_tag(Tag(orders.tag));
     if let Some(cpus) = &orders.cpus {
-        sys::set_affinity(cpus).map_err(|errno| failed(&format!("be bound to CPUs {cpus}"), &errno.desc()))?;
+        sys::set_affinity(cpus)
+            .map_err(|errno| failed(&format!("be bound to CPUs {cpus}"), &errno.desc()))?;
     }
     let policy = sys::NodePolicy::new(&orders.memory_policy);
-    policy.map_or(Ok(()), |policy| policy.apply()).map_err(|errno| failed("bind its memory", &errno.desc()))?;
+    policy
+        .map_or(Ok(()), |policy| policy.apply())
+        .map_err(|errno| failed("bind its memory", &errno.desc()))?;
     if orders.reports {
         // The map is not worth failing for.
         let _ = connection.sender.send(&crate::observe::rank(&[getpid()], None).cpus);
     }
 
-    let unescaped = |word: &OsString| OsStr::from_bytes(&word.as_bytes()[usize::from(is_colons(word.as_bytes()))..]).to_owned();
-    let pair = |(name, value): &(Bytes, Bytes)| (OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(value).to_owned());
+    let unescaped = |word: &OsString| {
+        OsStr::from_bytes(&word.as_bytes()[usize::from(is_colons(word.as_bytes()))..]).to_owned()
+    };
+    let pair = |(name, value): &(Bytes, Bytes)| {
+        (OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(value).to_owned())
+    };
     let mut command = Command::new(unescaped(program));
     command.args(rest.iter().map(unescaped)).current_dir(OsStr::from_bytes(&orders.cwd));
     // What a launcher that does pass them on has changed in them is meant to be so.
@@ -131,13 +150,17 @@ pub fn become_rank(arguments: &[OsString]) -> Result<std::convert::Infallible, S
         command.envs(orders.inherited.iter().map(pair));
     }
     orders.removed.iter().for_each(|name| _ = command.env_remove(name));
-    Err(failed(&format!("run `{}`", program.display()), &command.envs(orders.variables.iter().map(pair)).exec()))
+    Err(failed(
+        &format!("run `{}`", program.display()),
+        &command.envs(orders.variables.iter().map(pair)).exec(),
+    ))
 }
 
 /// Starts this node's ranks, and gives the exit code of the first that fails. The worker ends the rest.
 pub fn start_ranks(arguments: &[OsString]) -> Result<u8, String> {
     let number = |position: usize| arguments.get(position)?.to_str()?.parse::<u64>().ok();
-    let ((key, first), count) = number(0).zip(number(1)).zip(number(2)).ok_or("this command is for Berth's own use")?;
+    let ((key, first), count) =
+        number(0).zip(number(1)).zip(number(2)).ok_or("this command is for Berth's own use")?;
     let argv = arguments[3..].iter().map(|word| word.as_bytes().to_vec()).collect();
     let step = command(Path::new(crate::OWN_PROGRAM), key, Launcher::None, argv);
     for rank in first..first + count {

@@ -32,7 +32,8 @@ pub fn is_inside_a_task() -> bool {
 pub fn tagged(tag: Tag) -> Vec<Pid> {
     let names = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw);
-    pids.filter(|pid| sys::tag_of(*pid) == Some(tag.0) && Stat::of(*pid).is_some_and(|stat| !stat.has_ended)).collect()
+    pids.filter(|pid| sys::tag_of(*pid) == Some(tag.0) && Stat::of(*pid).is_some_and(|stat| !stat.has_ended))
+        .collect()
 }
 
 pub struct Orphans(Mutex<State>);

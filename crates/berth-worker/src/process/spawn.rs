@@ -101,7 +101,7 @@ impl Spawner {
             argv: command.argv.iter().map(|argument| argument.as_ptr()).chain([ptr::null()]).collect(),
             environment: variables.map(CStr::as_ptr).chain([ptr::null()]).collect(),
             cpus: Some(command.cpus.as_ref().unwrap_or(&self.own_cpus)).filter(|cpus| *cpus != thread_cpus),
-memory_policy: sys::NodePolicy::new(command.memory_policy),
+            memory_policy: sys::NodePolicy::new(command.memory_policy),
             tag,
             failure: None,
         };
@@ -153,7 +153,7 @@ fn become_task(orders: &Orders) -> Result<std::convert::Infallible, (Stage, Errn
     // Under a low hard limit the task goes untagged, which `orphans` copes with.
     let _ = setrlimit(Resource::RLIMIT_LOCKS, orders.tag.0, spawner.most_locks);
     orders.cpus.map_or(Ok(()), sys::set_affinity).map_err(at(Stage::Cpus))?;
-orders.memory_policy.as_ref().map_or(Ok(()), sys::NodePolicy::apply).map_err(at(Stage::Memory))?;
+    orders.memory_policy.as_ref().map_or(Ok(()), sys::NodePolicy::apply).map_err(at(Stage::Memory))?;
     for (source, target) in [&None, &command.output[0], &command.output[1]].into_iter().zip(0..) {
         // SAFETY: the child has its own table of descriptors, so nothing of ours is closed.
         let result = unsafe {

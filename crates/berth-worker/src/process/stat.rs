@@ -7,7 +7,8 @@ use nix::unistd::{Pid, SysconfVar, sysconf};
 /// Linux counts in these for user space, whatever its own clock does.
 const TICK_US: u64 = 10_000;
 
-static PAGE_BYTES: LazyLock<u64> = LazyLock::new(|| sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as u64);
+static PAGE_BYTES: LazyLock<u64> =
+    LazyLock::new(|| sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as u64);
 
 pub struct Stat {
     /// It only waits to be reaped.

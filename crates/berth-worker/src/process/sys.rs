@@ -60,7 +60,9 @@ impl NodePolicy {
     pub fn apply(&self) -> Result<(), Errno> {
         let words = self.nodes.words();
         // SAFETY: the kernel reads one bit fewer than it is told, which is all of `words`.
-        let result = unsafe { libc::syscall(libc::SYS_set_mempolicy, self.mode, words.as_ptr(), words.len() * 64 + 1) };
+        let result = unsafe {
+            libc::syscall(libc::SYS_set_mempolicy, self.mode, words.as_ptr(), words.len() * 64 + 1)
+        };
         // Containers often forbid the call. A mere preference is not worth failing for.
         if self.mode == libc::MPOL_BIND { Errno::result(result).map(drop) } else { Ok(()) }
     }
@@ -68,7 +70,8 @@ impl NodePolicy {
 
 /// Under a low hard limit the process goes untagged, which [`super::orphans`] copes with.
 pub fn set_tag(tag: Tag) {
-    let _ = getrlimit(Resource::RLIMIT_LOCKS).and_then(|(_, most)| setrlimit(Resource::RLIMIT_LOCKS, tag.0, most));
+    let _ = getrlimit(Resource::RLIMIT_LOCKS)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_LOCKS, tag.0, most));
 }
 
 /// See [`super::orphans`].

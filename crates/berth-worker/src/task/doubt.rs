@@ -29,7 +29,10 @@ impl Doubt {
     /// Call it before any thread is started, so that all leave CONT to us.
     pub fn new(is_in_allocation: bool) -> io::Result<Self> {
         let cont = SigSet::from(Signal::SIGCONT);
-        let listen = || cont.thread_block().and(SignalFd::with_flags(&cont, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC));
+        let listen = || {
+            cont.thread_block()
+                .and(SignalFd::with_flags(&cont, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC))
+        };
         Ok(Self(is_in_allocation.then(listen).transpose()?.map(|conts| Mutex::new((conts, None)))))
     }
 
@@ -41,7 +44,8 @@ impl Doubt {
         let (conts, last_cont) = &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
         *last_cont = conts.read_signal().ok().flatten().map(|_| now).or(*last_cont);
         let after_cont = last_cont.map(|when| when + AFTER_CONT).filter(|until| *until > now);
-        let unprompted = Some(wall / PART).filter(|wait| *wait >= UNPROMPTED[0]).map(|wait| now + wait.min(UNPROMPTED[1]));
+        let unprompted =
+            Some(wall / PART).filter(|wait| *wait >= UNPROMPTED[0]).map(|wait| now + wait.min(UNPROMPTED[1]));
         after_signal.max(after_cont).max(unprompted)
     }
 }

@@ -76,7 +76,10 @@ impl Task {
             pidfd: None,
             started,
             time_limit: step.plan.timing.limit.and_then(|limit| started.checked_add(limit)),
-            memory_limit: step.program.memory_limit_bytes.map(|limit| (limit, started + memory::next_look(limit))),
+            memory_limit: step
+                .program
+                .memory_limit_bytes
+                .map(|limit| (limit, started + memory::next_look(limit))),
             status: None,
             verdict: None,
             term_at: None,
@@ -90,10 +93,17 @@ impl Task {
         Ok(task)
     }
 
-    fn spawn(&mut self, hub: &Arc<Hub>, preparer: &mut Preparer, lane_cpus: &CpuSet, stack: &mut Stack) -> Result<(), String> {
+    fn spawn(
+        &mut self,
+        hub: &Arc<Hub>,
+        preparer: &mut Preparer,
+        lane_cpus: &CpuSet,
+        stack: &mut Stack,
+    ) -> Result<(), String> {
         let Presence { launch, first, group, tag, guests } = &mut self.presence;
         let launcher;
-        (*guests, launcher) = launch.ranks.as_ref().map(|_| Door::open(hub, launch, *tag)).transpose()?.unzip();
+        (*guests, launcher) =
+            launch.ranks.as_ref().map(|_| Door::open(hub, launch, *tag)).transpose()?.unzip();
         if let Some(None) = launcher {
             return Ok(());
         }
@@ -172,7 +182,8 @@ impl Task {
         let now = Instant::now();
         self.usage = self.usage.combined(usage);
         self.close(status, now);
-        self.doubtful_until = hub.doubt.until(status, now - self.started, now).filter(|_| self.verdict.is_none());
+        self.doubtful_until =
+            hub.doubt.until(status, now - self.started, now).filter(|_| self.verdict.is_none());
         Ok(self.pidfd.take())
     }
 
@@ -190,7 +201,8 @@ impl Task {
     pub fn warn(&self, signal: i32, hub: &Hub) {
         let Ok(signal) = Signal::try_from(signal) else { return };
         for processes in self.presence.by_rank(hub) {
-            let ready: Vec<Pid> = processes.iter().copied().filter(|pid| tree::awaits(*pid, signal)).collect();
+            let ready: Vec<Pid> =
+                processes.iter().copied().filter(|pid| tree::awaits(*pid, signal)).collect();
             let chosen = if ready.is_empty() { &processes[..processes.len().min(1)] } else { &ready };
             chosen.iter().for_each(|pid| _ = kill(*pid, signal));
         }
@@ -212,7 +224,13 @@ impl Task {
             self.end(Outcome::TimedOut, self.grace());
         }
         if let Some((limit, _)) = self.memory_limit.filter(|(_, due)| *due <= now) {
-            let used = self.presence.by_rank(hub).iter().map(|rank| memory::used_bytes(rank, limit)).max().unwrap_or(0);
+            let used = self
+                .presence
+                .by_rank(hub)
+                .iter()
+                .map(|rank| memory::used_bytes(rank, limit))
+                .max()
+                .unwrap_or(0);
             self.usage.max_rss_bytes = self.usage.max_rss_bytes.max(used);
             self.memory_limit = Some((limit, now + memory::next_look(limit.saturating_sub(used))));
             if used > limit {

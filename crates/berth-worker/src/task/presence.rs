@@ -25,7 +25,9 @@ pub struct Presence {
 impl Presence {
     /// Parents come before their children.
     pub fn processes(&self, hub: &Hub) -> Vec<Pid> {
-        let mut all = tree::with_descendants(self.first.into_iter().chain(hub.orphans.of(self.tag, self.group)).collect());
+        let mut all = tree::with_descendants(
+            self.first.into_iter().chain(hub.orphans.of(self.tag, self.group)).collect(),
+        );
         add_new(&mut all, self.guests.iter().flat_map(|guests| guests.trees()).flatten());
         all
     }

@@ -53,15 +53,19 @@ impl Site<'_> {
     }
 
     fn idle_rooms(&self) -> Vec<u32> {
-        let mut rooms: Vec<u32> = self.offers.iter().map(|offer| offer.peer.capacity().room_for(&offer.need)).collect();
+        let mut rooms: Vec<u32> =
+            self.offers.iter().map(|offer| offer.peer.capacity().room_for(&offer.need)).collect();
         rooms.sort_unstable_by_key(|room| Reverse(*room));
         rooms
     }
 
     /// Takes the fewest nodes that will do now, and of those the fullest, so that idle ones stay whole.
     pub fn choose(&self, free: impl Fn(&Offer) -> Resources) -> Option<Choice> {
-        let mut rooms: Vec<(u32, Reverse<WorkerId>)> =
-            self.offers.iter().map(|offer| (free(offer).room_for(&offer.need), Reverse(offer.worker))).collect();
+        let mut rooms: Vec<(u32, Reverse<WorkerId>)> = self
+            .offers
+            .iter()
+            .map(|offer| (free(offer).room_for(&offer.need), Reverse(offer.worker)))
+            .collect();
         rooms.sort_unstable_by_key(|room| Reverse(*room));
         let sizes: Vec<u32> = rooms.iter().map(|(room, _)| *room).collect();
         let split = self.shape.split_evenly(&sizes).or_else(|| {
@@ -98,7 +102,9 @@ impl Server {
     }
 
     pub(super) fn sites_with_time(&self, step: StepId, tries: Tries, now: Instant) -> Vec<Site<'_>> {
-        self.sites(self.jobs[step].class, |peer| peer.takes_work() && self.fits(peer, step, tries, now).is_ok())
+        self.sites(self.jobs[step].class, |peer| {
+            peer.takes_work() && self.fits(peer, step, tries, now).is_ok()
+        })
     }
 
     /// Whether some allocation would hold the class's tasks once it is idle.
@@ -169,7 +175,10 @@ impl Server {
                     && (class.holders.contains(worker) || !class.ready.is_empty())
             };
             let has_tasks = !class.ready.is_empty() || !class.holders.is_empty();
-            has_tasks && class.key.shape.is_none() && class.key.throttle.is_none() && self.peers.iter().any(could_take)
+            has_tasks
+                && class.key.shape.is_none()
+                && class.key.throttle.is_none()
+                && self.peers.iter().any(could_take)
         });
         waiting.map(|id| self.jobs.classes[*id].key.priority)
     }
@@ -179,7 +188,12 @@ impl Server {
         // Under Slurm, launchers give ranks to nodes in Slurm's order, whatever they are told.
         choice.parts.sort_by_key(|(worker, ranks)| {
             let profile = &self.peers[worker].record.profile;
-            (profile.slurm_node.as_ref().map(|(position, _)| *position), Reverse(*ranks), &profile.host, *worker)
+            (
+                profile.slurm_node.as_ref().map(|(position, _)| *position),
+                Reverse(*ranks),
+                &profile.host,
+                *worker,
+            )
         });
         let Choice { request, parts, backfill_until_ms, is_backfill } = choice;
         let loans: Vec<_> = parts.iter().map(|(worker, _)| self.next_loan(*worker)).collect();
@@ -189,9 +203,20 @@ impl Server {
         (self.peers[&id.0].record.profile.token, id.1).hash(&mut key);
         let (mut first_rank, mut members) = (0, Vec::new());
         for (&(worker, ranks), &id) in parts.iter().zip(&loans) {
-            let seat = Some(Seat { key: key.finish(), request, first_rank, ranks, backfill_until_ms, is_backfill });
+            let seat =
+                Some(Seat { key: key.finish(), request, first_rank, ranks, backfill_until_ms, is_backfill });
             let indexes = index..index + 1;
-            let loan = Loan { id, step, indexes, tries, quota: None, fails_left: None, has_turn: false, guess: None, seat };
+            let loan = Loan {
+                id,
+                step,
+                indexes,
+                tries,
+                quota: None,
+                fails_left: None,
+                has_turn: false,
+                guess: None,
+                seat,
+            };
             self.send(worker, Outgoing::Loan(loan));
             let profile = &self.peers[&worker].record.profile;
             let host = profile.slurm_node.as_ref().map_or(&profile.host, |(_, name)| name).clone();

@@ -37,13 +37,18 @@ pub(super) struct Gang {
 
 impl Gang {
     pub fn attempt(&self) -> AttemptId {
-        AttemptId { job: self.record.step.job, index: self.record.index, attempt: self.record.tries.attempt() }
+        AttemptId {
+            job: self.record.step.job,
+            index: self.record.index,
+            attempt: self.record.tries.attempt(),
+        }
     }
 
     /// Gives all members' masks when these are the last.
     pub fn gather(&mut self, position: usize, host: affinity::Host) -> Option<Vec<affinity::Host>> {
         self.hosts.insert(position, host);
-        (self.hosts.len() == self.record.loans.len()).then(|| std::mem::take(&mut self.hosts).into_values().collect())
+        (self.hosts.len() == self.record.loans.len())
+            .then(|| std::mem::take(&mut self.hosts).into_values().collect())
     }
 
     fn is_forming(&self) -> bool {
@@ -53,7 +58,8 @@ impl Gang {
     fn attempt_record(&self) -> AttemptRecord {
         let GangRecord { request, layout, started_ms, .. } = &self.record;
         let leader = &layout.members[0];
-        let start = |unix_ms| Start { request: *request, unix_ms, placement: Placement::union(&leader.placements) };
+        let start =
+            |unix_ms| Start { request: *request, unix_ms, placement: Placement::union(&leader.placements) };
         AttemptRecord {
             id: self.attempt(),
             worker: leader.worker,
@@ -81,7 +87,13 @@ fn gravity(outcome: &Outcome) -> u8 {
 
 impl Server {
     /// Enters a gang, new or restored, into its members' sums.
-    pub(super) fn enrol_gang(&mut self, id: GangId, record: GangRecord, backfill_until_ms: Option<u64>, now: Instant) {
+    pub(super) fn enrol_gang(
+        &mut self,
+        id: GangId,
+        record: GangRecord,
+        backfill_until_ms: Option<u64>,
+        now: Instant,
+    ) {
         let (class, mut held) = (self.jobs[record.step].class, Resources::default());
         let members = &record.layout.members;
         for (position, member) in members.iter().enumerate() {
@@ -97,7 +109,8 @@ impl Server {
         }
         let unseated = members.iter().filter(|member| member.placements.is_empty()).count();
         let (unended, hosts) = (record.seats().count(), BTreeMap::new());
-        self.gangs.insert(id, Gang { record, formed: now, held, unseated, unended, backfill_until_ms, hosts });
+        self.gangs
+            .insert(id, Gang { record, formed: now, held, unseated, unended, backfill_until_ms, hosts });
     }
 
     /// Tells the members that have not ended to do so, and forgets them.
@@ -181,7 +194,8 @@ impl Server {
     }
 
     fn go_for(&self, record: &GangRecord, position: usize) -> Box<Go> {
-        let stop_ms = record.seats().filter_map(|(_, worker, _)| self.peers[&worker].record.budget.stop_ms()).min();
+        let stop_ms =
+            record.seats().filter_map(|(_, worker, _)| self.peers[&worker].record.budget.stop_ms()).min();
         let layout = if position == 0 { record.layout.clone() } else { record.layout.without_placements() };
         Box::new(Go { layout, stop_ms })
     }
@@ -236,7 +250,11 @@ impl Server {
         // Lost members have reported nothing, so their time is known only from ours.
         let since_start_us = started_ms.map_or(0, |ms| self.epoch.unix_ms(now).saturating_sub(ms) * 1000);
         let usage = if usage.wall_us == 0 { Usage { wall_us: since_start_us, ..usage } } else { usage };
-        self.conclude(step, tries, AttemptRecord { outcome: Some(outcome), usage: Some(usage), ..gang.attempt_record() })
+        self.conclude(
+            step,
+            tries,
+            AttemptRecord { outcome: Some(outcome), usage: Some(usage), ..gang.attempt_record() },
+        )
     }
 
     /// A member has given its seat back, or never got it.
@@ -274,10 +292,19 @@ impl Server {
 
     /// Repeats to a worker that has connected anew what it may have missed. It has had the loans up
     /// to `last_loan`, and `unstarted` are the seats that it still holds.
-    pub(super) fn catch_up_seats(&mut self, worker: WorkerId, last_loan: LoanId, unstarted: &[LoanId], now: Instant) {
+    pub(super) fn catch_up_seats(
+        &mut self,
+        worker: WorkerId,
+        last_loan: LoanId,
+        unstarted: &[LoanId],
+        now: Instant,
+    ) {
         let seats = &self.peers[&worker].seats;
-        let disbanded: Vec<LoanId> = unstarted.iter().copied().filter(|loan| !seats.contains_key(loan)).collect();
-        for (loan, id, position) in seats.iter().map(|(loan, seat)| (*loan, seat.gang, seat.position)).collect::<Vec<_>>() {
+        let disbanded: Vec<LoanId> =
+            unstarted.iter().copied().filter(|loan| !seats.contains_key(loan)).collect();
+        for (loan, id, position) in
+            seats.iter().map(|(loan, seat)| (*loan, seat.gang, seat.position)).collect::<Vec<_>>()
+        {
             let Some(gang @ Gang { record, .. }) = self.gangs.get(&id) else { continue };
             let message = match () {
                 () if loan > last_loan => {

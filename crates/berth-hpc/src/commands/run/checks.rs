@@ -37,7 +37,11 @@ impl Checks<'_> {
             None => check_fit(steps, self.machine, 1, "")?,
             Some(nodes) => check_ranks(steps, |_| vec![berth_topo::MAX_RANKS; nodes], "")?,
         }
-        if self.has_same_files { check_programs(job, steps, self.machine, self.nodes.is_none()) } else { Ok(()) }
+        if self.has_same_files {
+            check_programs(job, steps, self.machine, self.nodes.is_none())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -74,7 +78,8 @@ fn room(request: &Request, capacity: &Resources) -> u32 {
 /// `rooms` gives the ranks that each node can take.
 fn check_ranks(steps: &[Step], rooms: impl Fn(&Request) -> Vec<u32>, advice: &str) -> Result<()> {
     for step in steps {
-        let misfits = step.plan.requests.iter().map(|request| step.plan.shape?.misfit(request, [rooms(request)]));
+        let misfits =
+            step.plan.requests.iter().map(|request| step.plan.shape?.misfit(request, [rooms(request)]));
         if let Some(what) = misfits.collect::<Option<Vec<_>>>().into_iter().flatten().next() {
             refuse!("{} for {what}{advice}", subject(step));
         }
@@ -142,11 +147,11 @@ fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: b
             };
             berth_worker::find_program(name, search_path, &cwd).map_err(Error::Usage).map_err(in_step)?;
             if launches_here && step.plan.shape.is_some() && own_path.is_none() {
-                let search = Search { wishes: &program.launcher, variables: &inherited, cwd: &cwd, program: name };
+                let search =
+                    Search { wishes: &program.launcher, variables: &inherited, cwd: &cwd, program: name };
                 search.choose().map_err(Error::Usage).map_err(in_step)?;
             }
         }
     }
     Ok(())
 }
-

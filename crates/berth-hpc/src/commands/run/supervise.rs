@@ -91,7 +91,7 @@ impl Engine {
             keep_all_output,
             expected,
             capacities: BTreeMap::new(),
-notes: BTreeSet::new(),
+            notes: BTreeSet::new(),
             stuck_since: None,
             ending: Ending::default(),
         };
@@ -148,7 +148,8 @@ struct Running {
 impl Running {
     fn committed(&mut self, Committed { jobs, workers, attempts, output, announcements, .. }: &Committed) {
         self.stuck_since = None;
-        for note in attempts.iter().flat_map(|attempt| &attempt.layout).flat_map(|layout| &layout.lead.notes) {
+        for note in attempts.iter().flat_map(|attempt| &attempt.layout).flat_map(|layout| &layout.lead.notes)
+        {
             if self.notes.insert(note.clone()) {
                 self.progress.aside(|| show::note(note));
             }
@@ -158,7 +159,9 @@ impl Running {
         }
         if let Some(printer) = &mut self.printer {
             let mut keep = |output: &[Output]| {
-                if let Err(error) = self.instance.with_store(|store| store.commit(&Commit::default(), &Vec::from_iter(output)))
+                if let Err(error) = self
+                    .instance
+                    .with_store(|store| store.commit(&Commit::default(), &Vec::from_iter(output)))
                 {
                     show::warning(&format!("the output of a failed task is printed but not kept: {error}"));
                 }
@@ -179,7 +182,10 @@ impl Running {
         self.capacities.extend(workers.iter().map(|(id, worker)| (*id, worker.profile.capacity.clone())));
         if let Some((_, steps)) = self.expected.take_if(|(count, _)| self.capacities.len() >= *count) {
             self.ending.error =
-                self.ending.error.take().or(checks::check_fit_on_nodes(&steps, self.capacities.values()).err());
+                self.ending
+                    .error
+                    .take()
+                    .or(checks::check_fit_on_nodes(&steps, self.capacities.values()).err());
         }
         if let Some((_, counts)) = jobs.last() {
             self.progress.update(counts);

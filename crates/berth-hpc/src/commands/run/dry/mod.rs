@@ -54,7 +54,11 @@ impl DryRun<'_> {
             }
         });
         let is_open = steps.iter().any(|step| step.plan.shape.is_some_and(|shape| shape.nodes.is_none()));
-        let advice = if self.hosts.is_none() && is_open { "; with --nodes K, a dry run pretends K such nodes" } else { "" };
+        let advice = if self.hosts.is_none() && is_open {
+            "; with --nodes K, a dry run pretends K such nodes"
+        } else {
+            ""
+        };
         checks::check_fit(&steps, self.machine, hosts.len(), advice)?;
         let mut placed = place::first_tasks(&job, &steps, self.machine, &hosts, &self.time);
         entries.drain(|chunks| {
@@ -88,14 +92,26 @@ impl DryRun<'_> {
     fn map(&self, planned: &[Planned], names: &[String]) -> Option<String> {
         let columns = planned.iter().find_map(|task| task.step.program.map_columns)?;
         let topology = &self.machine.topology;
-        let mut hosts: Vec<Host> =
-            names.iter().map(|name| Host { name: name.clone(), topology: topology.clone(), ranks: Vec::new() }).collect();
+        let mut hosts: Vec<Host> = names
+            .iter()
+            .map(|name| Host { name: name.clone(), topology: topology.clone(), ranks: Vec::new() })
+            .collect();
         for Planned { step, task, layout, .. } in planned {
             let label = (planned.len() > 1).then(|| format!("task {task}"));
-            let ranks = layout.members.iter().flat_map(|member| member.placements.iter().map(|rank| (member.worker, rank)));
+            let ranks = layout
+                .members
+                .iter()
+                .flat_map(|member| member.placements.iter().map(|rank| (member.worker, rank)));
             for ((node, placement), number) in ranks.zip(0..) {
-                let cpus = if step.program.bind == Bind::None { topology.allowed.clone() } else { placement.cpus() };
-                let rank = Rank { number, label: label.clone(), cpus, gpus: placement.gpus.clone(), ..Rank::default() };
+                let cpus =
+                    if step.program.bind == Bind::None { topology.allowed.clone() } else { placement.cpus() };
+                let rank = Rank {
+                    number,
+                    label: label.clone(),
+                    cpus,
+                    gpus: placement.gpus.clone(),
+                    ..Rank::default()
+                };
                 hosts[node.0 as usize].ranks.push(rank);
             }
         }
@@ -116,29 +132,47 @@ fn plan<'a>(
     if step.plan.shape.is_some() {
         let (program, mut inherited) = (&step.program, site.inherited(job));
         inherited.extend(variables.clone());
-        let search = Search { wishes: &program.launcher, variables: &inherited, cwd: &invocation.cwd()?, program: &argv[0] };
+        let search = Search {
+            wishes: &program.launcher,
+            variables: &inherited,
+            cwd: &invocation.cwd()?,
+            program: &argv[0],
+        };
         let chosen = search.choose_or_pretend()?;
         (layout.lead.launcher, layout.lead.notes) = (chosen.launcher, chosen.notes.clone());
-        let (berth, hostfile) = (&std::env::current_exe().map_err(|error| error.to_string())?, Path::new(HOSTFILE));
+        let (berth, hostfile) =
+            (&std::env::current_exe().map_err(|error| error.to_string())?, Path::new(HOSTFILE));
         let binds = program.bind != Bind::None;
-        let command = Wiring { chosen: &chosen, layout: &layout, program, binds, key: 0, berth, hostfile }.command(argv, &inherited)?;
+        let command = Wiring { chosen: &chosen, layout: &layout, program, binds, key: 0, berth, hostfile }
+            .command(argv, &inherited)?;
         let of_rank = rank_variables(&layout, 0, hostfile.as_os_str().as_bytes());
-        (argv, variables) = (command.argv, command.variables.into_iter().chain(of_rank).chain(variables).collect());
+        (argv, variables) =
+            (command.argv, command.variables.into_iter().chain(of_rank).chain(variables).collect());
     }
     Ok(Planned { step, task: step.number(index), argv, variables, layout })
 }
 
 fn print_tables(planned: &[Planned], has_hosts: bool) -> Result<()> {
-    let (with_ranks, plain): (Vec<_>, Vec<_>) = planned.iter().partition(|task| task.step.plan.shape.is_some());
+    let (with_ranks, plain): (Vec<_>, Vec<_>) =
+        planned.iter().partition(|task| task.step.plan.shape.is_some());
     let row = |planned: &&Planned| {
         let ranks = planned.layout.ranks();
-        let place = ranks.flat_map(|(host, rank)| has_hosts.then(|| show::safe(host)).into_iter().chain(show::ranks::cells(rank)));
+        let place = ranks.flat_map(|(host, rank)| {
+            has_hosts.then(|| show::safe(host)).into_iter().chain(show::ranks::cells(rank))
+        });
         [planned.task.to_string()].into_iter().chain(place).chain([command(planned)]).collect()
     };
-    let headings = ["TASK", "HOST", "CPUS", "NUMA", "GPUS", "COMMAND"].into_iter().filter(|name| has_hosts || *name != "HOST");
+    let headings = ["TASK", "HOST", "CPUS", "NUMA", "GPUS", "COMMAND"]
+        .into_iter()
+        .filter(|name| has_hosts || *name != "HOST");
     Table::new(&headings.collect::<Vec<_>>()).print(plain.iter().map(row).collect())?;
     for (task, before) in with_ranks.into_iter().zip(plain.len()..) {
-        show::print(format_args!("{}task {}: {}", if before > 0 { "\n" } else { "" }, task.task, command(task)))?;
+        show::print(format_args!(
+            "{}task {}: {}",
+            if before > 0 { "\n" } else { "" },
+            task.task,
+            command(task)
+        ))?;
         show::ranks::table(&task.layout)?;
     }
     Ok(())
@@ -148,10 +182,15 @@ fn command(Planned { argv, variables, .. }: &Planned) -> String {
     // Values that shell code takes from variables would otherwise not be seen.
     let is_value = |name: &[u8]| {
         name == b"SLURM_HOSTFILE"
-            || (name == b"BERTH_ENTRY" || name.starts_with(b"BERTH_FIELD_")) && argv.iter().any(|word| word.contains_str(name))
+            || (name == b"BERTH_ENTRY" || name.starts_with(b"BERTH_FIELD_"))
+                && argv.iter().any(|word| word.contains_str(name))
     };
-    let word = |word: &[u8]| if word == HOSTFILE.as_bytes() { HOSTFILE.into() } else { show::shell_word(word) };
-    let values = variables.iter().filter(|(name, _)| is_value(name)).map(|(name, value)| format!("{}={}", name.as_bstr(), word(value)));
+    let word =
+        |word: &[u8]| if word == HOSTFILE.as_bytes() { HOSTFILE.into() } else { show::shell_word(word) };
+    let values = variables
+        .iter()
+        .filter(|(name, _)| is_value(name))
+        .map(|(name, value)| format!("{}={}", name.as_bstr(), word(value)));
     values.chain(argv.iter().map(|argument| word(argument))).collect::<Vec<_>>().join(" ")
 }
 
