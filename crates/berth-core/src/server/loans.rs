@@ -10,7 +10,7 @@ use super::classes::ClassId;
 use super::peer::{HeldLoan, Holding, Peer};
 use super::records::{AttemptRecord, LoanRecord, Outgoing, Output};
 use crate::protocol::{Loan, Start, Stream, Ticket};
-use crate::{AttemptId, Bytes, LoanId, Outcome, State, Usage, WorkerId};
+use crate::{AttemptId, Bytes, LoanId, Outcome, State, StepId, Tries, Usage, WorkerId};
 
 /// The entries of one loan travel in one frame.
 const LOAN_ENTRY_BYTES: u64 = 1 << 20;

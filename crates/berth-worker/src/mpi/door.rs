@@ -14,7 +14,7 @@ use berth_core::Bytes;
 use berth_core::gang::Lead;
 use berth_core::job::{Bind, Environment, Launcher, describes_a_place, rank_variables};
 use berth_core::worker::{Batch, Launch, Ranks};
-use berth_topo::{CpuSet, GPU_MASK_VARIABLES, MemoryPolicy, Placement, affinity};
+use berth_topo::{CpuSet, GPU_MASK_VARIABLES, MemoryPolicy, Placement};
 use berth_wire::Connection;
 use nix::poll::{PollFd, PollFlags, poll};
 use tempfile::TempDir;

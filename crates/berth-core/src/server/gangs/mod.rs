@@ -164,7 +164,8 @@ impl Server {
         lead.into_iter().for_each(|lead| layout.lead = lead);
         gang.unseated -= 1;
         self.changed_gangs.insert(id);
-        match gang.unseated {
+        let unseated = gang.unseated;
+        match unseated {
             0 if self.can_still_go(&self.gangs[&id].record, now) => self.go(id, now),
             0 => self.disband(id),
             _ => Some(()),
