@@ -73,7 +73,7 @@ proptest! {
         (wall, cpu, power) in (0..12_000u64, 0..40_000u64, 1..30u32),
         more in prop::array::uniform3(prop_oneof![Just(0u64), Just(1), 0..5_000u64]),
     ) {
-        let timing = Timing { request: request.map(s), work: work.map(|work| Work(Amount::units(work))), warning: None };
+        let timing = Timing { request: request.map(s), work: work.map(|work| Work(Amount::units(work))), ..Timing::default() };
         let claim = Claim { at_least: s(at_least), guess: guess.map(|wall| Guess { wall: s(wall), scaled: None }), ..claim(timing, cores) };
         let fits = |more: [u64; 3]| {
             let budget = Budget { cpu_left: Some(s(cpu + more[1])), reserve: Budget::reserve_for(s(wall + more[0])), ..budget(wall + more[0], f64::from(power) + more[2] as f64) };

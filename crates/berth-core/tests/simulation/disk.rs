@@ -18,6 +18,7 @@ pub struct Disk {
     pub jobs: BTreeMap<JobId, StoredJob>,
     pub workers: BTreeMap<WorkerId, WorkerRecord>,
     pub loans: BTreeMap<(WorkerId, LoanId), LoanRecord>,
+    pub gangs: BTreeMap<GangId, GangRecord>,
     pub attempts: BTreeMap<AttemptId, AttemptRecord>,
     pub output: BTreeMap<AttemptId, Vec<u8>>,
 }
@@ -50,6 +51,7 @@ impl Disk {
             jobs: self.unfinished().into_iter().map(|id| self.open_job(id)).collect(),
             workers: self.workers.clone().into_iter().filter(|(_, record)| record.end.is_none()).collect(),
             loans: self.loans.iter().map(|((worker, id), loan)| (*worker, *id, loan.clone())).collect(),
+            gangs: self.gangs.clone().into_iter().collect(),
             last_worker: self.workers.keys().last().copied().unwrap_or_default(),
         }
     }
@@ -66,6 +68,12 @@ impl Disk {
             match loan {
                 Some(loan) => self.loans.insert((*worker, *id), loan.clone()),
                 None => self.loans.remove(&(*worker, *id)),
+            };
+        }
+        for (id, gang) in &commit.gangs {
+            match gang {
+                Some(gang) => self.gangs.insert(*id, gang.clone()),
+                None => self.gangs.remove(id),
             };
         }
         for attempt in &commit.attempts {

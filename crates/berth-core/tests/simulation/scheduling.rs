@@ -101,7 +101,7 @@ fn a_task_that_fits_nowhere_holds_up_no_other() {
     submit(world, 1, 64, 9, s(1));
     let narrow = submit(world, 10, 1, 0, s(1));
     assert!(world.run_until(s(7), |world| world.disk.jobs[&narrow].counts.all_succeeded()));
-    let complaint = world.server.as_ref().unwrap().too_large(&[request(64, 0)]);
+    let complaint = world.server.as_ref().unwrap().too_large(&[request(64, 0)], None);
     assert_eq!(complaint.as_deref(), Some("64 cores, but the largest worker has 2 (n1)"));
 }
 

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use berth_core::job::{Array, Job, Limits, Plan, Program, Step};
+use berth_core::gang::Lead;
+use berth_core::job::{Array, Job, Launcher, Limits, Plan, Program, Step};
 use berth_core::protocol::*;
 use berth_core::server::{Commit, Outgoing, Server, Session, WorkerEnd};
 use berth_core::time::{Allowance, Epoch, Overrides, Power};
@@ -188,6 +189,7 @@ impl World {
             lease: Some(lease),
             allocation: allocation.clone(),
             of_run: false,
+            slurm_node: None,
         };
         let backlog = Reports { queue: VecDeque::new(), most: self.random.usize(8..200) };
         let first_guess = allocation.as_ref().map(|_| Allowance::default());
@@ -376,6 +378,12 @@ impl World {
                     );
                     node.processes.insert(launch.ticket, Process { launch, started: now, ends, outcome });
                 }
+                Action::Seat(batch) => {
+                    let launcher = batch.step.program.launcher.kind.unwrap_or(Launcher::None);
+                    let lead = batch.loan.seat.unwrap().leads().then(|| Lead { launcher, ..Lead::default() });
+                    assert!(node.machine.handle_seated(batch.first_ticket(), Ok(lead), now));
+                }
+                Action::Unseat(_) => {}
                 Action::ReadAllowance => {
                     let (allowance, asked) =
                         self.allocations.get_mut(node.allocation.as_ref().unwrap()).unwrap();
