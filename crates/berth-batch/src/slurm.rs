@@ -19,7 +19,7 @@ const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
 /// Starts of the names of variables that describe the job's own tasks. `srun` reads them as
 /// options, and would give a node's only copy the share of one task.
-const PER_TASK_VARIABLES: [&str; 17] = [
+pub const PER_TASK_VARIABLES: [&str; 17] = [
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",

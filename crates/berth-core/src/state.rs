@@ -126,6 +126,11 @@ impl Tries {
         Duration::from_secs(self.at_least_s)
     }
 
+    /// Whether the task had come to an end, and a resume or `job retry` has opened it again.
+    pub fn is_reopened(self, plan: &Plan) -> bool {
+        self.attempts > self.failures + self.requeues || self.requeues > plan.max_requeues
+    }
+
     /// Notes how long an attempt ran before it was cut off. One that checkpoints needs less next time.
     pub fn note_cut_off(&mut self, wall_us: u64, plan: &Plan) {
         if plan.timing.warning.is_none() {

@@ -49,6 +49,13 @@ pub fn path(global: &Global) -> Result<PathBuf> {
     }
 }
 
+/// For commands that show what is going on now: with no server in the usual folder, the newest live run's.
+pub fn in_use(global: &Global) -> Result<PathBuf> {
+    let usual = path(global)?;
+    let is_meant = global.dir.is_some() || global.last_run || matches!(Owner::current(&usual), Ok(Some(_)));
+    Ok(if is_meant { usual } else { history::newest_live().unwrap_or(usual) })
+}
+
 enum Source {
     Server(Client),
     Store(Box<Store>),

@@ -56,12 +56,19 @@ impl Server {
         claim.expected(peer.record.budget.power)
     }
 
-    /// The class's ready tasks by their past, in the order in which they should start.
-    pub(super) fn ready_tasks(&self, class: ClassId) -> impl Iterator<Item = (StepId, Tries)> + '_ {
-        self.jobs.classes[class].ready.iter().take(STEPS_TRIED).flat_map(|&step| {
+    /// The class's ready tasks by their past, in the order in which they should start. Where time
+    /// `is_short`, those that have failed before go last, or they might eat every allocation.
+    pub(super) fn ready_tasks(
+        &self,
+        class: ClassId,
+        is_short: bool,
+    ) -> impl Iterator<Item = (StepId, Tries)> + '_ {
+        self.jobs.classes[class].ready.iter().take(STEPS_TRIED).flat_map(move |&step| {
             let mut pasts: Vec<_> = self.jobs[step].progress.unlent.iter().collect();
             // Lowest first, so that a retry does not wait for the rest of its array.
-            pasts.sort_by_key(|(_, indexes)| indexes.first());
+            pasts.sort_by_key(|(tries, indexes)| {
+                (is_short && tries.is_reopened(&self.jobs[step].plan), indexes.first())
+            });
             pasts.into_iter().map(move |(tries, _)| (step, *tries))
         })
     }
@@ -73,7 +80,7 @@ impl Server {
         class: ClassId,
         now: Instant,
     ) -> Option<(StepId, Tries)> {
-        self.ready_tasks(class)
+        self.ready_tasks(class, self.peers[&worker].record.budget.is_limited())
             .find(|(step, tries)| self.fits(&self.peers[&worker], *step, *tries, now).is_ok())
     }
 

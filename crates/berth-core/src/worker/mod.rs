@@ -406,7 +406,13 @@ impl<B: Backlog> Worker<B> {
         let others_left =
             others_stop_ms.map(|stop_ms| Duration::from_millis(stop_ms.saturating_sub(unix_ms)));
         let most_time = timing.limit.into_iter().chain(others_left).min();
-        let outlook = self.clock.unreserved(now).outlook(most_time, grant.need.cores, unix_ms);
+        let mut budget = self.clock.unreserved(now);
+        // Tasks that size themselves side by side must not each count on all of the CPU budget.
+        if self.queue.has_unstarted() || !self.running.is_empty() {
+            let share = grant.need.cores.as_f64() / self.queue.pool.capacity().cores.as_f64();
+            budget.cpu_left = budget.cpu_left.map(|left| left.mul_f64(share.min(1.0)));
+        }
+        let outlook = budget.outlook(most_time, grant.need.cores, unix_ms);
         self.clock.start(ticket, grant.need.cores, reserved_cpu, now);
         self.first_launch.get_or_insert(now);
         if let Some((signal, ahead)) = timing.warning {

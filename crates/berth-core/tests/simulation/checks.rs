@@ -4,9 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use berth_core::job::Launcher;
 use berth_core::protocol::ToWorker;
-use berth_core::server::Commit;
-use berth_core::worker::Launch;
+use berth_core::server::{AttemptRecord, Commit};
+use berth_core::worker::{Launch, Ranks};
 use berth_core::*;
 use berth_topo::{Amount, Want};
 
@@ -23,8 +24,8 @@ pub struct Run {
 pub struct Checker {
     /// Every process that there ever was, by job and index.
     pub runs: BTreeMap<(JobId, u64), Vec<Run>>,
-    /// The step of each running task.
-    running: BTreeMap<(JobId, u64), u32>,
+    /// Each running task's step, its gang's key if it has ranks, and on how many nodes it is.
+    running: BTreeMap<(JobId, u64), (u32, Option<u64>, u32)>,
     /// The parts in use of each node's cores and GPUs.
     load: BTreeMap<(u64, String), u64>,
     lost_nodes: BTreeSet<u64>,
@@ -37,18 +38,36 @@ fn units(launch: &Launch) -> Vec<(String, u64)> {
         Want::Exactly(cores) if cores < Amount::ONE => cores.0,
         _ => Amount::PARTS,
     };
-    let cores = launch.placement.cores.iter().map(|cpus| (cpus.to_string(), parts));
-    cores.chain(launch.placement.gpus.iter().map(|gpu| (format!("gpu {gpu}"), Amount::PARTS))).collect()
+    let ranks =
+        launch.ranks.as_ref().map_or(std::slice::from_ref(&launch.placement), |ranks| &ranks.placements);
+    let cores = ranks.iter().flat_map(|rank| &rank.cores).map(|cpus| (cpus.to_string(), parts));
+    cores
+        .chain(ranks.iter().flat_map(|rank| &rank.gpus).map(|gpu| (format!("gpu {gpu}"), Amount::PARTS)))
+        .collect()
+}
+
+/// All ranks have a place on disk before any starts, in one allocation, and these get theirs.
+fn check_layout(disk: &Disk, id: AttemptId, Ranks { seat, placements, layout }: &Ranks) {
+    let recorded = disk.attempts[&id].layout.as_ref().unwrap();
+    let places: Vec<_> = recorded.ranks().map(|(_, place)| place.clone()).collect();
+    assert_eq!(places.len() as u32, layout.rank_count());
+    assert_eq!(places[seat.first_rank as usize..][..seat.ranks as usize], placements[..]);
+    let allocations = recorded.members.iter().map(|member| &disk.workers[&member.worker].profile.allocation);
+    assert_eq!(allocations.collect::<BTreeSet<_>>().len(), 1);
 }
 
 impl Checker {
     pub fn launched(&mut self, disk: &Disk, node: u64, launch: &Launch) {
         let (AttemptId { job, index, attempt }, position) =
             (launch.invocation().id, launch.batch.loan.step.position);
+        let key = launch.batch.loan.seat.map(|seat| seat.key);
+        let (_, running_key, nodes) = self.running.entry((job, index)).or_insert((position, key, 0));
+        *nodes += 1;
         assert!(
-            self.running.insert((job, index), position).is_none(),
+            *nodes == 1 || (key.is_some() && key == *running_key),
             "task {job}.{index} runs in two places"
         );
+        launch.ranks.iter().for_each(|ranks| check_layout(disk, launch.invocation().id, ranks));
         assert!(
             disk.attempts_of(job, index).all(|record| !record.state.is_final()),
             "task {job}.{index} runs after its end"
@@ -84,17 +103,20 @@ impl Checker {
         let counts_too = |other: u32| {
             if own_limit(position).is_some() { other == position } else { own_limit(other).is_none() }
         };
-        let running =
-            self.running.range((job, 0)..(job, u64::MAX)).filter(|(_, other)| counts_too(**other)).count()
-                as u64;
+        let running = self
+            .running
+            .range((job, 0)..(job, u64::MAX))
+            .filter(|(_, (other, ..))| counts_too(*other))
+            .count() as u64;
         let limit = own_limit(position).or(stored.job.limits.max_running);
         assert!(limit.is_none_or(|limit| running <= limit), "job {job} runs {running} tasks at once");
     }
 
     pub fn ended(&mut self, node: u64, launch: &Launch, outcome: Option<&Outcome>, now: Instant) {
         let AttemptId { job, index, .. } = launch.invocation().id;
-        self.running.remove(&(job, index));
-        self.runs.get_mut(&(job, index)).unwrap().last_mut().unwrap().end =
+        self.running.get_mut(&(job, index)).unwrap().2 -= 1;
+        self.running.retain(|_, (.., nodes)| *nodes > 0);
+        self.runs.get_mut(&(job, index)).unwrap().iter_mut().rfind(|run| run.node == node).unwrap().end =
             outcome.map(|outcome| (now, outcome.clone()));
         units(launch)
             .into_iter()
@@ -126,6 +148,10 @@ impl Checker {
     /// A recorded outcome is that of a real process on that worker, with all of its output, once.
     pub fn committed(&self, disk: &Disk, commit: &Commit, now: Instant) {
         for record in commit.attempts.iter().filter(|record| record.usage.is_some()) {
+            if record.layout.is_some() {
+                self.check_gang(disk, record);
+                continue;
+            }
             let (id, node) = (record.id, disk.workers[&record.worker].profile.token);
             let run = self.runs[&(id.job, id.index)]
                 .iter()
@@ -149,9 +175,23 @@ impl Checker {
         }
     }
 
+    /// It ends after its last rank, and succeeds only if its launcher has, or without one every node.
+    fn check_gang(&self, disk: &Disk, record: &AttemptRecord) {
+        let (id, layout) = (record.id, record.layout.as_ref().unwrap());
+        assert!(!self.running.contains_key(&(id.job, id.index)), "{record:?} has ended but still runs");
+        let deciding = if layout.lead.launcher == Launcher::None { layout.members.len() } else { 1 };
+        for member in layout.members[..deciding].iter().filter(|_| record.state == State::Succeeded) {
+            let node = disk.workers[&member.worker].profile.token;
+            let run = self.runs[&(id.job, id.index)]
+                .iter()
+                .rfind(|run| (run.node, run.attempt) == (node, id.attempt));
+            assert!(matches!(run.unwrap().end, Some((_, Outcome::Exited(0)))), "{record:?}");
+        }
+    }
+
     /// Once every job has finished.
     pub fn audit(&self, disk: &Disk) {
-        assert!(disk.loans.is_empty() && self.running.is_empty());
+        assert!(disk.loans.is_empty() && disk.gangs.is_empty() && self.running.is_empty());
         for (&job, stored) in &disk.jobs {
             let mut counts = Counts::default();
             for (step, progress) in &stored.steps {

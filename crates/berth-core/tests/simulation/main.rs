@@ -5,6 +5,7 @@
 
 mod checks;
 mod disk;
+mod ranks;
 mod scheduling;
 mod storm;
 mod time;

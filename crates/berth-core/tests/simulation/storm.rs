@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use berth_core::JobId;
-use berth_core::job::{Job, Limits, Plan};
+use berth_core::job::{Job, Launcher, Limits, Plan};
 use berth_core::protocol::Leave;
 use berth_core::time::Timing;
-use berth_topo::{Amount, Place, Request, Want};
+use berth_topo::{Amount, Place, Request, Shape, Want};
 use fastrand::Rng;
 
 use crate::world::{World, job, ms, step};
@@ -28,8 +28,8 @@ pub fn run(seed: u64) {
     world.latency_ms = 2;
     world.run_for(LEASE * 3);
     world.checker.calm_since = Some(world.now);
-    // Large enough for every request.
-    world.add_worker(8, 2, LEASE);
+    // Enough for every request.
+    (0..3).for_each(|_| _ = world.add_worker(8, 2, LEASE));
     world.run_to_the_end();
     assert_eq!(world.server.as_ref().unwrap().counts().total(), 0, "finished jobs are still in memory");
 }
@@ -79,12 +79,27 @@ fn limits(random: &mut Rng) -> Limits {
     }
 }
 
-fn requests(random: &mut Rng) -> Vec<Request> {
-    let request = |cores: &str, gpus| Request {
+fn request(cores: &str, gpus: u64) -> Request {
+    Request {
         cores: Want::Exactly(cores.parse().unwrap()),
         gpus: Want::Exactly(Amount::units(gpus)),
         ..Request::default()
-    };
+    }
+}
+
+fn shape(random: &mut Rng) -> Option<Shape> {
+    let shapes =
+        [(Some(2), None, None), (Some(5), None, None), (None, Some(2), Some(2)), (Some(3), None, Some(3))];
+    let (ranks, per_node, nodes) = random.choice(shapes).filter(|_| random.u8(0..3) == 0)?;
+    Shape::new(ranks, per_node, nodes).unwrap()
+}
+
+fn rank_requests(random: &mut Rng) -> Vec<Request> {
+    let (cores, gpus) = random.choice([("1", 0), ("1", 0), ("0.5", 0), ("4", 0), ("1", 1)]).unwrap();
+    vec![request(cores, gpus)]
+}
+
+fn requests(random: &mut Rng) -> Vec<Request> {
     match random.u8(0..10) {
         0 => vec![request("0.3", 0)],
         1 => vec![request("3", 0)],
@@ -102,9 +117,11 @@ fn submit(world: &mut World, random: &mut Rng) {
     let steps = (0..random.choice([1, 1, 2, 4]).unwrap()).map(|position| {
         let (count, time_ms) = random.choice([(1, 30_000), (1, 5), (6, 3_000), (30, 200), (100, 5)]).unwrap();
         next += count;
+        let shape = shape(random).filter(|_| count < 100);
         let plan = Plan {
+            shape,
             needs: (0..position).filter(|_| random.bool()).collect(),
-            requests: requests(random),
+            requests: if shape.is_some() { rank_requests(random) } else { requests(random) },
             priority: random.choice([0, 0, 0, 1, -1]).unwrap(),
             retries: random.u32(0..3),
             max_requeues: random.choice([0, 1, 5, 5]).unwrap(),
@@ -112,7 +129,9 @@ fn submit(world: &mut World, random: &mut Rng) {
             timing: Timing { request: (random.u8(0..4) == 0).then_some(ms(time_ms)), ..Timing::default() },
             ..Plan::new(next - count..next)
         };
-        step(plan, ms(time_ms), random.choice([0, 0, 0, 20]).unwrap())
+        let mut step = step(plan, ms(time_ms), random.choice([0, 0, 0, 20]).unwrap());
+        step.program.launcher.kind = random.choice([Launcher::None, Launcher::Hydra]);
+        step
     });
     let steps = steps.collect();
     let after = (1..=world.disk.jobs.len() as u64).filter(|_| random.u8(0..15) == 0).map(JobId).collect();

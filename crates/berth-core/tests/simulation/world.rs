@@ -157,18 +157,30 @@ impl World {
     }
 
     pub fn add_worker(&mut self, cores: u64, gpus: u64, lease: Duration) -> u64 {
-        self.add_worker_in(None, cores, gpus, lease)
+        self.add_worker_in(None, None, cores, gpus, lease)
+    }
+
+    /// As with `--lifetime`.
+    pub fn add_worker_for(&mut self, cores: u64, lifetime: Duration, lease: Duration) -> u64 {
+        self.add_worker_in(None, Some(lifetime), cores, 0, lease)
     }
 
     /// Starts an allocation with so many workers, and gives its name.
     pub fn allocate(&mut self, allowance: Allowance, nodes: u64, cores: u64, lease: Duration) -> String {
         let name = self.next_serial().to_string();
         self.allocations.insert(name.clone(), (Some(allowance), 0));
-        (0..nodes).for_each(|_| _ = self.add_worker_in(Some(name.clone()), cores, 0, lease));
+        (0..nodes).for_each(|_| _ = self.add_worker_in(Some(name.clone()), None, cores, 0, lease));
         name
     }
 
-    fn add_worker_in(&mut self, allocation: Option<String>, cores: u64, gpus: u64, lease: Duration) -> u64 {
+    fn add_worker_in(
+        &mut self,
+        allocation: Option<String>,
+        lifetime: Option<Duration>,
+        cores: u64,
+        gpus: u64,
+        lease: Duration,
+    ) -> u64 {
         let shape = if cores.is_multiple_of(2) {
             format!("numa:2 core:{} pu:1", cores / 2)
         } else {
@@ -198,7 +210,10 @@ impl World {
             profile,
             idle_timeout: None,
             epoch: self.epoch(),
-            overrides: Overrides::default(),
+            overrides: Overrides {
+                stated: lifetime.map(|time| self.allowance(time)).unwrap_or_default(),
+                ..Overrides::default()
+            },
             first_guess,
         };
         let machine = Worker::new(setup, backlog);

@@ -11,10 +11,7 @@ use nix::sys::signal::Signal;
 
 /// Text with its control characters spelled out.
 pub fn safe(text: impl AsRef<[u8]>) -> String {
-    let is_special =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let text = text.as_ref().chars();
-    text.map(|c| if is_special(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    berth_topo::affinity::escaped(&text.as_ref().to_str_lossy())
 }
 
 /// A word as it would be typed.

@@ -83,11 +83,18 @@ fn hosts_are_reached_over_ssh() {
 #[test]
 fn on_a_numa_kernel_masks_and_memory_policies_are_applied() {
     let rig = crate_file("../../rigs/numa-vm").display().to_string();
-    if has("the numa-vm rig (rigs/numa-vm --setup)", &format!("{rig} --ready")) {
+    if has(
+        "Open MPI and the numa-vm rig (rigs/numa-vm --setup)",
+        &format!("{rig} --ready && command -v mpicc.openmpi"),
+    ) {
         let cache = std::env::var("NUMA_VM_CACHE")
             .unwrap_or_else(|_| format!("{}/.cache/numa-vm", std::env::var("HOME").unwrap()));
         let script = crate_file("tests/scripts/numa.sh");
-        let ran = Shell::new()
+        let (sh, data) = (Shell::new(), crate_file("tests/data").display().to_string());
+        sh.out(&format!(
+            "cc -fopenmp -o openmp {data}/openmp-probe.c && mpicc.openmpi -o openmpi {data}/mpi-probe.c"
+        ));
+        let ran = sh
             .start(&format!("env NUMA_VM_CACHE={cache} {rig} -- bash {}", script.display()))
             .finish_within(std::time::Duration::from_secs(400))
             .exits(0);

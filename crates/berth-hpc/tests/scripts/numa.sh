@@ -20,6 +20,19 @@ same "$(probe 1 --cores 2 --place spread | cut -d' ' -f1,2)" "0-1,8-9 default"
 same "$(probe 1 --bind none | cut -d' ' -f1,2)" "0-15 default"
 same "$(probe 2 --smt --prefer high)" "15 prefer:1 N1|14 prefer:1 N1"
 
+# Threads of a real OpenMP program, built outside.
+same "$(berth run --cores 3 --bind threads --prefer high -- ./openmp | paste -sd' ')" "10,11 12,13 14,15"
+same "$(berth run --cores 2 --bind threads --threads-per-core 2 -- ./openmp | paste -sd' ')" "0 1 2 3"
+
+# Two MPI tasks at once, which wait for each other.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_btl=self,vader
+berth run --array 1-2 --ranks 2 --cores 2 --launcher openmpi --stdout 'ranks{task}' -- ./openmpi go &
+until [[ $(cat ranks? 2>/dev/null | wc -l) == 4 ]]; do kill -0 $!; sleep 0.5; done
+touch go
+wait $!
+same "$(grep -ho '\[.*' ranks? | sort | paste -sd' ')" "[0,1,2,3] [12,13,14,15] [4,5,6,7] [8,9,10,11]"
+same "$(cut -d' ' -f1,2 ranks? | uniq)" "2 1"
+
 # A cgroup with part of the node, as a batch system makes when two jobs share it.
 echo '+cpuset +memory' >/sys/fs/cgroup/cgroup.subtree_control
 job=/sys/fs/cgroup/job

@@ -9,6 +9,8 @@ mod notes;
 mod text;
 mod threads;
 
+pub use self::text::escaped;
+
 use minicbor::{Decode, Encode};
 
 pub use self::compare::differences;

@@ -62,7 +62,7 @@ fn overflow(line: &str, columns: usize) -> Option<usize> {
 }
 
 /// Spells out control characters, and those that turn the direction of writing.
-pub(super) fn escaped(text: &str) -> String {
+pub fn escaped(text: &str) -> String {
     let is_special =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if is_special(c) { c.escape_default().to_string() } else { c.to_string() }).collect()

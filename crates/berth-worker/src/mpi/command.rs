@@ -12,7 +12,7 @@ use berth_core::job::{Environment, Launcher, Program};
 use berth_topo::{CpuSet, Placement};
 use bstr::ByteSlice;
 
-use super::{Chosen, slurm, step};
+use super::{Chosen, step};
 
 /// The first of these flags among a user's arguments, with its value.
 pub(super) fn has_flag<'a>(
@@ -79,7 +79,8 @@ impl LauncherCommand {
 impl Wiring<'_> {
     /// The command that starts `argv` as every rank. `inherited` are the task's variables.
     pub fn command(&self, argv: Vec<Vec<u8>>, inherited: &Environment) -> Result<LauncherCommand, String> {
-        let mut command = LauncherCommand { hidden: slurm::OF_THE_JOBS_TASKS, ..LauncherCommand::default() };
+        let mut command =
+            LauncherCommand { hidden: &berth_batch::SLURM_PER_TASK_VARIABLES, ..LauncherCommand::default() };
         command.add([self.chosen.program.as_os_str().as_bytes()]);
         command.set("BERTH_HOSTFILE", self.hostfile());
         match self.chosen.launcher {

@@ -23,27 +23,6 @@ const OF_A_STEP: [&str; 16] = [
     "PMIX_",
 ];
 
-/// Starts of the names of variables that describe the job's own tasks, which `srun` reads as options.
-pub(super) const OF_THE_JOBS_TASKS: &[&str] = &[
-    "SLURM_CPUS_PER_TASK",
-    "SRUN_CPUS_PER_TASK",
-    "SLURM_TRES_PER_TASK",
-    "SRUN_TRES_PER_TASK",
-    "SLURM_GPUS_PER_TASK",
-    "SLURM_CPUS_PER_GPU",
-    "SLURM_NTASKS",
-    "SLURM_NPROCS",
-    "SLURM_CPU_BIND",
-    "SLURM_MEM_BIND",
-    "SLURM_GPU_BIND",
-    "SLURM_TRES_BIND",
-    "SLURM_DISTRIBUTION",
-    "SLURM_DIST_PLANESIZE",
-    "SLURM_HOSTFILE",
-    "SLURM_EXACT",
-    "SLURM_EXCLUSIVE",
-];
-
 pub(super) fn is_in_a_job(variables: &Environment) -> bool {
     variables.get(&b"SLURM_JOB_ID"[..]).is_some_and(|id| !id.is_empty())
 }

@@ -117,7 +117,7 @@ impl Server {
         let has_quota = self.jobs.classes[class].key.throttle.is_none_or(|throttle| {
             self.quotas.available(throttle, ALL_GANGS) > self.quotas.of(throttle.0, ALL_GANGS)
         });
-        let mut tasks = self.ready_tasks(class).take_while(|_| has_quota).peekable();
+        let mut tasks = self.ready_tasks(class, true).take_while(|_| has_quota).peekable();
         tasks.peek().filter(|_| self.has_site(class, Peer::takes_work))?;
         tasks.find_map(|(step, tries)| {
             let sites = self.sites_with_time(step, tries, now);

@@ -4,6 +4,7 @@ mod each_rank;
 mod foreign;
 mod json;
 mod launchers;
+pub mod live;
 mod roll_call;
 mod srun;
 mod tree;
@@ -15,16 +16,22 @@ use clap::builder::RangedU64ValueParser;
 use clap::{ArgGroup, Args, value_parser};
 use nix::unistd::Pid;
 
+use super::task;
 use crate::cli::Global;
 use crate::error::{Result, SUCCESS};
+use crate::folder::Folder;
+use crate::options::TaskRef;
 use crate::{folder, options, show};
 
 /// Where there is no terminal to ask.
 const USUAL_COLUMNS: usize = 80;
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("subject").required(true))]
+#[command(group = ArgGroup::new("subject"))]
 pub struct Affinity {
+    /// Show these running tasks, beside their plan [default: all]
+    #[arg(value_name = "JOB[.TASK]", group = "subject")]
+    tasks: Option<TaskRef>,
     /// Show this process and its descendants, such as an mpirun and its ranks on this host
     #[arg(long, group = "subject", value_parser = value_parser!(i32).range(1..))]
     pid: Option<i32>,
@@ -46,9 +53,17 @@ impl Affinity {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let columns = self.columns.unwrap_or_else(default_columns);
         let print = |hosts: &[Host]| show(hosts, columns, global.json);
-        match self.pid {
-            Some(pid) => print(&[tree::host(Pid::from_raw(pid))?])?,
-            None => each_rank::take_part(&folder::path(global)?, self.launch_id, self.timeout, print)?,
+        if let Some(pid) = self.pid {
+            print(&[tree::host(Pid::from_raw(pid))?])?;
+        } else if self.each_rank {
+            each_rank::take_part(&folder::path(global)?, self.launch_id, self.timeout, print)?;
+        } else {
+            let folder = &mut Folder::connect_to(folder::in_use(global)?)?;
+            let tasks = self.tasks.map(|tasks| task::resolve(folder, &tasks)).transpose()?;
+            match live::hosts(folder, tasks.map(|(job, indexes)| (job.id, indexes)))? {
+                hosts if hosts.is_empty() && !global.json => show::note("no such task is running"),
+                hosts => print(&hosts)?,
+            }
         }
         Ok(SUCCESS)
     }

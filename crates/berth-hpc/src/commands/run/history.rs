@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use berth_server::Store;
+use berth_server::{Owner, Store};
 
 use crate::error::{Error, Result};
 use crate::folder;
@@ -38,6 +38,10 @@ pub fn newest() -> Result<PathBuf> {
     newest_first(&root)
         .find(|folder| Store::exists(folder))
         .ok_or_else(|| Error::Usage(format!("there is no run in {}", root.display())))
+}
+
+pub fn newest_live() -> Option<PathBuf> {
+    newest_first(&root().ok()?).find(|folder| matches!(Owner::current(folder), Ok(Some(_))))
 }
 
 /// Marks a run as done if it is one of these, and removes the oldest. That is only housekeeping,

@@ -18,6 +18,8 @@ pub struct Summary {
     failures: Vec<TaskDetails>,
     /// The most time that a task which is left is known to need.
     longest_need: Duration,
+    /// The least that any of them asks for.
+    shortest_request: Option<Duration>,
 }
 
 pub fn print_json(job: &JobSummary, folder: &Path) -> Result<()> {
@@ -38,13 +40,16 @@ impl Summary {
             .map(|index| store.task(id, *index))
             .collect::<std::result::Result<Vec<_>, _>>()?;
         failures.sort_by_key(|task| task.summary.index);
-        let steps = store.load()?.jobs.into_iter().flat_map(|job| job.steps);
+        let mut steps: Vec<_> = store.load()?.jobs.into_iter().flat_map(|job| job.steps).collect();
+        steps.retain(|(_, progress)| !progress.unlent.is_empty());
+        let shortest_request = steps.iter().map(|(plan, _)| plan.timing.request).min().flatten();
         let longest_need = steps
-            .flat_map(|(_, progress)| progress.unlent)
+            .iter()
+            .flat_map(|(_, progress)| &progress.unlent)
             .map(|(tries, _)| tries.at_least())
             .max()
             .unwrap_or_default();
-        Ok(Self { job: store.summary(id)?, failures, longest_need })
+        Ok(Self { job: store.summary(id)?, failures, longest_need, shortest_request })
     }
 
     /// `flags` are those that a resume needs again. Gives the exit code.
@@ -74,8 +79,12 @@ impl Summary {
         report_failures(&self.failures, &counts, &format!("berth task list 1 --state failed {dir}"));
         show::say(&format!("{} after {time}", show::counts(&counts)));
         if code == OUT_OF_TIME {
+            let request = self
+                .shortest_request
+                .map(|time| format!(" with a --time-request of at least {}", show::duration(time)))
+                .unwrap_or_default();
             show::say(&format!(
-                "there is not enough time left for {}",
+                "there is not enough time left for {}{request}",
                 show::count(counts.unfinished(), "task")
             ));
             if !self.longest_need.is_zero() {

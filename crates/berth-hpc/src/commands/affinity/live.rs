@@ -1,0 +1,27 @@
+//! Running tasks, as their workers see them at this moment.
+
+use std::ops::Range;
+
+use berth_core::{JobId, WorkerId};
+use berth_topo::affinity::Host;
+use berth_wire::api::{Request, Response};
+
+use crate::error::Result;
+use crate::folder::{Folder, answer};
+use crate::show;
+
+/// The hosts on which these tasks run, or else any.
+pub fn hosts(folder: &mut Folder, tasks: Option<(JobId, Range<u64>)>) -> Result<Vec<Host>> {
+    let (mut hosts, mut from) = (Vec::new(), WorkerId::default());
+    loop {
+        let page = answer!(folder.call(&Request::Look(tasks.clone(), from))?, Response::Sights(page) => page);
+        let Some((last, _)) = page.last() else { return Ok(hosts) };
+        from = WorkerId(last.0 + 1);
+        for (worker, host) in page {
+            match host {
+                Some(host) => hosts.extend(Some(host).filter(|host| !host.ranks.is_empty())),
+                None => show::warning(&format!("worker {worker} does not answer, so its tasks are missing")),
+            }
+        }
+    }
+}

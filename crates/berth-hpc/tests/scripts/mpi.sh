@@ -1,0 +1,111 @@
+#!/bin/bash
+# Real MPI programs under real launchers. Needs root, and a network namespace of its own.
+# shellcheck disable=SC2016 source-path=SCRIPTDIR
+source "$(dirname "$0")/common.sh"
+
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 TMPDIR=$PWD
+export OMPI_MCA_{oob,btl}_tcp_if_include=lo UCX_NET_DEVICES=lo
+for mpi in openmpi mpich; do "mpicc.$mpi" -o "$mpi" "$(dirname "$0")/../data/mpi-probe.c"; done
+
+# as_placed JOB RANKS: the ranks formed one world, and each had the host and the mask of its record.
+as_placed() {
+    local recorded
+    recorded=$(berth task info "$1" --json | grep -o '"rank":[0-9]*,"host":"[^"]*","cpus":[^]]*]' | sort)
+    same "$(wc -l <<<"$recorded")" "$2"
+    same "$(berth log "$1" | sort)" "$(while read -r place; do echo "$2 $(($2 * ($2 - 1) / 2)) $place"; done <<<"$recorded")"
+}
+# works RANKS OPTIONS...
+works() {
+    berth submit --wait --ranks "$@" >/dev/null
+    as_placed last "$1"
+}
+# holding RANKS OPTIONS...: starts a task that waits for the file `go`, and sets $job.
+holding() {
+    local ranks=$1
+    job=$(berth submit --ranks "$@" go)
+    await '(($(berth log "$job" | wc -l) == ranks))'
+}
+probes() { pgrep -cx 'openmpi|mpich' || true; }
+info() { berth task info "$1" --json | grep -o "\"$2\":[^,}]*" | cut -d: -f2 | tr -d '"'; }
+
+# cancelled RANKS OPTIONS...
+cancelled() {
+    holding "$@"
+    same "$(probes)" "$1"
+    berth affinity "$job" | grep -q 'All is as planned'
+    berth job cancel "$job"
+    berth job wait "$job" >/dev/null 2>&1 || true
+    same "$(info "$job" state) $(probes)" "cancelled 0"
+}
+
+in_slurm() {
+    rig=$(dirname "$0")/../../../../rigs/slurm-cluster
+    cluster=$(mktemp -d /tmp/berth-slurm.XXXXXX)
+    trap 'tail -n 20 slurm-*.out >&2; "$rig" down "$cluster"; rm -rf "$cluster"' EXIT
+    "$rig" up "$cluster" "$1"
+    eval "$("$rig" env "$cluster")"
+    # These nodes share their folders, which real ones do not.
+    export OMPI_MCA_btl=self,tcp
+    sbatch "-N$1" --exclusive --no-kill --wrap 'berth worker start --all-nodes --reconnect 5s'
+    berth worker wait "$1"
+}
+
+berth server start --detach
+case $1 in
+local)
+    berth worker start --detach --use-cpus 0-1 --smt
+    for mpi in openmpi:openmpi mpich:hydra; do
+        program=./${mpi%:*}
+        works 2 -- "$program"
+        same "$(info last launcher)" "${mpi#*:}"
+        works 4 --cores 0.5 -- "$program"
+        cancelled 2 -- "$program"
+
+        # Left to themselves, both launchers would bind to the first core.
+        holding 1 -- "$program"
+        first=$job
+        holding 1 -- "$program"
+        as_placed "$first" 1
+        as_placed "$job" 1
+        [[ $(berth log "$first") != "$(berth log "$job")" ]] || fail "two tasks share a core"
+        berth job cancel "$first" "$job"
+    done
+
+    # A user's own binding is respected, and seen.
+    holding 2 --launcher-arg=-bind-to --launcher-arg=user:1,0 -- ./mpich
+    [[ $(berth task info "$job") == *'your -bind-to decides'* ]]
+    same "$(berth log "$job" | sort | grep -o '\[.*' | paste -sd' ')" "[1] [0]"
+    [[ $(berth affinity "$job") == *'Not as planned'* ]]
+    ;;
+slurm)
+    in_slurm 2
+    for launcher in openmpi:openmpi hydra:mpich srun:openmpi srun:mpich; do
+        how=(--launcher "${launcher%:*}" -- "./${launcher#*:}")
+        works 2 --nodes 1 "${how[@]}"
+        works 3 --nodes 2 "${how[@]}"
+        same "$(info last host | sort -u | paste -sd,)" n1,n2
+        cancelled 4 "${how[@]}"
+    done
+
+    # A plain task holds a core of one node, so the two nodes need different masks.
+    berth submit --shell 'touch held; sleep 1000'
+    await '[[ -e held ]]'
+    works 2 --nodes 2 -- ./openmpi
+    same "$(info last launcher)" srun
+    # The workers are a step themselves, which must not block a task's own.
+    berth submit --wait -- srun -N2 -n2 hostname
+    same "$(berth log last | sort | paste -sd,)" n1,n2
+    ;;
+crash)
+    in_slurm 3
+    holding 4 -- ./mpich
+    lost=$(info "$job" host | sort -u | grep -v n1 | tail -n 1)
+    kill -KILL "$(cat "$cluster/$lost.pid")"
+    await '[[ $(berth task info "$job" --json) == *\"attempts\":2* ]] && (($(berth log "$job" | wc -l) == 4))'
+    same "$(probes)" 4
+    touch go
+    berth job wait "$job"
+    as_placed "$job" 4
+    ;;
+esac
+echo passed
