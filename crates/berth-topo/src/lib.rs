@@ -7,6 +7,7 @@ mod amount;
 mod cpuset;
 pub mod discover;
 mod gpu;
+pub mod ids;
 mod machine;
 mod placement;
 mod pool;
