@@ -1,11 +1,15 @@
 //! Host lists such as `r[1-2]n[01-16],gpu7`.
 
+mod flaw;
+
 use std::collections::HashSet;
+
+pub(crate) use flaw::Flaw;
 
 use crate::query::excerpt;
 
 /// Above the node count of the largest machines (about 160,000), and still quick to expand.
-const MOST_HOSTS: usize = 1 << 18;
+pub(crate) const MOST_HOSTS: usize = 1 << 18;
 
 /// The longest name that DNS allows. With [`MOST_HOSTS`] it bounds the memory of an expansion.
 const LONGEST_NAME_BYTES: usize = 253;
@@ -25,17 +29,37 @@ pub fn expand_hosts(list: &str) -> Result<Vec<String>, String> {
 }
 
 pub(crate) fn expand(list: &str, padding: Padding) -> Result<Vec<String>, String> {
-    let explain = |why: String| format!("the host list {} {why}", excerpt(list));
+    let mut hosts = Vec::new();
+    // Positions count from the first character that an error quotes.
+    let list = list.trim();
+    append(&mut hosts, list, padding).map_err(|flaw| flaw.explain("host list", list))?;
+    if hosts.is_empty() { Err(format!("the host list {} names no host", excerpt(list))) } else { Ok(hosts) }
+}
+
+/// Adds the hosts of a list that must keep to Flux's RFC 29, where the empty list is valid.
+pub(crate) fn append_strictly(hosts: &mut Vec<String>, list: &str) -> Result<(), String> {
+    let flaw = Flaw::stray_character(list, |letter| letter.is_ascii_graphic()).or_else(|| {
+        let (_, second) = patterns(list).find_map(|pattern| pattern.match_indices('[').nth(1))?;
+        Some(Flaw::new(second, "has a second [ in one name"))
+    });
+    flaw.map_or_else(|| append(hosts, list, Padding::PerBracket), Err)
+        .map_err(|flaw| flaw.explain("host list", list))
+}
+
+fn append<'a>(hosts: &mut Vec<String>, list: &'a str, padding: Padding) -> Result<(), Flaw<'a>> {
+    for pattern in patterns(list) {
+        hosts.extend(expand_pattern(pattern, padding, MOST_HOSTS - hosts.len())?);
+    }
+    Ok(())
+}
+
+fn patterns(list: &str) -> impl Iterator<Item = &str> {
     let mut in_bracket = false;
-    let patterns = list.split(|letter: char| {
+    list.split(move |letter: char| {
         in_bracket = letter == '[' || (in_bracket && letter != ']');
         !in_bracket && (letter == ',' || letter.is_whitespace())
-    });
-    let mut hosts = Vec::new();
-    for pattern in patterns.filter(|pattern| !pattern.is_empty()) {
-        hosts.extend(expand_pattern(pattern, padding, MOST_HOSTS - hosts.len()).map_err(explain)?);
-    }
-    if hosts.is_empty() { Err(explain("names no host".into())) } else { Ok(hosts) }
+    })
+    .filter(|pattern| !pattern.is_empty())
 }
 
 struct Range {
@@ -44,21 +68,23 @@ struct Range {
     width: usize,
 }
 
-fn expand_pattern(pattern: &str, padding: Padding, room: usize) -> Result<Vec<String>, String> {
+fn expand_pattern(pattern: &str, padding: Padding, room: usize) -> Result<Vec<String>, Flaw<'_>> {
     // Everything is parsed and counted first, so that a huge list is refused before it is built.
     let mut brackets = Vec::new();
     let mut rest = pattern;
     while let Some((text, tail)) = rest.split_once('[') {
-        let (inside, tail) = tail.split_once(']').ok_or("has a [ without a ]")?;
+        let (inside, tail) =
+            tail.split_once(']').ok_or_else(|| Flaw::new(&rest[text.len()..], "has a [ without a ]"))?;
         brackets.push((text, parse_ranges(inside, padding)?));
         rest = tail;
     }
-    if rest.contains(']') || brackets.iter().any(|(text, _)| text.contains(']')) {
-        return Err("has a ] without a [".into());
+    let outside = brackets.iter().map(|(text, _)| *text).chain([rest]);
+    if let Some(stray) = outside.flat_map(|text| text.matches(']')).next() {
+        return Err(Flaw::new(stray, "has a ] without a ["));
     }
     // A launcher would take such a name for an option.
     if pattern.starts_with('-') {
-        return Err("has a name that starts with -".into());
+        return Err(Flaw::new(pattern, "has a name that starts with -"));
     }
     let (mut count, mut name_bytes) = (1u128, rest.len());
     for (text, ranges) in &brackets {
@@ -68,10 +94,10 @@ fn expand_pattern(pattern: &str, padding: Padding, room: usize) -> Result<Vec<St
         name_bytes += text.len() + widths.max().unwrap_or(0);
     }
     if count > room as u128 {
-        return Err(format!("has more than {MOST_HOSTS} hosts"));
+        return Err(Flaw::new(pattern, format!("has more than {MOST_HOSTS} hosts")));
     }
     if name_bytes > LONGEST_NAME_BYTES {
-        return Err(format!("has a name longer than {LONGEST_NAME_BYTES} bytes"));
+        return Err(Flaw::new(pattern, format!("has a name longer than {LONGEST_NAME_BYTES} bytes")));
     }
 
     let mut names = vec![String::new()];
@@ -87,7 +113,7 @@ fn expand_pattern(pattern: &str, padding: Padding, room: usize) -> Result<Vec<St
     Ok(names.into_iter().map(|name| name + rest).collect())
 }
 
-fn parse_ranges(inside: &str, padding: Padding) -> Result<Vec<Range>, String> {
+fn parse_ranges(inside: &str, padding: Padding) -> Result<Vec<Range>, Flaw<'_>> {
     let number = |text: &str| text.parse::<u64>().ok().filter(|_| !text.starts_with('+'));
     let mut ranges: Vec<Range> = Vec::new();
     for text in inside.split(',') {
@@ -95,7 +121,7 @@ fn parse_ranges(inside: &str, padding: Padding) -> Result<Vec<Range>, String> {
         let (first, last) = number(low)
             .zip(number(high))
             .filter(|(first, last)| first <= last)
-            .ok_or_else(|| format!("has {} where a number or a rising range belongs", excerpt(text)))?;
+            .ok_or_else(|| Flaw::not_a_range(text))?;
         let width = match (padding, ranges.first()) {
             (Padding::PerBracket, Some(leader)) => leader.width,
             (Padding::PerBracket, None) if !low.starts_with('0') => 0,
@@ -104,6 +130,48 @@ fn parse_ranges(inside: &str, padding: Padding) -> Result<Vec<Range>, String> {
         ranges.push(Range { first, last, width });
     }
     Ok(ranges)
+}
+
+/// Whether a list in Flux's notation can hold this name.
+pub(crate) fn is_listable(name: &str) -> bool {
+    (1..=LONGEST_NAME_BYTES).contains(&name.len())
+        && !name.starts_with('-')
+        && name.chars().all(|letter| letter.is_ascii_graphic() && !"[],".contains(letter))
+}
+
+/// The list in Flux's notation that expands to these names, each of which [`is_listable`].
+pub(crate) fn compress(mut names: &[&str]) -> String {
+    let mut patterns = Vec::new();
+    while let Some(first) = names.first() {
+        let (pattern, count) = leading_bracket(names).unwrap_or_else(|| (first.to_string(), 1));
+        patterns.push(pattern);
+        names = &names[count..];
+    }
+    patterns.join(",")
+}
+
+/// A pattern for the first two or more names, if they differ only in one number, and their count.
+fn leading_bracket(names: &[&str]) -> Option<(String, usize)> {
+    let [first, second, ..] = names else { return None };
+    // The number that varies need not be the last: `n1-ib0`, `n2-ib0`.
+    let is_digit = |letter: char| letter.is_ascii_digit();
+    let common = first.bytes().zip(second.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
+    let prefix = first.get(..common)?.trim_end_matches(is_digit);
+    let tail = &first[prefix.len()..];
+    let suffix = tail.trim_start_matches(is_digit);
+    let width = if tail.starts_with('0') { tail.len() - suffix.len() } else { 0 };
+
+    let number_of = |name: &&str| {
+        let digits = name.strip_prefix(prefix)?.strip_suffix(suffix)?;
+        digits.parse::<u64>().ok().filter(|number| format!("{number:0width$}") == digits)
+    };
+    let numbers: Vec<u64> = names.iter().map_while(number_of).collect();
+    let ranges = numbers.chunk_by(|low, high| low.checked_add(1) == Some(*high)).map(|run| match run {
+        [low, .., high] => format!("{low:0width$}-{high:0width$}"),
+        _ => format!("{:0width$}", run[0]),
+    });
+    let pattern = format!("{prefix}[{}]{suffix}", ranges.collect::<Vec<_>>().join(","));
+    (numbers.len() > 1).then_some((pattern, numbers.len()))
 }
 
 /// The index of each host's first appearance.

@@ -17,6 +17,7 @@ mod pbs;
 pub mod power;
 mod query;
 mod reading;
+pub mod resource_set;
 mod slurm;
 mod variables;
 
