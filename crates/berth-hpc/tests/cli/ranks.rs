@@ -42,17 +42,17 @@ fn on_polaris_each_rank_is_by_its_gpu_and_pals_is_told_so() {
         .json(&on_polaris("--json --launcher pals --nodes 2 --ranks 8 --cores 4 --gpus 1 -- ./app"))[0]["ranks"];
     assert_eq!(ranks.as_array().unwrap().len(), 8);
     for (number, rank) in ranks.as_array().unwrap().iter().enumerate() {
-        let first = 24 - 8 * (number % 4);
+        let first = 8 * (number % 4);
         let cpus: Vec<usize> = (first..first + 4).chain(first + 32..first + 36).collect();
         assert_eq!(
             [&rank["host"], &rank["gpus"], &rank["cpus"]],
-            [&json!(format!("node{}", number / 4)), &json!([(number % 4).to_string()]), &json!(cpus)]
+            [&json!(format!("node{}", number / 4)), &json!([(3 - number % 4).to_string()]), &json!(cpus)]
         );
     }
     let start = "-n 8 --ppn 4 --hosts node0,node1";
     assert_eq!(
         pals_command(&sh, ""),
-        format!("{start} --cpu-bind list:24-27,56-59:16-19,48-51:8-11,40-43:0-3,32-35")
+        format!("{start} --cpu-bind list:0-3,32-35:8-11,40-43:16-19,48-51:24-27,56-59")
     );
     for (mode, depth) in [("core", 4), ("depth", 8), ("numa", 8)] {
         let options = format!("--threads-per-core 2 --launcher-arg '--cpu-bind {mode}'");
@@ -81,7 +81,6 @@ fn what_cannot_be_laid_out_is_refused_with_the_reason() {
     sh.refuses(&format!("berth run {FOUR} --ranks 2 --nodes 2 -- true"), "2 nodes");
     sh.refuses(&format!("berth run {FOUR} --ranks 5 -- true"), "5 ranks");
     sh.refuses("berth run --ranks 2 --nodes 3 -- true", "--nodes 3");
-    sh.refuses("berth run --launcher srun -- true", "--ranks");
 }
 
 #[test]

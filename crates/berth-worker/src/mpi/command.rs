@@ -14,6 +14,9 @@ use bstr::ByteSlice;
 
 use super::{Chosen, step};
 
+/// Only for `mpirun` itself: a rank that inherits it refuses to start.
+pub(super) const OPEN_MPI_FOLDER: &str = "OMPI_MCA_orte_local_tmpdir_base";
+
 /// The first of these flags among a user's arguments, with its value.
 pub(super) fn has_flag<'a>(
     arguments: &'a [Bytes],
@@ -145,7 +148,7 @@ impl Wiring<'_> {
         if let Some(own) = self.hostfile.parent().filter(|folder| folder.is_absolute())
             && !inherited.keys().any(|name| name.ends_with(b"tmpdir_base"))
         {
-            command.set("OMPI_MCA_orte_local_tmpdir_base", own.as_os_str().as_bytes());
+            command.set(OPEN_MPI_FOLDER, own.as_os_str().as_bytes());
         }
     }
 

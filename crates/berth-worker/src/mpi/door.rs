@@ -19,7 +19,7 @@ use berth_wire::Connection;
 use nix::poll::{PollFd, PollFlags, poll};
 use tempfile::TempDir;
 
-use super::command::binding_flag;
+use super::command::{OPEN_MPI_FOLDER, binding_flag};
 use super::guests::Guests;
 use super::step::{self, Orders};
 use super::{Chosen, LauncherCommand, Search, Wiring};
@@ -187,6 +187,7 @@ impl Porter {
             rank_variables(layout, seat.first_rank + local as u32, self.hostfile.as_os_str().as_bytes());
         variables.extend(invocation.variables(site, &outlook.of_one_of(seat.ranks))?);
         let mut removed: Vec<&str> = site.gpus.vendor.iter().flat_map(|_| GPU_MASK_VARIABLES).collect();
+        removed.push(OPEN_MPI_FOLDER);
         let is_left_to_launcher = binding_flag(layout.lead.launcher, &program.launcher.arguments).is_some();
         if is_left_to_launcher && program.bind == Bind::Threads {
             // Our places name CPUs that the rank may not have.
