@@ -51,3 +51,10 @@ pub struct AttemptId {
     /// Counts from 1.
     pub attempt: u32,
 }
+
+impl WorkerId {
+    /// Id maps and resource sets number an outermost instance's nodes from 0.
+    pub fn rank(self) -> u32 {
+        self.0.saturating_sub(1) as u32
+    }
+}

@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use berth_topo::ids::Inventory;
 use berth_topo::{CpuSet, Placement, Resources, affinity};
 use minicbor::{Decode, Encode};
 
@@ -100,6 +101,9 @@ pub struct Profile {
     /// Its node's position and name in a Slurm allocation. The name need not be the host's.
     #[n(8)]
     pub slurm_node: Option<(u32, String)>,
+    #[n(9)]
+    #[cbor(default)]
+    pub inventory: Inventory,
 }
 
 impl Profile {

@@ -200,6 +200,11 @@ impl Default for Overrides {
 }
 
 impl Overrides {
+    /// With one more deadline that nothing can extend.
+    pub fn within(self, end_ms: Option<u64>) -> Self {
+        Self { parent_end_ms: self.parent_end_ms.into_iter().chain(end_ms).min(), ..self }
+    }
+
     pub fn apply(&self, mut detected: Allowance) -> Allowance {
         let stated = self.stated;
         if stated.end_ms.is_some() {

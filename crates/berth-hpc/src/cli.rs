@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::commands::{affinity, job, log, run, server, submit, task, timeleft, topo, why, worker};
+use crate::commands::{affinity, ids, job, log, run, server, submit, task, timeleft, topo, why, worker};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -62,6 +62,8 @@ pub enum Command {
     Topo(topo::Topo),
     /// Show how much time this allocation has left, and where each figure came from
     Timeleft(timeleft::Timeleft),
+    /// Show what a nested instance's ranks, cores and GPUs are in the outermost one
+    Ids(ids::Ids),
     /// Show which CPUs and GPUs running tasks, or any other processes, are bound to
     Affinity(affinity::Affinity),
     /// Print a script that completes commands in a shell

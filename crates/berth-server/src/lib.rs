@@ -10,7 +10,7 @@ mod store;
 
 pub use error::Error;
 pub use owner::{Claim, Holder, Kind, Owner};
-pub use serve::{Committed, Config, Handle, Instance, Listen, Notice};
+pub use serve::{Admission, Committed, Config, Handle, Instance, Listen, Notice};
 pub use store::{Salvaged, Store, Upload};
 
 fn unix_ms() -> u64 {

@@ -68,6 +68,16 @@ impl fmt::Display for GpuToken {
 }
 
 impl GpuToken {
+    /// For formats that have only numbers: its own, or else its position among `all`.
+    pub fn number(&self, all: &[Self]) -> Option<u32> {
+        let are_numbers = all.iter().all(|token| token.0.parse::<u32>().is_ok());
+        if are_numbers {
+            self.0.parse().ok()
+        } else {
+            Some(all.iter().position(|token| token == self)? as u32)
+        }
+    }
+
     pub fn comma_list(tokens: &[Self]) -> String {
         tokens.iter().map(|token| token.0.as_str()).collect::<Vec<_>>().join(",")
     }

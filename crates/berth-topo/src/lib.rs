@@ -14,6 +14,7 @@ mod placement;
 mod pool;
 mod request;
 mod shape;
+mod share;
 mod topology;
 
 pub use amount::{Amount, Size};
@@ -24,4 +25,5 @@ pub use placement::{MemoryPolicy, Placement};
 pub use pool::{Demand, Grant, Pool};
 pub use request::{Place, Request, Resource, Resources, Shortfall, Want};
 pub use shape::{MAX_RANKS, Shape};
+pub use share::Share;
 pub use topology::{Core, NodeId, NumaNode, Topology};

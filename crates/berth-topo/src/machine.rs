@@ -41,11 +41,25 @@ pub struct Machine {
     /// Whether the topology describes some other machine, so that nothing may be bound to it.
     #[n(4)]
     pub described: bool,
+    /// Where that description came from.
+    #[n(5)]
+    pub source: Option<String>,
+    /// Set where it is a part of something larger, a task or a resource set: its node's rank there.
+    #[n(6)]
+    pub outer_rank: Option<u32>,
 }
 
 impl Machine {
     pub fn new(topology: Topology) -> Self {
-        Self { topology, smt: false, prefer: Prefer::Low, supplies: BTreeMap::new(), described: false }
+        Self {
+            topology,
+            smt: false,
+            prefer: Prefer::Low,
+            supplies: BTreeMap::new(),
+            described: false,
+            source: None,
+            outer_rank: None,
+        }
     }
 
     /// What is handed out as one core, in hardware order, with only its allowed CPUs.

@@ -22,6 +22,10 @@ pub struct Placement {
     /// Custom resources: their amounts, and the items of those that have names.
     #[n(4)]
     pub custom: BTreeMap<String, (Amount, Vec<String>)>,
+    /// What is set aside for it.
+    #[n(5)]
+    #[cbor(default)]
+    pub memory_bytes: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
@@ -53,6 +57,7 @@ impl Placement {
             add_new(&mut all.cores, &rank.cores);
             add_new(&mut all.gpus, &rank.gpus);
             add_new(&mut all.nodes, &rank.nodes);
+            all.memory_bytes += rank.memory_bytes;
             for (name, (amount, items)) in &rank.custom {
                 let (sum, all_items) = all.custom.entry(name.clone()).or_default();
                 sum.0 += amount.0;

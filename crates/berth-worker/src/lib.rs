@@ -10,6 +10,7 @@ mod guardian;
 mod hub;
 mod lane;
 pub mod mpi;
+pub mod nest;
 pub mod observe;
 mod prepare;
 mod process;
@@ -31,6 +32,7 @@ use berth_core::time::{Epoch, Overrides};
 use berth_core::worker::{Exit, Setup};
 use berth_core::{Bytes, WorkerId};
 use berth_topo::Machine;
+use berth_topo::ids::Inventory;
 use berth_wire::{Connection, identity};
 use minicbor::{Decode, Encode};
 
@@ -108,15 +110,12 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
         allocation: surroundings.name(),
         of_run,
         slurm_node: mpi::slurm::this_node(),
+        inventory: Inventory::of(&machine),
     };
-    let site = Site {
-        environment: own_environment(),
-        gpus: machine.topology.gpus.clone(),
-        state_folder: folder.into(),
-    };
+    let site = Site::new(&machine, own_environment(), folder.into());
     let (lanes, silence_limit) = (lane::plan(&machine)?, profile.silence_limit());
     let epoch = Epoch { instant: Instant::now(), unix_ms: surroundings::unix_ms(SystemTime::now()) };
-    let overrides = Overrides { parent_end_ms: surroundings.parent_end_ms, ..overrides };
+    let overrides = overrides.within(surroundings.parent_end_ms);
     let setup = Setup {
         machine: &machine,
         profile,

@@ -78,6 +78,7 @@ impl Uplink {
                         hub.ask_for(Chore::Look(look.clone()));
                     } else if let ToWorker::Welcome(id) = message {
                         welcomed = true;
+                        hub.site.worker.get_or_init(|| id);
                         // If the guardian is gone, another thread is seeing to that.
                         let _ = self.guardian.send(&News::Joined(id));
                     }

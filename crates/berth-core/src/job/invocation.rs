@@ -3,14 +3,15 @@
 //! The worker and `--dry-run` both use this, so that the plan shown is the plan carried out.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
-use berth_topo::{CpuSet, GPU_MASK_VARIABLES, GpuToken, Gpus, Placement};
+use berth_topo::{CpuSet, GPU_MASK_VARIABLES, GpuToken, Gpus, Machine, Placement, Share};
 use bstr::ByteSlice;
 
 use super::{Bind, FIELD_SEPARATOR, Job, Launcher, Piece, Step, Template, Value};
-use crate::AttemptId;
 use crate::gang::Layout;
 use crate::time::Outlook;
+use crate::{AttemptId, JobId, WorkerId};
 
 pub type Environment = BTreeMap<Vec<u8>, Vec<u8>>;
 
@@ -50,9 +51,10 @@ const PLACE_NAMES: [&str; 14] = [
     "ZE_FLAT_DEVICE_HIERARCHY",
 ];
 /// Few programs work without these, so a task that was not given them gets the worker's.
-const ESSENTIALS: [&str; 4] = ["PATH", "HOME", "USER", "LOGNAME"];
+const ESSENTIALS: [&str; 5] = ["PATH", "HOME", "USER", "LOGNAME", "BERTH_LISTEN"];
 /// What an enclosing task was told about itself, and must not pass on.
-const TASK_PREFIXES: [&str; 15] = [
+const TASK_PREFIXES: [&str; 16] = [
+    Share::VARIABLE,
     "BERTH_RANK",
     "BERTH_LOCAL_RANK",
     "BERTH_HOSTFILE",
@@ -82,9 +84,22 @@ pub struct Site {
     pub environment: Environment,
     pub gpus: Gpus,
     pub state_folder: Vec<u8>,
+    share: Share,
+    /// Set once the server has first welcomed the worker.
+    pub worker: OnceLock<WorkerId>,
+}
+
+/// Where, inside a state folder, the child instances of a job's tasks are.
+pub fn nests_of(job: JobId) -> String {
+    format!("nests/{job}")
 }
 
 impl Site {
+    pub fn new(machine: &Machine, environment: Environment, state_folder: Vec<u8>) -> Self {
+        let (gpus, share) = (machine.topology.gpus.clone(), Share::template(machine));
+        Self { environment, gpus, state_folder, share, worker: OnceLock::new() }
+    }
+
     /// The variables that all tasks of a job start from. [`Invocation::variables`] go on top.
     pub fn inherited(&self, job: &Job) -> Environment {
         let of_a_task = |name: &[u8]| TASK_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()));
@@ -151,6 +166,12 @@ impl Invocation<'_> {
         self.step.program.argv.iter().map(|argument| self.expand(argument)).collect()
     }
 
+    /// The folder of its child instance inside the state folder, if it has one.
+    pub fn nest(&self) -> Option<String> {
+        let AttemptId { job, index, attempt } = self.id;
+        self.step.program.nests.then(|| format!("{}/{}.{attempt}", nests_of(job), self.step.number(index)))
+    }
+
     /// A relative one starts where the job was submitted.
     pub fn cwd(&self) -> Result<Vec<u8>, String> {
         let Some(cwd) = &self.step.program.cwd else { return Ok(self.job.folder.to_vec()) };
@@ -172,6 +193,9 @@ impl Invocation<'_> {
         }
         set("BERTH_CPUS", placement.cpus().comma_list().into());
         set("BERTH_GPUS", GpuToken::comma_list(&placement.gpus).into());
+        let mut share = site.share.of(placement, program.memory_limit_bytes);
+        share.outer_rank = share.outer_rank.or(site.worker.get().map(|worker| worker.rank()));
+        set(Share::VARIABLE, share.to_text().into());
         for (name, (amount, items)) in &placement.custom {
             let name = name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
             set(

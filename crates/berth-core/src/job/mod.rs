@@ -17,7 +17,7 @@ use minicbor::{Decode, Encode};
 
 pub use self::array::{Array, MAX_TASKS};
 pub use self::entries::{Entries, FIELD_SEPARATOR};
-pub use self::invocation::{Environment, Invocation, Site, describes_a_place, rank_variables};
+pub use self::invocation::{Environment, Invocation, Site, describes_a_place, nests_of, rank_variables};
 pub use self::launcher::{Launcher, LauncherWishes};
 pub use self::template::{Piece, Template, Value};
 use crate::time::Timing;
@@ -163,6 +163,10 @@ pub struct Program {
     /// Set to have the affinity map shown at launch, so wide.
     #[n(12)]
     pub map_columns: Option<u16>,
+    /// Whether the command runs in a child instance that is made of the task's placement.
+    #[n(13)]
+    #[cbor(default)]
+    pub nests: bool,
 }
 
 impl Program {
@@ -182,6 +186,7 @@ impl Program {
             delimiter: b',',
             launcher: LauncherWishes::default(),
             map_columns: None,
+            nests: false,
         }
     }
 }

@@ -236,6 +236,13 @@ impl Server {
         {
             self.jobs[step].progress.durations.add(Duration::from_micros(usage.wall_us), power);
         }
+        if *outcome == Outcome::CutOff {
+            self.keep_from_shorter_lived(
+                record.worker,
+                step,
+                tries.after(outcome, usage.unwrap_or_default(), &self.jobs[step].plan).1,
+            );
+        }
         record.state = self.jobs.finish(step, record.id.index, tries, outcome, usage.unwrap_or_default());
         self.pending_bytes += size_of::<AttemptRecord>();
         self.pending.attempts.push(record);

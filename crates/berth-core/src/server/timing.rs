@@ -96,6 +96,21 @@ impl Server {
         Some(())
     }
 
+    /// A task that has given up for lack of time, on a worker that stays, would do so again there and
+    /// on any that ends no later.
+    pub(super) fn keep_from_shorter_lived(
+        &mut self,
+        worker: WorkerId,
+        step: StepId,
+        tries: Tries,
+    ) -> Option<()> {
+        let end_ms = self.peers.get(&worker).filter(|peer| peer.takes_work())?.record.budget.end_ms?;
+        let shorter_lived =
+            self.peers.values_mut().filter(|peer| peer.record.budget.end_ms.is_some_and(|own| own <= end_ms));
+        shorter_lived.for_each(|peer| _ = peer.declined.insert((step, tries)));
+        Some(())
+    }
+
     fn of_allocation(&self, name: &str) -> Vec<WorkerId> {
         let belongs =
             |peer: &Peer| peer.session.is_some() && peer.record.profile.allocation.as_deref() == Some(name);

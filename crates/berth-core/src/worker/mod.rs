@@ -33,6 +33,9 @@ use crate::{AttemptId, Outcome, State, Usage};
 /// Tasks that start this soon after a worker's first count as first too, and no guess holds them back.
 const FIRST_WAVE: Duration = Duration::from_secs(2);
 
+/// The exit code of a child instance that has tasks left for lack of time.
+pub const NEST_OUT_OF_TIME: u8 = 4;
+
 /// What a worker is told as it starts.
 pub struct Setup<'a> {
     pub machine: &'a Machine,
@@ -122,6 +125,8 @@ struct Running {
     grant: Grant,
     /// Whether it has been told that the allocation is ending.
     warned_of_end: bool,
+    /// Whether its deadline is that of an allocation, and not its own time limit.
+    ends_with_allocation: bool,
 }
 
 /// A `--warn` that has not been sent.
@@ -308,8 +313,15 @@ impl<B: Backlog> Worker<B> {
 
     /// The attempt's last process is gone, or it never started.
     pub fn handle_end(&mut self, ticket: Ticket, mut outcome: Outcome, usage: Usage, now: Instant) {
-        let Some(Running { batch, grant, warned_of_end }) = self.running.remove(&ticket) else { return };
-        if warned_of_end && matches!(outcome, Outcome::Exited(1..) | Outcome::Signalled(_)) {
+        let Some(Running { batch, grant, warned_of_end, ends_with_allocation }) =
+            self.running.remove(&ticket)
+        else {
+            return;
+        };
+        let lacked_time = ends_with_allocation
+            && batch.step.program.nests
+            && outcome == Outcome::Exited(NEST_OUT_OF_TIME.into());
+        if lacked_time || (warned_of_end && matches!(outcome, Outcome::Exited(1..) | Outcome::Signalled(_))) {
             outcome = Outcome::CutOff;
         }
         self.warnings.remove(&ticket);
@@ -420,7 +432,13 @@ impl<B: Backlog> Worker<B> {
             self.warnings.insert(ticket, Warning { signal, ahead, time_limit, others_stop });
         }
         let placement = std::mem::take(&mut grant.placement);
-        self.running.insert(ticket, Running { batch: batch.clone(), grant, warned_of_end: false });
+        let ends_with_allocation = outlook.deadline.is_some_and(|(_, left)| {
+            timing.limit.is_none_or(|limit| left + Duration::from_millis(1) < limit)
+        });
+        self.running.insert(
+            ticket,
+            Running { batch: batch.clone(), grant, warned_of_end: false, ends_with_allocation },
+        );
         Launch { ticket, batch, placement, outlook, ranks: None }
     }
 

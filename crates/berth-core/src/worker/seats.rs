@@ -149,6 +149,9 @@ impl<B: Backlog> Worker<B> {
             return;
         };
         let mut launch = self.begin(batch.first_ticket(), batch, grant, cpu, stop_ms, now);
+        // A child instance has all that its ranks hold on a node as one.
+        let placements =
+            if launch.batch.step.program.nests { vec![launch.placement.clone()] } else { placements };
         launch.ranks = Some(Box::new(Ranks { seat, placements, layout }));
         self.orders.push_back(Action::Launch(launch));
     }

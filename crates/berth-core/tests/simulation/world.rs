@@ -202,6 +202,7 @@ impl World {
             allocation: allocation.clone(),
             of_run: false,
             slurm_node: None,
+            inventory: Default::default(),
         };
         let backlog = Reports { queue: VecDeque::new(), most: self.random.usize(8..200) };
         let first_guess = allocation.as_ref().map(|_| Allowance::default());

@@ -8,11 +8,12 @@ use crate::error::{Error, Result};
 use crate::show;
 
 /// As a shell has it for a command that could not be run.
-const NOT_STARTED: u8 = 127;
+pub(super) const NOT_STARTED: u8 = 127;
 
 pub fn find(name: &OsStr) -> Option<fn(&[OsString]) -> Result<u8>> {
     Some(match name.to_str()? {
         berth_worker::SERVE_COMMAND => serve,
+        berth_worker::nest::COMMAND => super::nest::execute,
         step::RANK_COMMAND => {
             |arguments| Ok(step::become_rank(arguments).map_or_else(not_started, |never| match never {}))
         }

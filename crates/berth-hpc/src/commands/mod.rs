@@ -2,8 +2,10 @@
 
 pub mod affinity;
 pub mod hidden;
+pub mod ids;
 pub mod job;
 pub mod log;
+mod nest;
 pub mod run;
 pub mod server;
 pub mod submit;
@@ -32,6 +34,7 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Why(why) => why.execute(&global),
         Command::Topo(topo) => topo.execute(&global),
         Command::Timeleft(timeleft) => timeleft.execute(&global),
+        Command::Ids(ids) => ids.execute(&global),
         Command::Affinity(affinity) => affinity.execute(&global),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,6 +1,7 @@
 //! `berth task`
 
 use std::ops::Range;
+use std::path::Path;
 
 use berth_core::job::Invocation;
 use berth_core::{AttemptId, JobId, Outcome, State};
@@ -37,6 +38,9 @@ pub enum Command {
         /// As in 3.17; in a workflow also 3.NAME or 3.NAME[ID]
         #[arg(value_name = "JOB.TASK")]
         task: TaskRef,
+        /// R prints its placement as a resource set in Flux's format, version 1
+        #[arg(long, value_parser = ["R"], ignore_case = true)]
+        format: Option<String>,
     },
 }
 
@@ -50,7 +54,7 @@ impl Command {
         let folder = &mut Folder::open(global)?;
         match self {
             Self::List { jobs, state } => list(folder, &jobs, &state, global.json)?,
-            Self::Info { task } => {
+            Self::Info { task, format } => {
                 let (job, indexes) = resolve(folder, &task)?;
                 if indexes.end - indexes.start > 1 {
                     refuse!(
@@ -60,10 +64,16 @@ impl Command {
                     );
                 }
                 let details = details(folder, job.id, indexes.start)?;
-                if global.json {
-                    show::print(details_object(job.id, &details))?
+                if format.is_some() {
+                    let held = show::resource_set::holdings(&details)?
+                        .into_iter()
+                        .map(|(worker, ..)| worker.0..worker.0 + 1);
+                    let workers = super::worker::select(folder, &[Selection::Ids(held.collect())])?;
+                    show::print(show::resource_set::of(&details, &workers)?.to_json())?
+                } else if global.json {
+                    show::print(details_object(job.id, &details, &folder.path))?
                 } else {
-                    print_details(job.id, &details)?
+                    print_details(job.id, &details, &folder.path)?
                 }
             }
         }
@@ -194,8 +204,12 @@ fn object(job: JobId, task: &TaskSummary) -> Value {
     )
 }
 
-/// The command and the folder of its last attempt, or else of its first.
-fn invocation(job: JobId, task: &TaskDetails) -> (Vec<Vec<u8>>, Vec<u8>) {
+/// The command and the folder of its last attempt, or else of its first, and that of its child instance.
+fn invocation(
+    job: JobId,
+    task: &TaskDetails,
+    state_folder: &Path,
+) -> (Vec<Vec<u8>>, Vec<u8>, Option<String>) {
     let id = AttemptId {
         job,
         index: task.summary.index,
@@ -208,18 +222,27 @@ fn invocation(job: JobId, task: &TaskDetails) -> (Vec<Vec<u8>>, Vec<u8>) {
         entry: task.entry.as_ref().map(|entry| &entry[..]),
         placement: &Placement::default(),
     };
-    (invocation.argv().unwrap_or_else(|_| show::command(&task.step)), invocation.cwd().unwrap_or_default())
+    let nest = invocation
+        .nest()
+        .filter(|_| task.summary.last.is_some())
+        .map(|nest| state_folder.join(nest).display().to_string());
+    (
+        invocation.argv().unwrap_or_else(|_| show::command(&task.step)),
+        invocation.cwd().unwrap_or_default(),
+        nest,
+    )
 }
 
 fn entry(task: &TaskDetails) -> Option<Vec<u8>> {
     task.entry.as_ref().map(|entry| show::entry(entry, &task.step))
 }
 
-fn details_object(job: JobId, task: &TaskDetails) -> Value {
-    let (argv, cwd) = invocation(job, task);
+fn details_object(job: JobId, task: &TaskDetails, state_folder: &Path) -> Value {
+    let (argv, cwd, nest) = invocation(job, task, state_folder);
     let details = json!({
         "argv": Value::from_iter(argv.iter().map(|word| word.to_str_lossy())),
         "cwd": cwd.to_str_lossy(),
+        "child_dir": nest,
         "entry": entry(task).map(|entry| entry.to_str_lossy().into_owned()),
         "launcher": task.layout.as_ref().map(|layout| layout.lead.launcher.name()),
         "ranks": match (&task.layout, &task.summary.last) {
@@ -254,8 +277,8 @@ pub fn fate(task: &TaskDetails) -> String {
     show::outcome(outcome, &task.step) + &circumstance
 }
 
-fn print_details(job: JobId, task: &TaskDetails) -> Result<()> {
-    let ((argv, cwd), summary) = (invocation(job, task), &task.summary);
+fn print_details(job: JobId, task: &TaskDetails, state_folder: &Path) -> Result<()> {
+    let ((argv, cwd, nest), summary) = (invocation(job, task, state_folder), &task.summary);
     show::fields(&[
         ("task", format!("{job}.{}", summary.number)),
         ("name", summary.name.as_ref().map(show::safe).unwrap_or_default()),
@@ -264,6 +287,7 @@ fn print_details(job: JobId, task: &TaskDetails) -> Result<()> {
         ("entry", entry(task).map(show::safe).unwrap_or_default()),
         ("command", show::shell_line(&argv)),
         ("folder", show::safe(cwd)),
+        ("child --dir", nest.map(show::safe).unwrap_or_default()),
         ("request", job::requests(&task.step)),
         (
             "launcher",

@@ -27,7 +27,7 @@ pub struct Timeleft {
 impl Timeleft {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let surroundings = Surroundings::detect();
-        let overrides = Overrides { parent_end_ms: surroundings.parent_end_ms, ..self.time.overrides() };
+        let overrides = self.time.overrides().within(surroundings.parent_end_ms);
         let answers = surroundings.ask();
         for Answer { allocation, reading } in &answers {
             reading

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
-use berth_core::job::{Array, Piece, Plan, Program, Sink, Step, Template, Value};
+use berth_core::job::{Array, Launcher, LauncherWishes, Piece, Plan, Program, Sink, Step, Template, Value};
 use berth_core::time::{Timing, Work};
+use berth_topo::{Amount, Want};
 use bstr::ByteSlice;
 
 use super::input::Input;
@@ -66,6 +67,26 @@ pub fn build(options: &TaskOptions, command: &[OsString], first: u64, spool: &mu
     Ok(Step { name: None, array: tasks.array, plan, program })
 }
 
+/// A child instance has the whole of what its ranks hold, and its parent's workers start it.
+fn nest_launcher(options: &TaskOptions) -> Result<LauncherWishes> {
+    let request = options.request.request();
+    if [request.cores, request.gpus]
+        .iter()
+        .any(|want| matches!(want, Want::Exactly(amount) if amount.0 % Amount::PARTS > 0))
+    {
+        refuse!(
+            "--nest needs whole cores and GPUs: a child instance would hand out all of one that it only shares"
+        );
+    }
+    let none = LauncherWishes { kind: Some(Launcher::None), ..LauncherWishes::default() };
+    if ![&none, &LauncherWishes::default()].contains(&&options.ranks.launcher()?) {
+        refuse!(
+            "--nest starts no ranks, so it takes no launcher; give that to the tasks of the child instance"
+        );
+    }
+    Ok(none)
+}
+
 fn timing(options: &TaskOptions) -> Result<Timing> {
     if options.warn.zip(options.time_limit).is_some_and(|((_, ahead), limit)| ahead >= limit) {
         refuse!("--warn would come before the task starts: its time must be shorter than --time-limit");
@@ -92,7 +113,7 @@ fn point_out_habits(options: &TaskOptions, words: &[&[u8]], program: &Program, h
     let is_launcher = ["mpirun", "mpiexec", "srun"]
         .iter()
         .any(|name| words[0].rsplit_str("/").next().is_some_and(|file| file.starts_with_str(name)));
-    if is_launcher && options.ranks.shape().is_ok_and(|shape| shape.is_some()) {
+    if is_launcher && !options.nest && options.ranks.shape().is_ok_and(|shape| shape.is_some()) {
         show::warning(
             "Berth starts the launcher itself, so every rank will run a launcher of its own; give only the program",
         );
@@ -179,7 +200,8 @@ fn program(options: &TaskOptions, words: &[&[u8]], placeholders: &Placeholders) 
         stderr: sink(&options.stderr),
         bind: options.bind.unwrap_or(program.bind),
         threads_per_core: options.threads_per_core.unwrap_or(program.threads_per_core),
-        launcher: options.ranks.launcher()?,
+        launcher: if options.nest { nest_launcher(options)? } else { options.ranks.launcher()? },
+        nests: options.nest,
         map_columns: options
             .show_affinity
             .then(|| options.columns.unwrap_or(affinity::default_columns() as u16)),

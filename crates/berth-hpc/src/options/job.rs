@@ -53,6 +53,9 @@ pub struct TaskOptions {
     /// Threads that the program should run on each core [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024), help_heading = "Each task's place")]
     pub threads_per_core: Option<u32>,
+    /// Run the command in a child instance made of the task's place, to which `berth submit` then goes
+    #[arg(long, help_heading = "Each task's place")]
+    pub nest: bool,
     /// Print the affinity map as each task starts; in a dry run, the planned one
     #[arg(long, help_heading = "Each task's place")]
     pub show_affinity: bool,
@@ -172,15 +175,16 @@ impl Options {
 impl TaskOptions {
     pub fn over(self, base: &Self) -> Self {
         overlay!(
-            self, base;
-            shell, bind, threads_per_core, columns, time_request, work, warn, time_limit, grace, mem_limit, retries, max_fails, max_running, max_requeues, priority, cwd, stdout, stderr;
-            source: if self.source == Source::default() { base.source.clone() } else { self.source },
-            no_placeholders: self.no_placeholders || base.no_placeholders,
-            show_affinity: self.show_affinity || base.show_affinity,
-            request: self.request.over(&base.request),
-            ranks: self.ranks.over(&base.ranks),
-            env: [&base.env[..], &self.env].concat()
-        )
+                    self, base;
+                    shell, bind, threads_per_core, columns, time_request, work, warn, time_limit, grace, mem_limit, retries, max_fails, max_running, max_requeues, priority, cwd, stdout, stderr;
+                    source: if self.source == Source::default() { base.source.clone() } else { self.source },
+                    no_placeholders: self.no_placeholders || base.no_placeholders,
+                    nest: self.nest || base.nest,
+        show_affinity: self.show_affinity || base.show_affinity,
+                    request: self.request.over(&base.request),
+                    ranks: self.ranks.over(&base.ranks),
+                    env: [&base.env[..], &self.env].concat()
+                )
     }
 }
 

@@ -1,11 +1,13 @@
 //! Which part of a machine a worker manages.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use berth_topo::{CpuSet, Machine, Prefer, Supply, discover};
 use clap::Args;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 
 use super::job::resource_name;
+use super::resource_set::ResourceSetFile;
 use crate::error::{Error, Result, refuse};
 
 #[derive(Args, Default)]
@@ -27,6 +29,9 @@ pub struct MachineOptions {
     /// Tasks run unbound
     #[arg(long, value_name = "SOURCE")]
     topology: Option<PathBuf>,
+    /// Manage only what this file names: a resource set in Flux's format R, version 1
+    #[arg(long, value_name = "R.json", value_parser = PathBufValueParser::new().try_map(ResourceSetFile::read))]
+    resource_set: Option<ResourceSetFile>,
 }
 
 fn supply(text: &str) -> std::result::Result<(String, Supply), String> {
@@ -45,13 +50,33 @@ fn supply(text: &str) -> std::result::Result<(String, Supply), String> {
 
 impl MachineOptions {
     pub fn machine(&self) -> Result<Machine> {
-        let variables = |name: &str| std::env::var(name).ok();
-        let mut topology = match &self.topology {
-            Some(source) => {
-                discover::described(source, &variables).map_err(|error| Error::Usage(error.to_string()))?
-            }
-            None => discover::this_machine(&variables).map_err(|error| Error::System(error.to_string()))?,
-        };
+        self.within(self.resource_set.as_ref())
+    }
+
+    /// For a process that only starts workers elsewhere, and whose host need not be in the resource set.
+    pub fn like_other_nodes(&self) -> Result<Machine> {
+        self.within(self.resource_set.as_ref().filter(|_| !self.leaves_out_this_host()))
+    }
+
+    /// On how many of these hosts a worker would start.
+    pub fn count_used(&self, hosts: &[String]) -> usize {
+        hosts
+            .iter()
+            .filter(|host| {
+                self.topology.is_some() || self.resource_set.as_ref().is_none_or(|set| set.has(host))
+            })
+            .count()
+    }
+
+    pub fn leaves_out_this_host(&self) -> bool {
+        self.topology.is_none()
+            && self.resource_set.as_ref().is_some_and(|set| !set.has(&berth_wire::identity::host()))
+    }
+
+    fn within(&self, set: Option<&ResourceSetFile>) -> Result<Machine> {
+        let mut machine = self.whole_or_share()?;
+        set.iter().try_for_each(|set| set.narrow(&mut machine))?;
+        let topology = &mut machine.topology;
         if let Some(wanted) = &self.use_cpus {
             if !wanted.is_subset(&topology.allowed) {
                 refuse!(
@@ -65,18 +90,50 @@ impl MachineOptions {
         if topology.allowed.is_empty() {
             refuse!("there is no CPU that may be used");
         }
-        Ok(Machine {
-            topology,
-            smt: self.smt,
-            prefer: if self.prefer.as_deref() == Some("high") { Prefer::High } else { Prefer::Low },
-            supplies: self.provide.iter().cloned().collect(),
-            described: self.topology.is_some(),
-        })
+        machine.smt |= self.smt;
+        machine.prefer = self
+            .prefer
+            .as_deref()
+            .map_or(machine.prefer, |prefer| if prefer == "high" { Prefer::High } else { Prefer::Low });
+        machine.supplies.extend(self.provide.iter().cloned());
+        Ok(machine)
+    }
+
+    /// When the resource set expires.
+    pub fn end_ms(&self) -> Option<u64> {
+        self.resource_set.as_ref()?.end_ms()
+    }
+
+    /// So that it means the same in any folder.
+    fn source(&self) -> Option<String> {
+        self.topology
+            .as_ref()
+            .map(|source| source.canonicalize().as_ref().unwrap_or(source).display().to_string())
+    }
+
+    /// Inside a task we have only its share, unless another machine than the task's is described.
+    fn whole_or_share(&self) -> Result<Machine> {
+        let share = berth_worker::nest::own_share().map_err(Error::Usage)?;
+        let share = share.filter(|share| self.topology.is_none() || share.source == self.source());
+        let source = self.source().or_else(|| share.as_ref()?.source.clone());
+        let variables = |name: &str| {
+            let value = std::env::var(name).ok();
+            share.as_ref().map_or(value.clone(), |share| share.variable(name, value))
+        };
+        let topology = match self.topology.as_deref().or(source.as_deref().map(Path::new)) {
+            Some(source) => {
+                discover::described(source, &variables).map_err(|error| Error::Usage(error.to_string()))?
+            }
+            None => discover::this_machine(&variables).map_err(|error| Error::System(error.to_string()))?,
+        };
+        let mut machine = Machine { described: source.is_some(), source, ..Machine::new(topology) };
+        share.iter().for_each(|share| share.narrow(&mut machine));
+        Ok(machine)
     }
 
     /// The flags that say the same again.
     pub fn flags(&self) -> Vec<String> {
-        let Self { use_cpus, smt, provide, prefer, topology } = self;
+        let Self { use_cpus, smt, provide, prefer, topology: _, resource_set } = self;
         let supplies = provide.iter().map(|(name, supply)| match supply {
             Supply::Amount(amount) => ("provide", format!("{name}={amount}")),
             Supply::Items(items) => ("provide", format!("{name}=[{}]", items.join(","))),
@@ -84,9 +141,8 @@ impl MachineOptions {
         let others = [
             use_cpus.as_ref().map(|cpus| ("use-cpus", cpus.to_string())),
             prefer.clone().map(|prefer| ("prefer", prefer)),
-            topology.as_ref().map(|source| {
-                ("topology", source.canonicalize().as_ref().unwrap_or(source).display().to_string())
-            }),
+            self.source().map(|source| ("topology", source)),
+            resource_set.as_ref().map(|set| ("resource-set", set.path.display().to_string())),
         ];
         let flags =
             supplies.chain(others.into_iter().flatten()).map(|(flag, value)| format!("--{flag}={value}"));

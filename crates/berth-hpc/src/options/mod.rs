@@ -4,6 +4,7 @@ mod duration;
 mod job;
 mod machine;
 mod ranks;
+mod resource_set;
 mod selection;
 mod time;
 

@@ -2,6 +2,7 @@
 
 mod progress;
 pub mod ranks;
+pub mod resource_set;
 mod table;
 mod words;
 

@@ -4,6 +4,7 @@ mod affinity;
 mod graphs;
 mod isolated;
 mod limits;
+mod nesting;
 mod output;
 mod places;
 mod processes;

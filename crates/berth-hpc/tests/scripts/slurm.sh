@@ -53,6 +53,31 @@ places)
     berth server stop
     exits 0
     ;;
+nest)
+    # Another job holds a core and a GPU of n1, so the child gets different ones on the two nodes.
+    sbatch -w n1 -c1 --gres=gpu:1 --wrap 'touch held; sleep 1000'
+    await '[[ -e held ]]'
+    echo 'echo $(hostname) $(awk "/Cpus_allowed_list/ {print \$2}" /proc/self/status) $CUDA_VISIBLE_DEVICES' >where
+    cat >child <<CHILD
+set -e
+berth submit --wait --array 1-4 --gpus 1 --shell '$meet; sh where'
+berth log > used
+berth submit --wait --ranks 2 --gpus 1 --launcher srun -- sh where
+berth log > ranks
+(berth ids 0 gpu 0; berth ids 1 gpu 0) > mapped
+CHILD
+    job -N2 --ntasks-per-node=1 -c1 --gres=gpu:1 -- "srun sh where > given; berth run --nest --nodes 2 --gpus 1 -- sh child"
+    exits 0
+    same "$(sort -u used)" "$(sort given)"
+    same "$(sort ranks)" "$(sort given)"
+    same "$(sort mapped | paste -sd,) $(cut -d' ' -f3 given | sort | paste -sd,)" "0,1 0,1"
+
+    # A resource set that names one of the two nodes.
+    echo '{"version": 1, "execution": {"R_lite": [{"rank": "7", "children": {"core": "0"}}], "nodelist": ["n2"]}}' >R.json
+    job -N2 --ntasks-per-node=1 -c1 -- "berth run --resource-set R.json --array 1-4 --shell 'echo \$(hostname) \$(berth ids 0 rank 0)' > out"
+    exits 0
+    same "$(sort -u out)" "n2 7"
+    ;;
 limits)
     # Until the file `go` is there, tasks 3 and 4 outlast any allocation.
     run="berth run --dir state --array 1-6 --shell 'echo {task} >> begun; case {task} in 3|4) [ -e go ] || sleep 1000; esac'"

@@ -11,7 +11,7 @@ use berth_wire::api::{Query, Request, Response, Status};
 use berth_wire::identity;
 
 use super::peer::Peer;
-use super::{Shared, Stop, off_loop};
+use super::{Admission, Shared, Stop, off_loop};
 use crate::{Error, Store, Upload};
 
 /// A client asks again after this at the latest, which shows both sides that the other is there.
@@ -139,7 +139,7 @@ async fn open_jobs(
     shared: &Shared,
     open: impl FnOnce(&mut Store) -> Result<Vec<OpenJob>, Error> + Send + 'static,
 ) -> Result<Option<JobId>, Error> {
-    if shared.config.observer.is_some() {
+    if shared.config.admission == Admission::None {
         return Err(Error::Refused(
             "this folder belongs to a `berth run`, which takes no further jobs".into(),
         ));
@@ -161,6 +161,9 @@ async fn submit(
     steps.extend(last_steps);
     let requests: BTreeSet<_> = steps.iter().map(|step| (&step.plan.requests, step.plan.shape)).collect();
     let warning = requests.into_iter().find_map(|(requests, shape)| shared.core().too_large(requests, shape));
+    if let Some(what) = warning.as_ref().filter(|_| shared.config.admission == Admission::OnlyWhatFits) {
+        return Err(Error::Refused(format!("tasks ask for {what}, and a nested instance gets no more")));
+    }
     let upload = draft.upload.map_or_else(Upload::new, Ok)?;
     let id = open_jobs(shared, move |store| Ok(vec![store.insert(&job, &steps, upload, None)?])).await?;
     draft.upload = None;

@@ -33,6 +33,13 @@ pub struct Listen {
     port: Option<u16>,
 }
 
+impl Listen {
+    /// For another server, maybe on another host. There, only "nobody from outside" still has a meaning.
+    pub fn elsewhere(&self) -> Self {
+        Self { address: self.address.filter(IpAddr::is_loopback), port: None }
+    }
+}
+
 impl std::str::FromStr for Listen {
     type Err = String;
 

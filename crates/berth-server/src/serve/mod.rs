@@ -38,7 +38,18 @@ pub struct Config {
     pub worker: Option<UnixStream>,
     /// Whether output goes only to the observer, and not to the log.
     pub discard_output: bool,
+    pub admission: Admission,
     pub observer: Option<Box<dyn Fn(Notice) + Send + Sync>>,
+}
+
+/// Which further jobs a server takes.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Admission {
+    #[default]
+    All,
+    /// No more workers will come, so a job that none can hold would wait for ever.
+    OnlyWhatFits,
+    None,
 }
 
 /// What an observer is told. It must not block.
@@ -252,6 +263,11 @@ impl Instance {
 
     pub fn handle(&self) -> Handle {
         Handle(Arc::downgrade(&self.shared))
+    }
+
+    /// Over all unfinished jobs.
+    pub fn counts(&self) -> Counts {
+        self.shared.core().counts()
     }
 
     pub fn addresses(&self) -> &[String] {

@@ -281,6 +281,9 @@ impl Store {
             }
             Ok(())
         })?;
+        // Most jobs have none.
+        jobs.iter()
+            .for_each(|id| _ = std::fs::remove_dir_all(self.folder().join(berth_core::job::nests_of(*id))));
         let sql =
             "SELECT EXISTS (SELECT 1 FROM output WHERE position >= ?1 << 32 AND position < (?1 + 1) << 32)";
         self.log.prune(|number| self.db.value(sql, [number]))

@@ -4,6 +4,7 @@
 //! [`IdMap`] leads straight to the outermost ids, so a look-up is one step at any depth.
 
 mod entry;
+mod inventory;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 use minicbor::{Decode, Decoder, Encode, Encoder, decode, encode};
 
 pub use entry::{Entry, Kind, Mapping, OuterCore, OuterId, Ranks};
+pub use inventory::Inventory;
 
 use crate::GpuToken;
 

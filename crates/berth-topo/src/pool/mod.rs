@@ -181,6 +181,7 @@ impl Pool {
             nodes,
             memory_policy,
             custom: custom.collect(),
+            memory_bytes: demand.need.memory_bytes,
         }
     }
 }

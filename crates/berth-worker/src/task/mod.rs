@@ -24,7 +24,7 @@ use crate::mpi::door::Door;
 use crate::prepare::Preparer;
 use crate::process::spawn::Stack;
 use crate::process::{memory, orphans, sys, tree};
-use crate::{observe, sight};
+use crate::{nest, observe, sight};
 
 /// How long processes that a task leaves behind may go on before they are told to end. It lets a
 /// helper such as the `gzip` of `> >(gzip)` write its last block.
@@ -101,13 +101,15 @@ impl Task {
         stack: &mut Stack,
     ) -> Result<(), String> {
         let Presence { launch, first, group, tag, guests } = &mut self.presence;
-        let launcher;
-        (*guests, launcher) =
-            launch.ranks.as_ref().map(|_| Door::open(hub, launch, *tag)).transpose()?.unzip();
-        if let Some(None) = launcher {
-            return Ok(());
+        let mut launcher = nest::command(launch, hub)?;
+        if launcher.is_none() && launch.ranks.is_some() {
+            let (ranks, own) = Door::open(hub, launch, *tag)?;
+            (*guests, launcher) = (Some(ranks), own);
+            if launcher.is_none() {
+                return Ok(());
+            }
         }
-        let (command, pipes) = preparer.prepare(launch, launcher.flatten(), hub)?;
+        let (command, pipes) = preparer.prepare(launch, launcher, hub)?;
         let (pid, pidfd) = hub.spawner.spawn(&command, *tag, lane_cpus, stack)?;
         (*first, *group, self.pidfd, self.pipes) = (Some(pid), Some(pid), Some(pidfd), pipes);
         Ok(())
@@ -263,6 +265,12 @@ impl Task {
                 self.term(Vec::from_iter(group), None);
             }
             (processes, group) = (ranks, None);
+        }
+        // A child instance passes it on. Its tasks must not get it twice.
+        if let Some(first) =
+            self.presence.first.filter(|_| !is_killing && self.presence.launch.batch.step.program.nests)
+        {
+            (processes, group) = (vec![first], None);
         }
         if is_killing {
             signal(&processes, group, Signal::SIGKILL);

@@ -12,11 +12,7 @@ use bstr::ByteSlice;
 use crate::error::{Error, Result, refuse};
 
 pub(super) fn site(machine: &Machine, folder: &Path) -> Site {
-    Site {
-        environment: berth_worker::own_environment(),
-        gpus: machine.topology.gpus.clone(),
-        state_folder: folder.as_os_str().as_bytes().to_vec(),
-    }
+    Site::new(machine, berth_worker::own_environment(), folder.as_os_str().as_bytes().to_vec())
 }
 
 fn subject(step: &Step) -> String {

@@ -94,7 +94,7 @@ impl Place {
                 token,
                 lease: None,
                 idle_timeout: None,
-                overrides: self.time.overrides(),
+                overrides: self.time.overrides().within(self.machine.end_ms()),
                 of_run: true,
             };
             return Ok(Workers::Local(Box::new(config)));
@@ -111,7 +111,7 @@ impl Place {
         }
         let flags =
             [self.machine.flags(), self.time.flags(), self.stay.flags(), vec!["--of-run".into()]].concat();
-        Ok(Workers::Remote(nodes.names().len(), nodes.launchers(folder, flags)?))
+        Ok(Workers::Remote(self.machine.count_used(nodes.names()), nodes.launchers(folder, flags)?))
     }
 
     /// Those that a resume needs again.
@@ -128,7 +128,13 @@ impl Run {
     pub fn execute(mut self, global: &Global) -> Result<u8> {
         let started = Instant::now();
         self.place.time.fix_end(None);
-        let (machine, surroundings) = (self.place.machine.machine()?, Arc::new(Surroundings::detect()));
+        let surroundings = Arc::new(Surroundings::detect());
+        let nodes = self.place.nodes(&surroundings)?;
+        let machine = if nodes.is_some() {
+            self.place.machine.like_other_nodes()?
+        } else {
+            self.place.machine.machine()?
+        };
         let given = if global.last_run {
             Some(history::newest()?)
         } else {
@@ -147,10 +153,12 @@ impl Run {
                 "--after names jobs of a server, and a `run` is its own instance; use `submit` or --workflow"
             );
         }
-        let nodes = self.place.nodes(&surroundings)?;
         let draft = match draft {
             Some(draft) if self.dry_run => {
-                let (hosts, time) = (nodes.map(|nodes| nodes.names().to_vec()), self.place.time.overrides());
+                let (hosts, time) = (
+                    nodes.map(|nodes| nodes.names().to_vec()),
+                    self.place.time.overrides().within(self.place.machine.end_ms()),
+                );
                 let dry_run = DryRun { machine: &machine, hosts, time, folder: &folder };
                 return dry_run.print(draft, global.json).map(|()| SUCCESS);
             }

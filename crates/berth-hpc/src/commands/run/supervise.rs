@@ -8,7 +8,7 @@ use berth_core::job::Step;
 use berth_core::protocol::Leave;
 use berth_core::server::{Commit, Output};
 use berth_core::{Counts, State, WorkerId};
-use berth_server::{Committed, Config, Instance, Notice, Store};
+use berth_server::{Admission, Committed, Config, Instance, Notice, Store};
 use berth_topo::Resources;
 use berth_worker::surroundings::Surroundings;
 use nix::sys::signal::Signal;
@@ -67,6 +67,7 @@ impl Engine {
         let notices = sender.clone();
         let mut config = Config {
             discard_output: !keep_all_output,
+            admission: Admission::None,
             observer: Some(Box::new(move |notice| _ = notices.send(Event::Server(notice)))),
             ..Config::default()
         };

@@ -82,7 +82,7 @@ impl Command {
     }
 }
 
-fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<WorkerSummary>> {
+pub fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<WorkerSummary>> {
     let mut workers: Vec<WorkerSummary> = Vec::new();
     loop {
         let next = WorkerId(workers.last().map_or(0, |last| last.id.0 + 1));

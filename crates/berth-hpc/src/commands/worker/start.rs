@@ -55,7 +55,14 @@ impl Start {
             return Ok(code);
         }
         self.time.fix_end(None);
-        let (machine, surroundings) = (self.machine.machine()?, Surroundings::detect());
+        let surroundings = Surroundings::detect();
+        // A launcher starts one on every node of the allocation.
+        let is_one_of_many =
+            self.of_run || surroundings.allocations.first().is_some_and(|own| own.is_inside_step());
+        if is_one_of_many && self.machine.leaves_out_this_host() {
+            return Ok(SUCCESS);
+        }
+        let machine = self.machine.like_other_nodes()?;
         let path = crate::folder::path(global)?;
         let mut folder = match Folder::connect_to(path.clone()) {
             // A short job can be over before its last worker has started.
@@ -71,6 +78,7 @@ impl Start {
         if let Some(nodes) = self.all_nodes.then(|| Nodes::of_allocation(&surroundings)).flatten() {
             return self.on_all_nodes(&nodes, &mut folder, surroundings.name(), global.json);
         }
+        let machine = if self.machine.leaves_out_this_host() { self.machine.machine()? } else { machine };
         if !self.of_run {
             // A client may have got there by the local socket, which workers do not use.
             Connection::dial(&Access::read(&path)?, Role::Client).map_err(|error| {
@@ -102,7 +110,7 @@ impl Start {
                 Some(worker.id) > last_before && worker.record.profile.allocation == allocation
             });
             let ids: Vec<u64> = ours.map(|worker| worker.id.0).collect();
-            if ids.len() >= nodes.names().len() {
+            if ids.len() >= self.machine.count_used(nodes.names()) {
                 let words = format!(
                     "{} started (pid {})",
                     show::count(ids.len() as u64, "worker"),
@@ -140,7 +148,7 @@ impl Start {
             token,
             lease: Some(self.stay.lease(self.of_run)),
             idle_timeout: self.stay.idle_timeout,
-            overrides: self.time.overrides(),
+            overrides: self.time.overrides().within(self.machine.end_ms()),
             of_run: self.of_run,
         };
         let (guardian, remote) = Guardian::start(&config, None)?;
