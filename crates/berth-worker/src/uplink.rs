@@ -46,7 +46,7 @@ impl Uplink {
             });
             if let Some(connection) = connection {
                 let (welcomed, error) = self.converse(connection);
-                if welcomed {
+                if welcomed && !self.hub.update(|worker, _| worker.has_said_left()) {
                     tracing::warn!("lost the server ({error}); tasks go on");
                     pause = REDIAL[0];
                 }

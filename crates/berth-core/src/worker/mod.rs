@@ -193,6 +193,11 @@ impl<B: Backlog> Worker<B> {
         }
     }
 
+    /// From then on, the server may be gone at any moment.
+    pub fn has_said_left(&self) -> bool {
+        self.said_left
+    }
+
     pub fn allowance(&self) -> Allowance {
         self.clock.allowance()
     }

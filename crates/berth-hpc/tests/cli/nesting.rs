@@ -128,10 +128,7 @@ fn the_child_is_reached_from_outside_and_a_cancel_takes_down_the_tree() {
     sh.out("berth submit --nest --nodes 2 --cores 2 --grace 1s -- berth submit --wait --array 1-2 --nest --cores 2 -- sh middle");
     let pids = sh.await_pids("pids", 10);
     let child = sh.json("berth task info 1.1 --json")["child_dir"].as_str().unwrap().to_owned();
-    assert_eq!(
-        column(&sh.json(&format!("berth worker list --json --dir {child}")), "cores"),
-        json!([2, 2])
-    );
+    assert_eq!(column(&sh.json(&format!("berth worker list --json --dir {child}")), "cores"), json!([2, 2]));
     assert_eq!(
         sh.out(&format!("export BERTH_DIR={child}; berth ids 1 core 1; berth ids 0 rank 1")),
         "1\n1\n"

@@ -12,7 +12,7 @@ use berth_core::job::{Environment, Launcher, Program};
 use berth_topo::{CpuSet, Placement};
 use bstr::ByteSlice;
 
-use super::{Chosen, step};
+use super::{Chosen, slurm, step};
 
 /// Only for `mpirun` itself: a rank that inherits it refuses to start.
 pub(super) const OPEN_MPI_FOLDER: &str = "OMPI_MCA_orte_local_tmpdir_base";
@@ -89,7 +89,7 @@ impl Wiring<'_> {
         match self.chosen.launcher {
             Launcher::None => return Ok(LauncherCommand { argv, ..LauncherCommand::default() }),
             Launcher::OpenMpi => self.open_mpi(&mut command, inherited),
-            Launcher::Hydra => self.hydra(&mut command),
+            Launcher::Hydra => self.hydra(&mut command, inherited),
             Launcher::Srun => self.srun(&mut command),
             Launcher::Pals => self.pals(&mut command)?,
         }
@@ -152,7 +152,11 @@ impl Wiring<'_> {
         }
     }
 
-    fn hydra(&self, command: &mut LauncherCommand) {
+    fn hydra(&self, command: &mut LauncherCommand, inherited: &Environment) {
+        // Given a machine file, Intel's would use SSH, which compute nodes often refuse.
+        if slurm::is_in_a_job(inherited) && !inherited.contains_key(&b"I_MPI_HYDRA_BOOTSTRAP"[..]) {
+            command.set("I_MPI_HYDRA_BOOTSTRAP", "slurm");
+        }
         command.add([b"-n", self.ranks().as_bytes(), b"-machinefile", self.hostfile()]);
         // Intel's would otherwise follow the batch system's count of tasks for each node.
         command.set("I_MPI_JOB_RESPECT_PROCESS_PLACEMENT", "0");
