@@ -1,4 +1,4 @@
-//! The commands by which Berth starts itself.
+//! The commands by which Berth starts itself, and those for its Python module and its packaging.
 
 use std::ffi::{OsStr, OsString};
 
@@ -17,6 +17,9 @@ pub fn find(name: &OsStr) -> Option<fn(&[OsString]) -> Result<u8>> {
             |arguments| Ok(step::become_rank(arguments).map_or_else(not_started, |never| match never {}))
         }
         step::RANKS_COMMAND => |arguments| Ok(step::start_ranks(arguments).unwrap_or_else(not_started)),
+        "__bridge" => super::python::bridge,
+        "__instance" => super::python::instance,
+        "__manuals" => super::manuals::write,
         _ => return None,
     })
 }

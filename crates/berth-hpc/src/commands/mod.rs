@@ -4,6 +4,8 @@ pub mod affinity;
 pub mod hidden;
 pub mod job;
 pub mod log;
+mod manuals;
+mod python;
 pub mod run;
 pub mod server;
 pub mod submit;

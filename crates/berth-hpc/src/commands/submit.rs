@@ -1,5 +1,6 @@
 //! `berth submit`
 
+use berth_core::JobId;
 use berth_core::job::Step;
 use berth_wire::api::{Request, Response};
 use clap::Args;
@@ -44,20 +45,8 @@ impl Submit {
             refuse!("{flag} is an option of `berth worker start`");
         }
 
-        let Draft { mut job, steps, entries, after } = draft;
         let mut folder = Folder::connect(global)?;
-        job.after = job::select(&mut folder, &after)?.iter().map(|earlier| earlier.id).collect();
-        entries.drain(|chunks| folder.call(&Request::Stage(Vec::new(), chunks)).map(drop))?;
-        let (mut batch, mut batch_bytes): (Vec<Step>, _) = (Vec::new(), 0);
-        for step in steps {
-            if batch_bytes >= STEP_BATCH_BYTES {
-                folder.call(&Request::Stage(std::mem::take(&mut batch), Vec::new()))?;
-                batch_bytes = 0;
-            }
-            batch_bytes += berth_core::encode(&step).len();
-            batch.push(step);
-        }
-        let (id, too_large) = answer!(folder.call(&Request::Submit(job, batch))?, Response::Submitted(id, too_large) => (id, too_large));
+        let (id, too_large) = queue(&mut folder, draft)?;
         if let Some(what) = too_large {
             show::warning(&format!("tasks ask for {what}; job {id} waits until a worker has that"));
         }
@@ -67,4 +56,23 @@ impl Submit {
             false => Ok(SUCCESS),
         }
     }
+}
+
+/// Gives the job's id, and what its tasks ask for if no worker could hold them.
+pub fn queue(folder: &mut Folder, draft: Draft) -> Result<(JobId, Option<String>)> {
+    let Draft { mut job, steps, entries, after } = draft;
+    job.after = job::select(folder, &after)?.iter().map(|earlier| earlier.id).collect();
+    entries.drain(|chunks| folder.call(&Request::Stage(Vec::new(), chunks)).map(drop))?;
+    let (mut batch, mut batch_bytes): (Vec<Step>, _) = (Vec::new(), 0);
+    for step in steps {
+        if batch_bytes >= STEP_BATCH_BYTES {
+            folder.call(&Request::Stage(std::mem::take(&mut batch), Vec::new()))?;
+            batch_bytes = 0;
+        }
+        batch_bytes += berth_core::encode(&step).len();
+        batch.push(step);
+    }
+    Ok(
+        answer!(folder.call(&Request::Submit(job, batch))?, Response::Submitted(id, too_large) => (id, too_large)),
+    )
 }

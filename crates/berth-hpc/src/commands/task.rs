@@ -187,7 +187,7 @@ fn merged(mut first: Value, mut second: Value) -> Value {
     first
 }
 
-fn object(job: JobId, task: &TaskSummary) -> Value {
+pub fn object(job: JobId, task: &TaskSummary) -> Value {
     merged(
         json!({"job": job.0, "task": task.number, "name": task.name, "state": task.state.name()}),
         attempt_object(task.last.as_ref()),

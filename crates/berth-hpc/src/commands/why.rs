@@ -23,38 +23,43 @@ pub struct Why {
 impl Why {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let folder = &mut Folder::open(global)?;
-        let (job, indexes) = task::resolve(folder, &self.what)?;
-        let (state, why) = match self.what.task {
-            None if job.counts.total() > 1 => (job.counts.state(), of_job(folder, &job)?),
-            _ => {
-                // Of a whole array in a workflow, the first task that has not succeeded speaks for it.
-                let mut index = indexes.start;
-                let others =
-                    State::ALL.into_iter().filter(|state| *state != State::Succeeded).collect::<Vec<_>>();
-                if indexes.end - indexes.start > 1 {
-                    task::each_page(folder, job.id, indexes.start, &others, |tasks| {
-                        index = tasks
-                            .first()
-                            .map(|task| task.index)
-                            .filter(|index| indexes.contains(index))
-                            .unwrap_or(index);
-                        Ok(!tasks.is_empty())
-                    })?;
-                }
-                let task = task::details(folder, job.id, index)?;
-                (
-                    task.summary.state,
-                    format!("Task {}.{} {}.", job.id, task::label(&task), of_task(folder, &job, &task)?),
-                )
-            }
-        };
+        let (job, state, why) = explain(folder, &self.what)?;
         show::print(if global.json {
-            json!({"job": job.id.0, "state": state.name(), "why": why}).to_string()
+            json!({"job": job.0, "state": state.name(), "why": why}).to_string()
         } else {
             why
         })?;
         Ok(SUCCESS)
     }
+}
+
+pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<(JobId, State, String)> {
+    let (job, indexes) = task::resolve(folder, what)?;
+    let (state, why) = match what.task {
+        None if job.counts.total() > 1 => (job.counts.state(), of_job(folder, &job)?),
+        _ => {
+            // Of a whole array in a workflow, the first task that has not succeeded speaks for it.
+            let mut index = indexes.start;
+            let others =
+                State::ALL.into_iter().filter(|state| *state != State::Succeeded).collect::<Vec<_>>();
+            if indexes.end - indexes.start > 1 {
+                task::each_page(folder, job.id, indexes.start, &others, |tasks| {
+                    index = tasks
+                        .first()
+                        .map(|task| task.index)
+                        .filter(|index| indexes.contains(index))
+                        .unwrap_or(index);
+                    Ok(!tasks.is_empty())
+                })?;
+            }
+            let task = task::details(folder, job.id, index)?;
+            (
+                task.summary.state,
+                format!("Task {}.{} {}.", job.id, task::label(&task), of_task(folder, &job, &task)?),
+            )
+        }
+    };
+    Ok((job.id, state, why))
 }
 
 fn of_job(folder: &mut Folder, job: &JobSummary) -> Result<String> {

@@ -25,7 +25,7 @@ use crate::options::{Export, Options, Selection};
 /// Names are shown in tables, a page of them at a time.
 const MAX_NAME_BYTES: usize = 256;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct JobArgs {
     /// A script, whose #BERTH lines give options, and its arguments
     #[arg(value_name = "SCRIPT", conflicts_with = "command")]
@@ -62,6 +62,11 @@ impl JobArgs {
     }
 
     pub fn draft(self) -> Result<Draft> {
+        self.draft_with(std::env::vars_os())
+    }
+
+    /// On behalf of a submitter who has these variables.
+    pub fn draft_with(self, variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Draft> {
         let Self { script, mut command, mut options } = self;
         let mut name = script.first().or(command.first()).or(options.task.shell.as_ref()).cloned();
         if !script.is_empty() {
@@ -92,7 +97,7 @@ impl JobArgs {
             None | Some(Export::All) => !describes_a_place(name.as_bytes()),
             Some(Export::Only(names)) => names.iter().any(|wanted| name == wanted.as_str()),
         };
-        let variables = std::env::vars_os().filter(|(name, _)| exported(name));
+        let variables = variables.filter(|(name, _)| exported(name));
         let folder = std::env::current_dir()
             .map_err(|error| Error::Usage(format!("cannot find the current folder: {error}")))?;
         let job = Job {

@@ -99,7 +99,7 @@ impl TimeOptions {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Time")]
 pub struct StayOptions {
     /// A worker exits after this long with no task [default: never]

@@ -6,6 +6,7 @@ pub mod dry;
 pub mod history;
 mod printer;
 mod setup;
+pub mod standing;
 mod summary;
 mod supervise;
 mod unprinted;
@@ -53,7 +54,7 @@ pub struct Run {
 }
 
 /// Where the run's workers are, and what they are told.
-#[derive(Args)]
+#[derive(Args, Default)]
 struct Place {
     /// Start a worker on each of these hosts over SSH, such as n[01-04],gpu7
     #[arg(long, value_name = "LIST", help_heading = "Machine")]

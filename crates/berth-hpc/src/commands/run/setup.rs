@@ -94,7 +94,7 @@ pub fn install(
 }
 
 /// Returns when a worker of the last run can have no task running any more.
-fn await_end(worker: &Profile, allocation: &Option<String>) -> Result<()> {
+pub fn await_end(worker: &Profile, allocation: &Option<String>) -> Result<()> {
     // All workers lost the run at the same moment, so one wait serves for all.
     static SINCE: OnceLock<Instant> = OnceLock::new();
     let since = SINCE.get_or_init(Instant::now);

@@ -8,7 +8,7 @@ use berth_core::job::Step;
 use berth_core::protocol::Leave;
 use berth_core::server::{Commit, Output};
 use berth_core::{Counts, State, WorkerId};
-use berth_server::{Committed, Config, Instance, Notice, Store};
+use berth_server::{Committed, Config, Instance, Listen, Notice, Store};
 use berth_topo::Resources;
 use berth_worker::surroundings::Surroundings;
 use nix::sys::signal::Signal;
@@ -76,8 +76,7 @@ impl Engine {
                 (None, Vec::new())
             }
             Pending::Launch(count, launchers) => {
-                let listen = std::env::var("BERTH_LISTEN").unwrap_or_default().parse();
-                config.listen = Some(listen.map_err(|why| Error::Usage(format!("BERTH_LISTEN: {why}")))?);
+                config.listen = Some(listen()?);
                 (Some((count, steps)), launchers)
             }
         };
@@ -127,6 +126,12 @@ impl Engine {
         let error = ending.error.or(printer.and_then(|printer| printer.finish().err()));
         Ok((instance, Ending { signal: crew.signal(), error, ..ending }))
     }
+}
+
+/// Where workers on other nodes reach us.
+pub fn listen() -> Result<Listen> {
+    let listen = std::env::var("BERTH_LISTEN").unwrap_or_default().parse();
+    listen.map_err(|why| Error::Usage(format!("BERTH_LISTEN: {why}")))
 }
 
 struct Running {

@@ -1,0 +1,76 @@
+"""An instance that lives as long as its client."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ._client import Client
+from ._errors import UsageError
+from ._job import Job
+from ._options import File, WorkerOptions, flags
+from ._pace import Pace
+from ._process import Process, value
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def local(dir: File | None = None, **options: Unpack[WorkerOptions]) -> Client:
+    """Starts an instance on what `berth run` would use: this machine, or every node of this allocation.
+
+    Returns its client once all workers have joined. Closing the client, or the end of this process, stops
+    the instance and ends its tasks. Without `dir`, its state folder is then removed.
+    """
+    return _Local(dir, options)
+
+
+class _Local(Client):
+    _no_server = "the local instance has stopped: its workers have died, were signalled or ran out of time"
+
+    def __init__(self, dir: File | None, options: WorkerOptions) -> None:
+        own_flags = flags(options)
+        self._pid, self._is_temporary = os.getpid(), dir is None
+        self._folder = _temporary_folder() if dir is None else os.path.abspath(dir)
+        self._instance: Process | None = None
+        try:
+            own_flags += flags({"dir": self._folder, "temporary": self._is_temporary})
+            self._instance = Process(["__instance", *own_flags], log_messages=False)
+            expected = value(self._instance.receive())
+            super().__init__(self._folder)
+            pace = Pace()
+            while self._link.ask("workers") < expected:
+                pace.pause("the workers")
+        except BaseException:
+            self._stop()
+            raise
+
+    def _too_large(self, job: Job, what: str) -> None:
+        # No other worker will ever come.
+        job.cancel()
+        raise UsageError(f"tasks ask for {what}")
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._stop()
+
+    def _stop(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self._instance:
+            self._instance.end()
+        if self._is_temporary:
+            # The instance sees to that, unless it was killed or never started.
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _temporary_folder() -> str:
+    """At home, since other nodes do not see our `TMPDIR`."""
+    home = Path.home() / ".berth"
+    home.mkdir(mode=0o700, exist_ok=True)
+    return tempfile.mkdtemp(prefix="local-", dir=home)
