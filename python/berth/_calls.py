@@ -5,10 +5,12 @@ from __future__ import annotations
 import codecs
 import concurrent.futures
 import contextlib
+import marshal
 import operator
 import os
 import pickle
 import sys
+import types
 from typing import IO, Any, cast
 
 import cloudpickle
@@ -34,6 +36,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._future = future
 
     def reducer_override(self, thing: object) -> Any:
+        # Newer cloudpickles drop the file's name, and with it the source lines of tracebacks.
+        if isinstance(thing, types.CodeType):
+            return marshal.loads, (marshal.dumps(thing),)
         if not isinstance(thing, concurrent.futures.Future):
             return super().reducer_override(thing)
         if has_no_value(thing):

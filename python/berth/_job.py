@@ -15,7 +15,7 @@ from ._pace import Pace
 State = Literal["waiting", "running", "succeeded", "failed", "cancelled", "skipped"]
 FINAL: tuple[State, ...] = ("succeeded", "failed", "cancelled", "skipped")
 
-# A page has at most 2,000 tasks, and so cannot touch more ranges than this.
+# As many as fit in a page of 2,000 tasks. What lies beyond them is found by a later look.
 RANGES_PER_PAGE = 1000
 
 

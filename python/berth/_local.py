@@ -13,16 +13,19 @@ from ._errors import UsageError
 from ._job import Job
 from ._options import File, WorkerOptions, flags
 from ._pace import Pace
-from ._process import Process, value
+from ._process import Process, log, value
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+# Once one worker has joined, a node that takes this much longer is probably down.
+STRAGGLER_PATIENCE_S = 30.0
 
 
 def local(dir: File | None = None, **options: Unpack[WorkerOptions]) -> Client:
     """Starts an instance on what `berth run` would use: this machine, or every node of this allocation.
 
-    Returns its client once all workers have joined. Closing the client, or the end of this process, stops
+    Returns its client once the workers have joined. Closing the client, or the end of this process, stops
     the instance and ends its tasks. Without `dir`, its state folder is then removed.
     """
     return _Local(dir, options)
@@ -41,12 +44,21 @@ class _Local(Client):
             self._instance = Process(["__instance", *own_flags], log_messages=False)
             expected = value(self._instance.receive())
             super().__init__(self._folder)
-            pace = Pace()
-            while self._link.ask("workers") < expected:
-                pace.pause("the workers")
+            self._await_workers(expected)
         except BaseException:
             self._stop()
             raise
+
+    def _await_workers(self, expected: int) -> None:
+        pace = Pace()
+        while not self._link.ask("workers"):
+            pace.pause("a worker")
+        pace = Pace(STRAGGLER_PATIENCE_S)
+        try:
+            while (joined := self._link.ask("workers")) < expected:
+                pace.pause("the workers")
+        except TimeoutError:
+            log.warning("only %d of %d workers have joined; going on with those", joined, expected)
 
     def _too_large(self, job: Job, what: str) -> None:
         # No other worker will ever come.

@@ -41,6 +41,12 @@ def read_value(folder: str, has_ranks: bool) -> object:
     return values if has_ranks else values[0]
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        # Importing the package for it would double the cost of a call.
+        return globals()[name] if module == "berth._runner" else super().find_class(module, name)
+
+
 def _write(path: str, rank: int, value: object) -> None:
     """The file appears whole or not at all."""
     import cloudpickle
@@ -79,7 +85,7 @@ def main(folder: str, has_ranks: bool) -> None:
     try:
         with open(f"{folder}/{STARTED}", "rb") as file:
             sys.path[:] = pickle.load(file)
-            function, arguments, keywords = pickle.load(file)
+            function, arguments, keywords = _Unpickler(file).load()
         _write(value_file(folder, rank), rank, function(*arguments, **keywords))
     except BaseException as error:
         _write_error(error_file(folder, attempt), rank, error)

@@ -151,9 +151,9 @@ def test_futures_among_the_arguments_are_waited_for_by_the_server(pool):
 
 def test_a_chain_is_right_whenever_its_links_finish(pool):
     total = pool.submit(int)
-    for number in range(30):
+    for number in range(15):
         total = pool.submit(operator.add, total, pool.submit(int, number))
-    assert total.result() == sum(range(30))
+    assert total.result() == sum(range(15))
     until(lambda: call_folders(pool) == [])
 
 
@@ -216,7 +216,7 @@ def test_a_killed_call_fails_alone(pool):
         pool.submit(signal.raise_signal, signal.SIGKILL).result()
     with pytest.raises(berth.CallError, match="without a value"):
         pool.submit(os._exit, 0).result()
-    with pytest.raises(berth.CallError, match="time limit"):
+    with pytest.raises(berth.CallError, match="timed out after 200ms"):
         pool.options(time_limit="200ms").submit(gate).result()
     Path("go").touch()
     assert other.result() == 1

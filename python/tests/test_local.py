@@ -37,6 +37,18 @@ def test_worker_options_apply():
         assert job.wait().output() == "1,3 81,82\n"
 
 
+def test_a_node_that_is_down_is_not_waited_for_without_end(home, monkeypatch, caplog):
+    Path("ssh").write_text('#!/bin/sh\n[ "$3" = up ] && exec sh -c "$4"\n')
+    Path("ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", str(home), prepend=":")
+    monkeypatch.setattr("berth._local.STRAGGLER_PATIENCE_S", 0)
+    with berth.local(hosts=["up", "down"]) as client:
+        client.submit(["true"]).wait(check=True)
+    assert caplog.messages == ["only 1 of 2 workers have joined; going on with those"]
+    with pytest.raises(berth.ServerError, match="has stopped"):
+        berth.local(hosts="down")
+
+
 def test_a_bad_option_leaves_nothing(home):
     with pytest.raises(berth.UsageError, match="--use-cpus names CPUs 9"):
         berth.local(topology=FOUR, use_cpus="9")
