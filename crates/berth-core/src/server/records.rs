@@ -196,6 +196,19 @@ pub struct OpenJob {
     pub steps: Vec<(Plan, Progress)>,
 }
 
+impl OpenJob {
+    /// One of which nothing has run yet.
+    pub fn new(
+        id: JobId,
+        limits: Limits,
+        after: Vec<(JobId, State)>,
+        plans: impl IntoIterator<Item = Plan>,
+    ) -> Self {
+        let steps = plans.into_iter().map(|plan| (Progress::new(&plan), plan)).map(|(a, b)| (b, a)).collect();
+        Self { id, limits, after, steps }
+    }
+}
+
 /// Everything unfinished that the store has.
 #[derive(Debug, Default)]
 pub struct Saved {

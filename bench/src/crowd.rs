@@ -1,0 +1,138 @@
+//! A real server with a crowd of workers that skip only the spawn. Each has its own encrypted TCP connection.
+
+use std::io::ErrorKind;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant, SystemTime};
+
+use berth_core::time::Epoch;
+use berth_wire::api::Role;
+use berth_wire::{Connection, Error};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::measure::{cpu_time, memory, ms, us};
+use crate::sham::{self, Sham};
+use crate::site::{Server, Site};
+use crate::table::{Row, Table, Target, grouped};
+use crate::{Result, pressure};
+
+const SHAPE: &str = "pack:2 numa:4 core:16 pu:1";
+const CORES: u64 = 128;
+/// The tasks of the second measurement take this long, so that a report mostly holds a single one.
+const PACED_MS: u64 = 10_000;
+
+struct Figures {
+    cpu_us: f64,
+    memory_mib: f64,
+    peak_mib: f64,
+    restart_ms: f64,
+    listing: pressure::Strain,
+    listing_us: f64,
+}
+
+pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let (workers, tasks) = (site.size(1000), site.size(10_000_000));
+    let (tenth, whole) =
+        (at_full_speed(site, workers / 10, tasks / 10)?, at_full_speed(site, workers, tasks)?);
+    let mut add = |what: String, unit, target, figure: fn(&Figures) -> f64| {
+        table.add(Row::new(what, figure(&whole), unit).target(target).tenth(figure(&tenth)))
+    };
+    let what = format!("Server CPU per task, with {} workers that skip only the spawn", grouped(workers));
+    add(what, "µs", Target::AtMost(8.0), |figures| figures.cpu_us);
+    let what = format!("Server memory after {} finished tasks", grouped(tasks));
+    add(what, "MiB", Target::AtMost(100.0), |figures| figures.memory_mib);
+    add("… at its peak".into(), "MiB", Target::None, |figures| figures.peak_mib);
+    let what = "Restart on that folder after `kill -9`, until the first answer".into();
+    add(what, "ms", Target::AtMost(1000.0), |figures| figures.restart_ms);
+    add("`task list` of all those tasks, per row".into(), "µs", Target::None, |figures| figures.listing_us);
+    whole.listing.report(table);
+
+    let what =
+        format!("Server CPU per task, with {} workers of {CORES} cores and tasks of 10 s", grouped(workers));
+    table.add(Row::new(what, paced(site, workers)?, "µs").tenth(paced(site, workers / 10)?));
+    Ok(())
+}
+
+fn at_full_speed(site: &Site, workers: u64, tasks: u64) -> Result<Figures> {
+    let server = site.server()?;
+    let (pid, crowd) = (server.pid()?, Crowd::gather(&server, workers)?);
+    let cpu_us = cpu_us_per_task(&server, tasks, 0)?;
+    let memory = memory(pid)?;
+    crowd.disperse(&server)?;
+
+    kill(Pid::from_raw(pid as i32), Signal::SIGKILL)?;
+    while std::fs::read_link(format!("/proc/{pid}/exe")).is_ok() {
+        std::thread::yield_now();
+    }
+    let restart = server.run("server start --detach")? + server.run("job list")?;
+    let (time, listing) = pressure::watch(&server, || server.run("task list 1"))?;
+    Ok(Figures {
+        cpu_us,
+        memory_mib: memory.now,
+        peak_mib: memory.peak,
+        restart_ms: ms(restart),
+        listing,
+        listing_us: us(time) / tasks as f64,
+    })
+}
+
+fn paced(site: &Site, workers: u64) -> Result<f64> {
+    let server = site.server()?;
+    let crowd = Crowd::gather(&server, workers)?;
+    let cpu_us = cpu_us_per_task(&server, 2 * workers * CORES, PACED_MS)?;
+    crowd.disperse(&server).map(|()| cpu_us)
+}
+
+fn cpu_us_per_task(server: &Server, tasks: u64, mean_ms: u64) -> Result<f64> {
+    let pid = server.pid()?;
+    let before = cpu_time(pid)?;
+    server.run(&format!("submit --wait --array 1-{tasks} -- /bin/true {mean_ms}"))?;
+    Ok(us(cpu_time(pid)? - before) / tasks as f64)
+}
+
+struct Crowd(Vec<JoinHandle<Result<()>>>);
+
+impl Crowd {
+    fn gather(server: &Server, count: u64) -> Result<Self> {
+        let (machine, access) = (sham::machine(SHAPE)?, server.access()?);
+        let unix_ms = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
+        let epoch = Epoch { instant: Instant::now(), unix_ms };
+        let join = |token| {
+            let (sham, connection) =
+                (Sham::new(&machine, token, epoch), Connection::dial(&access, Role::Worker)?);
+            Ok(std::thread::Builder::new().spawn(move || converse(sham, connection))?)
+        };
+        let threads = (1..=count).map(join).collect::<Result<_>>()?;
+        server.run(&format!("worker wait {count}"))?;
+        Ok(Self(threads))
+    }
+
+    fn disperse(self, server: &Server) -> Result<()> {
+        server.run("worker stop all")?;
+        self.0.into_iter().try_for_each(|thread| thread.join().map_err(|_| "a worker has panicked")?)
+    }
+}
+
+fn converse(mut sham: Sham, Connection { mut sender, mut receiver }: Connection) -> Result<()> {
+    while sham.worker.poll_exit().is_none() {
+        let now = Instant::now();
+        sham.work(now);
+        while let Some(message) = sham.worker.poll_transmit(now) {
+            sender.send_encoded(&message)?;
+        }
+        let patience = sham.due().map(|due| due.saturating_duration_since(now));
+        // A socket cannot be told to wait for no time at all.
+        if patience != Some(Duration::ZERO) {
+            receiver.set_timeout(patience)?;
+            match receiver.receive() {
+                Ok(message) => sham.worker.handle_message(message, Instant::now()),
+                Err(Error::Io(error)) if error.kind() == ErrorKind::TimedOut => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! The benchmarks behind `docs/performance.md`. Durability and encryption are on in all of them.
+
+mod cluster;
+mod crowd;
+mod launch;
+mod measure;
+mod placement;
+mod pressure;
+mod sham;
+mod site;
+mod submit;
+mod table;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, ValueEnum};
+
+use self::site::Site;
+use self::table::Table;
+
+type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
+
+/// Measures Berth, and prints each figure beside its target
+#[derive(Parser)]
+#[command(name = "bench/run")]
+struct Options {
+    /// Which to run [default: all]
+    parts: Vec<Part>,
+    /// Also measure this HyperQueue binary
+    #[arg(long, value_name = "PATH")]
+    hq: Option<PathBuf>,
+    /// How often the runners take turns in `launch`
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Divide all sizes by this, for a quick look
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=100))]
+    shrink: u64,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// Short tasks, beside the floor and other runners
+    Launch,
+    /// A huge array
+    Array,
+    /// A server with 1,000 workers, and then its memory, its restart and a long `task list`
+    Crowd,
+    /// Tasks that each wait for the one before
+    Chain,
+    /// One more job among 100,000
+    Submit,
+    /// A workflow file of a million tasks
+    Graph,
+    /// The choice of cores on a large machine
+    Placement,
+    /// 10,000 simulated workers
+    Cluster,
+    /// A task that prints without pause, and a slow reader
+    Pressure,
+}
+
+fn run(options: Options) -> Result<()> {
+    let (site, table) = (&Site::new(options.shrink, options.hq)?, &mut Table::start()?);
+    for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
+        match part {
+            Part::Launch => launch::short_tasks(site, options.rounds, table),
+            Part::Array => submit::array(site, table),
+            Part::Crowd => crowd::measure(site, table),
+            Part::Chain => launch::chain(site, table),
+            Part::Submit => submit::among_many(site, table),
+            Part::Graph => submit::graph(site, table),
+            Part::Placement => placement::measure(site, table),
+            Part::Cluster => cluster::measure(site, table),
+            Part::Pressure => pressure::chatter(site, table),
+        }?;
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    run(Options::parse()).map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -1,0 +1,101 @@
+//! A folder to work in, and servers that end with it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use berth_wire::api::{Request, Response, Status};
+use berth_wire::{Access, Client};
+use tempfile::TempDir;
+
+use crate::Result;
+use crate::measure::timed;
+
+pub struct Site {
+    /// Beside the binaries, since `/tmp` is often memory and would make every `fsync` free.
+    work: TempDir,
+    berth: PathBuf,
+    pub hq: Option<PathBuf>,
+    shrink: u64,
+}
+
+impl Site {
+    pub fn new(shrink: u64, hq: Option<PathBuf>) -> Result<Self> {
+        let berth = std::env::current_exe()?.with_file_name("berth");
+        let work = TempDir::with_prefix_in("bench.", berth.parent().ok_or("the binary has no folder")?)?;
+        Ok(Self { work, berth, hq: hq.map(std::path::absolute).transpose()?, shrink })
+    }
+
+    pub fn size(&self, full: u64) -> u64 {
+        full / self.shrink
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.work.path().join(name)
+    }
+
+    pub fn folder(&self) -> Result<TempDir> {
+        Ok(TempDir::new_in(&self.work)?)
+    }
+
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.current_dir(&self.work).env("HOME", self.work.path()).env("BERTH_LISTEN", "127.0.0.1");
+        command
+    }
+
+    /// `words` are split at spaces.
+    pub fn berth(&self, words: &str) -> Command {
+        let mut command = self.command(&self.berth);
+        command.args(words.split(' '));
+        command
+    }
+
+    pub fn server(&self) -> Result<Server<'_>> {
+        let server = Server { site: self, folder: self.folder()? };
+        server.run("server start --detach")?;
+        Ok(server)
+    }
+}
+
+pub struct Server<'a> {
+    site: &'a Site,
+    folder: TempDir,
+}
+
+impl Server<'_> {
+    pub fn berth(&self, words: &str) -> Command {
+        let mut command = self.site.berth(words);
+        command.env("BERTH_DIR", self.folder.path());
+        command
+    }
+
+    pub fn run(&self, words: &str) -> Result<Duration> {
+        timed(&mut self.berth(words))
+    }
+
+    pub fn access(&self) -> Result<Access> {
+        Ok(Access::read(self.folder.path())?)
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        Ok(Client::connect(&self.access()?)?)
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        match self.client()?.call(&Request::Status)? {
+            Response::Status(status) => Ok(status),
+            other => Err(format!("the server says {other:?}").into()),
+        }
+    }
+
+    pub fn pid(&self) -> Result<u32> {
+        Ok(self.status()?.pid)
+    }
+}
+
+impl Drop for Server<'_> {
+    fn drop(&mut self) {
+        let _ = self.run("server stop").inspect_err(|error| eprintln!("warning: {error}"));
+    }
+}
