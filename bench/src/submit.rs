@@ -81,7 +81,11 @@ pub fn graph(site: &Site, table: &mut Table) -> Result<()> {
         let (mut file, mut random) =
             (BufWriter::new(File::create(site.path("graph.toml"))?), fastrand::Rng::with_seed(1));
         for task in 0..count {
-            writeln!(file, "[[task]]\nname = 't{task}'\ncommand = ['./simulate', '--case', '{task}']")?;
+            writeln!(
+                file,
+                "[[task]]\nname = 't{task}'\nshell = './simulate --case {task}'\ncores = {}",
+                1 + task % 4
+            )?;
             if task > 0 {
                 writeln!(file, "needs = ['t{}']", random.u64(0..task))?;
             }

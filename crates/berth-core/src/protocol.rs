@@ -30,6 +30,15 @@ pub enum ToServer {
     Sight(#[n(0)] Box<Sight>),
 }
 
+impl ToServer {
+    /// The number of an encoded report, read without its events.
+    pub fn report_number(frame: &[u8]) -> Option<u64> {
+        let mut decoder = minicbor::Decoder::new(frame);
+        let variant = decoder.array().and_then(|_| decoder.u32()).ok()?;
+        decoder.array().and_then(|_| decoder.u64()).ok().filter(|_| variant == 1)
+    }
+}
+
 /// A question about the tasks that run at this moment.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Look {

@@ -1,6 +1,6 @@
 //! The states of a task, and the one rule by which an attempt's outcome leads to the next.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{AddAssign, Index, IndexMut, SubAssign};
 use std::time::Duration;
 
 use minicbor::{Decode, Encode};
@@ -77,11 +77,23 @@ impl Counts {
     }
 }
 
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own += other);
+    }
+}
+
+impl SubAssign for Counts {
+    fn sub_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own -= other);
+    }
+}
+
 impl std::iter::Sum for Counts {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |sum, part| {
-            Self(std::array::from_fn(|state| sum.0[state] + part.0[state]))
-        })
+        let mut sum = Self::default();
+        parts.for_each(|part| sum += part);
+        sum
     }
 }
 

@@ -13,6 +13,7 @@ use crate::Error;
 pub const MAX_FRAME_BYTES: usize = 16 << 20;
 
 const TAG_BYTES: usize = 16;
+const KEPT_BYTES: usize = 4 << 10;
 const RECORD_TEXT_BYTES: usize = u16::MAX as usize - TAG_BYTES;
 
 /// One direction of an encrypted connection.
@@ -76,19 +77,34 @@ impl Opener {
     /// The next message, once all of it has arrived. One above `limit` is refused as soon as its
     /// length is known, not when it has been received.
     pub fn open<T: for<'b> minicbor::Decode<'b, ()>>(&mut self, limit: usize) -> Result<Option<T>, Error> {
+        Ok(self.open_with(limit, |frame| minicbor::decode(frame))?.transpose()?)
+    }
+
+    /// The same, for a caller that wants the message's bytes.
+    pub fn open_with<T>(&mut self, limit: usize, read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>, Error> {
         loop {
             if let Some((length, rest)) = self.frames.split_first_chunk() {
                 let size = u32::from_be_bytes(*length) as usize;
                 if size > limit {
                     return Err(Error::TooLarge { size, limit });
                 }
-                if let Some(message) = rest.get(..size).map(minicbor::decode) {
+                if let Some(frame) = rest.get(..size) {
+                    let message = read(frame);
                     self.frames.drain(..4 + size);
-                    return Ok(Some(message?));
+                    return Ok(Some(message));
                 }
             }
             if !self.decrypt_record(limit)? {
                 return Ok(None);
+            }
+        }
+    }
+
+    /// Frees what a burst has left behind. Thousands of connections would each keep their largest.
+    pub fn trim(&mut self) {
+        for buffer in [&mut self.records, &mut self.frames] {
+            if buffer.is_empty() && buffer.capacity() > KEPT_BYTES {
+                *buffer = Vec::new();
             }
         }
     }

@@ -7,6 +7,7 @@ mod array;
 mod entries;
 mod invocation;
 mod launcher;
+mod outline;
 mod template;
 
 use std::ops::Range;
@@ -19,12 +20,10 @@ pub use self::array::{Array, MAX_TASKS};
 pub use self::entries::{Entries, FIELD_SEPARATOR};
 pub use self::invocation::{Environment, Invocation, Site, describes_a_place, nests_of, rank_variables};
 pub use self::launcher::{Launcher, LauncherWishes};
+pub use self::outline::{MAX_STEPS, Outline, find_cycle};
 pub use self::template::{Piece, Template, Value};
 use crate::time::Timing;
 use crate::{Bytes, JobId};
-
-/// Each step takes room in the server's memory, unlike the tasks of an array.
-pub const MAX_STEPS: usize = 2_000_000;
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Job {
@@ -212,63 +211,4 @@ pub enum Bind {
     Threads,
     #[n(2)]
     None,
-}
-
-/// Finds what would keep these steps from ever finishing. The server takes no client's word for it.
-pub fn check(steps: &[Step]) -> Result<(), String> {
-    let mut next = 0;
-    for Step { plan, array, program, .. } in steps {
-        let sound = plan.indexes.start == next
-            && !plan.indexes.is_empty()
-            && array.is_sound()
-            && plan.count() == array.len()
-            && !program.argv.is_empty()
-            && plan.shape.is_none_or(|shape| shape.is_sound())
-            && (1..=usize::from(u8::MAX)).contains(&plan.requests.len())
-            && plan.needs.iter().all(|need| (*need as usize) < steps.len());
-        if !sound {
-            return Err(format!("the step that starts at task index {next} is malformed"));
-        }
-        next = plan.indexes.end;
-    }
-    match next {
-        0 => Err("the job has no tasks".into()),
-        _ if next > MAX_TASKS => Err(format!("a job can have at most {MAX_TASKS} tasks")),
-        _ if find_cycle(steps.len(), |step| &steps[step].plan.needs).is_some() => {
-            Err("its tasks need each other".into())
-        }
-        _ => Ok(()),
-    }
-}
-
-/// Steps of which each needs the next, and the last the first.
-pub fn find_cycle<'a>(count: usize, needs: impl Fn(usize) -> &'a [u32]) -> Option<Vec<usize>> {
-    #[derive(Clone, Copy, PartialEq)]
-    enum Mark {
-        Unseen,
-        OnPath,
-        Done,
-    }
-    let mut marks = vec![Mark::Unseen; count];
-    for root in 0..count {
-        // A stack of our own, since a chain may be a million steps long.
-        let mut path = vec![(root, needs(root).iter())];
-        while let Some((step, rest)) = path.last_mut() {
-            marks[*step] = Mark::OnPath;
-            match rest.next().map(|need| *need as usize) {
-                None => {
-                    marks[*step] = Mark::Done;
-                    path.pop();
-                }
-                Some(need) if marks[need] == Mark::OnPath => {
-                    return Some(
-                        path.iter().map(|(step, _)| *step).skip_while(|step| *step != need).collect(),
-                    );
-                }
-                Some(need) if marks[need] == Mark::Unseen => path.push((need, needs(need).iter())),
-                Some(_) => {}
-            }
-        }
-    }
-    None
 }

@@ -33,6 +33,8 @@ pub(super) struct Class {
     pub lent: BTreeMap<StepId, u64>,
     /// Workers that hold unstarted tasks of it.
     pub holders: BTreeSet<WorkerId>,
+    /// Workers from which tasks of it may be on their way back.
+    pub victims: BTreeSet<WorkerId>,
     /// A running mean of how long its tasks take.
     pub wall_us: Option<u64>,
     /// Whether it has been moved to the front for lack of anything in flight.
@@ -90,6 +92,7 @@ impl Classes {
                 ready_tasks: 0,
                 lent: BTreeMap::new(),
                 holders: BTreeSet::new(),
+                victims: BTreeSet::new(),
                 wall_us: None,
                 had_turn: false,
                 moves: 0,

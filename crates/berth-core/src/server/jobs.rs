@@ -2,27 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut, Range};
+use std::sync::Arc;
 
-use super::classes::{ClassId, ClassKey, Classes};
-use super::records::{Commit, OpenJob, Progress};
+use super::classes::{ClassKey, Classes};
+use super::records::{Commit, OpenJob};
+use super::steps::{Dependents, Step};
 use crate::job::{Limits, Plan};
 use crate::protocol::Throttle;
 use crate::{Counts, JobId, Outcome, State, StepId, Tries, Usage};
-
-pub(super) struct Step {
-    /// Its requests have moved to its class.
-    pub plan: Plan,
-    pub progress: Progress,
-    pub class: ClassId,
-    /// How many of the steps and jobs that it comes after have not succeeded yet.
-    pub blockers: usize,
-    dependents: Vec<u32>,
-}
 
 pub(super) struct Job {
     pub limits: Limits,
     pub counts: Counts,
     pub steps: Vec<Step>,
+    pub dependents: Dependents,
     /// The jobs that it still waits for.
     pub after: BTreeSet<JobId>,
 }
@@ -31,6 +24,9 @@ pub(super) struct Job {
 pub(super) struct Jobs {
     open: BTreeMap<JobId, Job>,
     pub classes: Classes,
+    /// Of all open jobs together.
+    counts: Counts,
+    blocked_steps: usize,
     /// For each job, those that wait for it.
     dependents: BTreeMap<JobId, Vec<JobId>>,
     /// Jobs that have ended but that the store may still call unfinished: their states, and
@@ -75,16 +71,16 @@ impl Jobs {
     }
 
     pub fn counts(&self) -> Counts {
-        self.open.values().map(|job| job.counts).sum()
+        self.counts
     }
 
     /// Whether tasks are in flight while steps wait for others.
     pub fn may_unblock_soon(&self) -> bool {
-        let is_blocked = |step: &Step| step.blockers > 0 && step.progress.closed.is_none();
-        self.counts()[State::Running] > 0 && self.open.values().any(|job| job.steps.iter().any(is_blocked))
+        self.counts[State::Running] > 0 && self.blocked_steps > 0
     }
 
-    pub fn add(&mut self, OpenJob { id, limits, after, steps }: OpenJob) {
+    pub fn add(&mut self, job: OpenJob) {
+        let (counts, OpenJob { id, limits, after, outline, mut progress }) = (job.counts(), job);
         self.ended.remove(&id);
         let state_now =
             |(job, stored): &(JobId, State)| self.ended.get(job).map_or(*stored, |(state, _)| *state);
@@ -93,39 +89,30 @@ impl Jobs {
             after.iter().filter(|job| state_now(job) != State::Succeeded).map(|(job, _)| *job).collect();
         after.iter().filter(|_| !doomed).for_each(|job| self.dependents.entry(*job).or_default().push(id));
 
-        let step = |((mut plan, progress), position): ((Plan, Progress), u32)| {
+        let terms: Vec<Arc<Plan>> = outline.terms().iter().cloned().map(Arc::new).collect();
+        let mut steps = Vec::with_capacity(outline.step_count());
+        for StepId { position, .. } in step_ids(id, outline.step_count()) {
+            let (plan, indexes) =
+                (&terms[outline.terms_of(position as usize)], outline.indexes(position as usize));
             let own =
                 plan.limits.max_running.map(|limit| (Throttle { job: id, step: Some(position) }, limit));
             let throttle = own.or(limits.max_running.map(|limit| (Throttle { job: id, step: None }, limit)));
-            let key = ClassKey {
-                priority: plan.priority,
-                shape: plan.shape,
-                timing: plan.timing,
-                requests: std::mem::take(&mut plan.requests),
-                throttle,
-            };
-            Step {
-                class: self.classes.join(key),
-                plan,
-                progress,
-                blockers: after.len(),
-                dependents: Vec::new(),
-            }
-        };
-        let mut steps: Vec<Step> = steps.into_iter().zip(0..).map(step).collect();
+            let (priority, shape, timing, requests) =
+                (plan.priority, plan.shape, plan.timing, plan.requests.clone());
+            let class = self.classes.join(ClassKey { priority, shape, timing, requests, throttle });
+            steps.push(Step::new(plan.clone(), indexes, class, progress.remove(&position)));
+        }
         for position in 0..steps.len() {
-            for need in steps[position].plan.needs.clone() {
-                if !steps[need as usize].progress.counts.all_succeeded() {
-                    steps[need as usize].dependents.push(position as u32);
-                    steps[position].blockers += 1;
-                }
-            }
+            let unmet = outline
+                .needs(position)
+                .iter()
+                .filter(|need| !steps[**need as usize].counts().all_succeeded());
+            steps[position].blockers = (after.len() + unmet.count()) as u32;
         }
-        let (count, counts) = (steps.len(), steps.iter().map(|step| step.progress.counts).sum());
-        self.open.insert(id, Job { limits, counts, steps, after });
-        for step in step_ids(id, count) {
-            self.offer(step, self[step].progress.unlent_count());
-        }
+        self.blocked_steps += steps.iter().filter(|step| step.is_blocked()).count();
+        self.counts += counts;
+        self.open.insert(id, Job { limits, counts, steps, dependents: Dependents::of(&outline), after });
+        step_ids(id, outline.step_count()).for_each(|step| self.offer(step, self[step].unlent_count()));
         if doomed {
             self.close_job(id, State::Skipped);
         }
@@ -143,9 +130,9 @@ impl Jobs {
     /// Takes up to `most` tasks of a ready step for a loan.
     pub fn lend(&mut self, id: StepId, tries: Tries, most: u64) -> Option<Range<u64>> {
         let step = &mut self[id];
-        let indexes = step.progress.take(tries, most)?;
+        let indexes = step.progress_mut().take(tries, most)?;
         let (class, drained, count) =
-            (step.class, step.progress.unlent.is_empty(), indexes.end - indexes.start);
+            (step.class, step.progress().unlent.is_empty(), indexes.end - indexes.start);
         self.classes[class].ready_tasks -= count;
         if drained {
             self.classes[class].ready.remove(&id);
@@ -174,10 +161,10 @@ impl Jobs {
         let count = indexes.end - indexes.start;
         self.note_unlent(id, count);
         self.changed.insert(id);
-        match self[id].progress.closed {
+        match self[id].closed() {
             Some(state) => self.shift(id, State::Waiting, state, count),
             None => {
-                self[id].progress.put_back(tries, indexes);
+                self[id].progress_mut().put_back(tries, indexes);
                 self.offer(id, count);
             }
         }
@@ -189,10 +176,9 @@ impl Jobs {
 
     /// Ends a running task's attempt, and tells the state that this leaves it in.
     pub fn finish(&mut self, id: StepId, index: u64, tries: Tries, outcome: &Outcome, usage: Usage) -> State {
-        let Step { plan, progress, .. } = &self[id];
-        let (state, tries) = tries.after(outcome, usage, plan);
+        let (state, tries) = tries.after(outcome, usage, &self[id].terms);
         if state == State::Waiting {
-            let state = progress.closed.unwrap_or(state);
+            let state = self[id].closed().unwrap_or(state);
             self.shift(id, State::Running, State::Waiting, 1);
             self.take_back(id, tries, index..index + 1);
             return state;
@@ -205,7 +191,7 @@ impl Jobs {
                 |limits: Limits, counts: Counts| limits.max_fails == Some(counts[State::Failed] - 1);
             if just_passed(job.limits, job.counts) {
                 self.close_job(id.job, State::Cancelled);
-            } else if just_passed(step.plan.limits, step.progress.counts) {
+            } else if just_passed(step.terms.limits, step.counts()) {
                 self.close(id, State::Cancelled);
             }
         }
@@ -213,9 +199,10 @@ impl Jobs {
     }
 
     fn shift(&mut self, id: StepId, from: State, to: State, count: u64) {
+        self.counts.shift(from, to, count);
         let job = self.job_mut(id.job);
         job.counts.shift(from, to, count);
-        let counts = &mut job.steps[id.position as usize].progress.counts;
+        let counts = &mut job.steps[id.position as usize].progress_mut().counts;
         counts.shift(from, to, count);
         if count > 0 && counts.unfinished() == 0 {
             self.finished_steps.push(id);
@@ -230,13 +217,14 @@ impl Jobs {
 
     /// Gives a final state to the step's waiting tasks. Those on loan get it as they come back.
     fn close(&mut self, id: StepId, state: State) {
-        let Step { progress, class, .. } = &mut self[id];
-        if progress.closed.is_some() || progress.counts.unfinished() == 0 {
+        let step = &mut self[id];
+        if step.closed().is_some() || step.counts().unfinished() == 0 {
             return;
         }
-        let (class, count) = (*class, progress.unlent_count());
-        progress.closed = Some(state);
-        progress.unlent = Vec::new();
+        let (class, count, was_blocked) = (step.class, step.unlent_count(), step.is_blocked());
+        let progress = step.progress_mut();
+        (progress.closed, progress.unlent) = (Some(state), Vec::new());
+        self.blocked_steps -= usize::from(was_blocked);
         let class = &mut self.classes[class];
         if class.ready.remove(&id) {
             class.ready_tasks -= count;
@@ -248,8 +236,9 @@ impl Jobs {
     }
 
     fn unblock(&mut self, id: StepId) {
+        self.blocked_steps -= usize::from(self[id].is_blocked() && self[id].blockers == 1);
         self[id].blockers -= 1;
-        self.offer(id, self[id].progress.unlent_count());
+        self.offer(id, self[id].unlent_count());
     }
 
     /// Passes the ends of steps on to the steps and jobs that come after them. A loop and not
@@ -259,8 +248,8 @@ impl Jobs {
             if !self.open.contains_key(&id.job) {
                 continue;
             }
-            let succeeded = self[id].progress.counts.all_succeeded();
-            for position in std::mem::take(&mut self[id].dependents) {
+            let succeeded = self[id].counts().all_succeeded();
+            for position in self.open[&id.job].dependents.get(id.position).to_vec() {
                 let dependent = StepId { position, ..id };
                 if succeeded { self.unblock(dependent) } else { self.close(dependent, State::Skipped) }
             }
@@ -273,12 +262,13 @@ impl Jobs {
     fn end(&mut self, id: JobId) {
         let Some(job) = self.open.remove(&id) else { return };
         self.ended.insert(id, (job.counts.state(), false));
+        self.counts -= job.counts;
         self.last_words.jobs.push((id, job.counts));
         for (step_id, step) in step_ids(id, job.steps.len()).zip(job.steps) {
             self.classes.leave(step.class);
             self.closed_on_loan.remove(&step_id);
             if self.changed.remove(&step_id) {
-                self.last_words.steps.push((step_id, step.progress));
+                self.last_words.steps.push((step_id, step.progress().into_owned()));
             }
         }
         for earlier in job.after {
@@ -306,7 +296,8 @@ impl Jobs {
     pub fn take_changes(&mut self) -> Commit {
         let mut commit = std::mem::take(&mut self.last_words);
         for id in std::mem::take(&mut self.changed) {
-            commit.steps.push((id, self[id].progress.clone()));
+            commit.steps.push((id, self[id].progress().into_owned()));
+            self[id].shrink_if_over();
             if commit.jobs.last().is_none_or(|(job, _)| *job != id.job) {
                 commit.jobs.push((id.job, self.open[&id.job].counts));
             }

@@ -8,12 +8,14 @@ use berth_topo::affinity;
 use super::Server;
 use super::classes::ClassId;
 use super::peer::{HeldLoan, Holding, Peer};
-use super::records::{AttemptRecord, LoanRecord, Outgoing, Output};
+use super::records::{AttemptRecord, LoanRecord, Outgoing, Output, Running, SavedLoan};
 use crate::protocol::{Loan, Start, Stream, Ticket};
 use crate::{AttemptId, Bytes, LoanId, Outcome, State, StepId, Tries, Usage, WorkerId};
 
 /// The entries of one loan travel in one frame.
 const LOAN_ENTRY_BYTES: u64 = 1 << 20;
+/// What a start takes in memory with its placement, roughly.
+const START_BYTES: usize = 256;
 
 impl HeldLoan {
     pub fn attempt(&self, index: u64) -> AttemptId {
@@ -27,8 +29,8 @@ impl Server {
     }
 
     pub(super) fn next_loan(&mut self, worker: WorkerId) -> LoanId {
-        self.changed_workers.insert(worker);
-        let last_loan = &mut self.peer_mut(worker).record.last_loan;
+        self.changed_marks.insert(worker);
+        let last_loan = &mut self.peer_mut(worker).marks.last_loan;
         last_loan.0 += 1;
         *last_loan
     }
@@ -46,19 +48,15 @@ impl Server {
         while lent < most {
             let Some((step, tries)) = self.next_fitting(worker, class, now) else { break };
             let per_loan = self.jobs[step]
-                .plan
+                .terms
                 .entry_bytes
                 .map_or(u64::MAX, |bytes| (LOAN_ENTRY_BYTES / (bytes + 4)).max(1));
             let Some(indexes) = self.jobs.lend(step, tries, (most - lent).min(per_loan)) else { break };
             lent += indexes.end - indexes.start;
 
             let id = self.next_loan(worker);
-            self.hold(
-                worker,
-                id,
-                LoanRecord { step, tries, unstarted: indexes.clone(), running: BTreeMap::new() },
-                now,
-            );
+            let record = LoanRecord { step, tries, unstarted: indexes.clone(), first: indexes.start };
+            self.hold(SavedLoan { worker, id, record, running: BTreeMap::new() }, now);
             self.changed_loans.insert((worker, id));
             let quota = self.jobs.classes[class]
                 .key
@@ -68,7 +66,7 @@ impl Server {
                 .jobs
                 .get(step.job)
                 .and_then(|job| Some(job.limits.max_fails?.saturating_sub(job.counts[State::Failed])));
-            let guess = self.jobs[step].progress.durations.guess();
+            let guess = self.jobs[step].progress().durations.guess();
             self.send(
                 worker,
                 Outgoing::Loan(Loan {
@@ -96,20 +94,23 @@ impl Server {
     }
 
     /// Enters a loan, new or restored, into the worker's sums.
-    pub(super) fn hold(&mut self, worker: WorkerId, id: LoanId, record: LoanRecord, now: Instant) {
+    pub(super) fn hold(&mut self, SavedLoan { worker, id, record, running }: SavedLoan, now: Instant) {
         let class = self.jobs[record.step].class;
-        let running = vec![0; self.jobs.classes[class].key.requests.len()];
+        let none = vec![0; self.jobs.classes[class].key.requests.len()];
         let peer = self.peer_mut(worker);
-        let holding = peer.holdings.entry(class).or_insert(Holding { unstarted: 0, running, moved: now });
+        let holding =
+            peer.holdings.entry(class).or_insert(Holding { unstarted: 0, running: none, moved: now });
         if holding.unstarted == 0 {
             holding.moved = now;
         }
         holding.unstarted += record.unstarted.end - record.unstarted.start;
-        record.running.values().for_each(|start| holding.running[usize::from(start.request)] += 1);
+        running.values().for_each(|start| holding.running[usize::from(start.request)] += 1);
         if holding.unstarted > 0 {
             self.jobs.classes[class].holders.insert(worker);
         }
-        self.peer_mut(worker).loans.insert(id, HeldLoan { record, class, recall: None, guess: None });
+        self.peer_mut(worker)
+            .loans
+            .insert(id, HeldLoan { record, running, class, recall: None, guess: None });
     }
 
     /// Changes a loan and its class's holding, then tidies up after whatever has become empty.
@@ -123,13 +124,14 @@ impl Server {
         let loan = peer.loans.get_mut(&id)?;
         let (class, holding) = (loan.class, peer.holdings.get_mut(&loan.class)?);
         let result = change(loan, holding)?;
+        loan.record.first = loan.running.keys().next().copied().unwrap_or(loan.record.unstarted.start);
         if holding.unstarted == 0 {
             self.jobs.classes[class].holders.remove(&worker);
         }
         if holding.count() == 0 {
             peer.holdings.remove(&class);
         }
-        if loan.record.unstarted.is_empty() && loan.record.running.is_empty() {
+        if loan.record.unstarted.is_empty() && loan.running.is_empty() {
             peer.loans.remove(&id);
         }
         if let Some((throttle, _)) = self.jobs.classes[class].key.throttle {
@@ -156,12 +158,13 @@ impl Server {
             *holding.running.get_mut(request)? += 1;
             (holding.unstarted, holding.moved) = (holding.unstarted - 1, now);
             loan.record.unstarted.start += 1;
-            loan.record.running.insert(ticket.index, start);
+            loan.running.insert(ticket.index, Running { request: start.request, started_ms: start.unix_ms });
             Some((loan.record.step, loan.class))
         })?;
         self.jobs.start(step);
         self.jobs.classes[class].moves = 0;
-        self.started.push((worker, ticket));
+        self.pending_bytes += START_BYTES;
+        self.starts.insert((worker, ticket), start);
         self.peer_mut(worker).last_start = Some((now, self.jobs.classes[class].key.priority));
         Some(())
     }
@@ -182,7 +185,7 @@ impl Server {
     fn running_attempt(&self, worker: WorkerId, ticket: Ticket) -> Option<AttemptId> {
         let peer = self.peers.get(&worker)?;
         match peer.loans.get(&ticket.loan) {
-            Some(loan) => loan.record.running.contains_key(&ticket.index).then(|| loan.attempt(ticket.index)),
+            Some(loan) => loan.running.contains_key(&ticket.index).then(|| loan.attempt(ticket.index)),
             None => Some(self.gangs.get(&peer.seats.get(&ticket.loan)?.gang)?.attempt()),
         }
     }
@@ -212,13 +215,14 @@ impl Server {
         outcome: Outcome,
         usage: Option<Usage>,
     ) -> Option<()> {
-        let (id, start, step, tries, class) = self.update(worker, ticket.loan, |loan, holding| {
-            let start = loan.record.running.remove(&ticket.index)?;
-            holding.running[usize::from(start.request)] -= 1;
-            Some((loan.attempt(ticket.index), start, loan.record.step, loan.record.tries, loan.class))
+        let (id, running, step, tries, class) = self.update(worker, ticket.loan, |loan, holding| {
+            let running = loan.running.remove(&ticket.index)?;
+            holding.running[usize::from(running.request)] -= 1;
+            Some((loan.attempt(ticket.index), running, loan.record.step, loan.record.tries, loan.class))
         })?;
-        let held = self.jobs.classes[class].need_of(start.request, 1, self.peers[&worker].capacity());
-        let (start, outcome) = (Some(start).filter(|start| start.unix_ms > 0), Some(outcome));
+        let held = self.jobs.classes[class].need_of(running.request, 1, self.peers[&worker].capacity());
+        let (start, outcome) =
+            (self.starts.remove(&(worker, ticket)).filter(|start| start.unix_ms > 0), Some(outcome));
         let record =
             AttemptRecord { id, worker, start, state: State::Running, outcome, usage, held, layout: None };
         self.peer_mut(worker).has_finished_any = true;
@@ -234,13 +238,13 @@ impl Server {
         if let Some(usage) =
             usage.filter(|_| *outcome == Outcome::Exited(0) && (tries.requeues == 0 || tries.at_least_s > 0))
         {
-            self.jobs[step].progress.durations.add(Duration::from_micros(usage.wall_us), power);
+            self.jobs[step].progress_mut().durations.add(Duration::from_micros(usage.wall_us), power);
         }
         if *outcome == Outcome::CutOff {
             self.keep_from_shorter_lived(
                 record.worker,
                 step,
-                tries.after(outcome, usage.unwrap_or_default(), &self.jobs[step].plan).1,
+                tries.after(outcome, usage.unwrap_or_default(), &self.jobs[step].terms).1,
             );
         }
         record.state = self.jobs.finish(step, record.id.index, tries, outcome, usage.unwrap_or_default());
@@ -298,10 +302,8 @@ impl Server {
                 now,
             );
         }
-        let loans = self.peers[&worker]
-            .loans
-            .iter()
-            .map(|(id, loan)| (*id, loan.record.running.keys().copied().collect()));
+        let loans =
+            self.peers[&worker].loans.iter().map(|(id, loan)| (*id, loan.running.keys().copied().collect()));
         for (loan, running) in loans.collect::<Vec<(LoanId, Vec<u64>)>>() {
             self.handle_returned(worker, Ticket { loan, index: 0 });
             for index in running {
@@ -313,21 +315,21 @@ impl Server {
     /// The records of tasks that have started since the last commit and still run. A short task
     /// is written only once, with its result.
     pub(super) fn take_running_attempts(&mut self) -> Vec<AttemptRecord> {
-        let still_running = self.started.drain(..).filter_map(|(worker, ticket)| {
-            let peer = self.peers.get(&worker)?;
-            let loan = peer.loans.get(&ticket.loan)?;
-            let (id, start) = (loan.attempt(ticket.index), loan.record.running.get(&ticket.index)?.clone());
-            Some(AttemptRecord {
-                id,
-                worker,
-                held: self.jobs.classes[loan.class].need_of(start.request, 1, peer.capacity()),
-                layout: None,
-                start: Some(start),
-                state: State::Running,
-                outcome: None,
-                usage: None,
-            })
-        });
+        let still_running =
+            std::mem::take(&mut self.starts).into_iter().filter_map(|((worker, ticket), start)| {
+                let peer = self.peers.get(&worker)?;
+                let loan = peer.loans.get(&ticket.loan)?;
+                Some(AttemptRecord {
+                    id: loan.attempt(ticket.index),
+                    worker,
+                    held: self.jobs.classes[loan.class].need_of(start.request, 1, peer.capacity()),
+                    layout: None,
+                    start: Some(start),
+                    state: State::Running,
+                    outcome: None,
+                    usage: None,
+                })
+            });
         still_running.collect()
     }
 }

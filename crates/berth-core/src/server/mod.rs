@@ -10,17 +10,20 @@
 
 mod classes;
 mod gangs;
+mod intake;
 mod jobs;
 mod loans;
 mod peer;
 mod quotas;
 mod records;
 mod scheduler;
+mod steps;
+mod sweep;
 mod timing;
 mod why;
 mod workers;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use self::gangs::Gang;
@@ -28,12 +31,13 @@ use self::jobs::Jobs;
 use self::peer::Peer;
 use self::quotas::Quotas;
 pub use self::records::{
-    AttemptRecord, Commit, GangId, GangRecord, LoanRecord, OpenJob, Outgoing, Output, Progress, Saved,
-    WorkerEnd, WorkerRecord,
+    AttemptRecord, Commit, GangId, GangRecord, LoanRecord, Marks, OpenJob, Outgoing, Output, Progress,
+    Running, Saved, SavedLoan, WorkerEnd, WorkerRecord,
 };
+use self::sweep::Sweep;
 pub use self::why::Obstacle;
 pub use self::workers::WorkerStatus;
-use crate::protocol::{Ticket, ToWorker};
+use crate::protocol::{Start, Ticket, ToWorker};
 use crate::time::Epoch;
 use crate::{Counts, JobId, LoanId, State, WorkerId};
 
@@ -41,10 +45,10 @@ use crate::{Counts, JobId, LoanId, State, WorkerId};
 const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
 /// This much is committed without waiting, before a worker's window fills.
 const COMMIT_BYTES: usize = 512 << 10;
-/// Beyond this, reports are dropped and asked for again. Not reading them would also stop pings.
-const MAX_PENDING_BYTES: usize = 16 << 20;
-/// How often leases and stuck queues are looked at.
+/// How often leases and stuck queues are looked at. That is a look at every worker, so with thousands
+/// it comes less often.
 const TICK: Duration = Duration::from_millis(250);
+const TICK_PER_WORKER: Duration = Duration::from_micros(200);
 
 /// One connection from a worker. The driver numbers them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -60,16 +64,22 @@ pub struct Server {
     quotas: Quotas,
     allocations: BTreeMap<String, timing::Allocation>,
     epoch: Epoch,
-    /// Workers whose holdings changed since the last round of scheduling.
+    /// Workers whose holdings changed since scheduling last looked at them.
     stirred: BTreeSet<WorkerId>,
+    /// Through all workers, for new work and for the tick.
+    offering: Sweep,
+    ticking: Sweep,
     last_tick: Instant,
-    tick_due: bool,
+    /// Workers whose reports found no room, in the order in which they may send them again.
+    turned_away: VecDeque<WorkerId>,
 
     /// The parts of the next commit that are events. States are copied when it is taken.
     pending: Commit,
     pending_bytes: usize,
-    started: Vec<(WorkerId, Ticket)>,
+    /// Of the tasks that have started since the last commit, and still run.
+    starts: BTreeMap<(WorkerId, Ticket), Start>,
     changed_workers: BTreeSet<WorkerId>,
+    changed_marks: BTreeSet<WorkerId>,
     changed_loans: BTreeSet<(WorkerId, LoanId)>,
     changed_gangs: BTreeSet<GangId>,
     last_commit: Instant,
@@ -94,10 +104,13 @@ impl Server {
             epoch,
             stirred: BTreeSet::new(),
             last_tick: now,
-            tick_due: false,
+            offering: Sweep::default(),
+            ticking: Sweep::default(),
+            turned_away: VecDeque::new(),
             pending: Commit::default(),
             pending_bytes: 0,
-            started: Vec::new(),
+            starts: BTreeMap::new(),
+            changed_marks: BTreeSet::new(),
             changed_workers: BTreeSet::new(),
             changed_loans: BTreeSet::new(),
             changed_gangs: BTreeSet::new(),
@@ -106,13 +119,15 @@ impl Server {
             hurried: false,
         };
         saved.jobs.into_iter().for_each(|job| server.jobs.add(job));
-        saved.workers.into_iter().for_each(|(worker, record)| server.enrol(worker, record, now));
-        for (worker, id, loan) in saved.loans {
-            server
-                .jobs
-                .note_lent(loan.step, loan.unstarted.end - loan.unstarted.start + loan.running.len() as u64);
-            let class = server.jobs[loan.step].class;
-            server.hold(worker, id, loan, now);
+        saved
+            .workers
+            .into_iter()
+            .for_each(|(worker, record, marks)| server.enrol(worker, record, marks, now));
+        for loan in saved.loans {
+            let (worker, LoanRecord { step, unstarted, .. }) = (loan.worker, loan.record.clone());
+            server.jobs.note_lent(step, unstarted.end - unstarted.start + loan.running.len() as u64);
+            let class = server.jobs[step].class;
+            server.hold(loan, now);
             if let Some((throttle, limit)) = server.jobs.classes[class].key.throttle {
                 server.quotas.raise(
                     throttle,
@@ -158,20 +173,31 @@ impl Server {
     }
 
     fn has_changes(&self) -> bool {
-        self.jobs.has_changes() || !self.changed_workers.is_empty() || !self.pending.workers.is_empty()
+        self.jobs.has_changes()
+            || !self.changed_workers.is_empty()
+            || !self.changed_marks.is_empty()
+            || !self.pending.workers.is_empty()
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
         let commit = (!self.committing && self.has_changes()).then_some(self.last_commit + COMMIT_INTERVAL);
-        let tick = (!self.peers.is_empty()).then_some(self.last_tick + TICK);
-        commit.into_iter().chain(tick).min()
+        let tick = (!self.peers.is_empty()).then(|| self.next_tick());
+        let at_once = (!self.committing && self.has_more_to_schedule()).then_some(self.last_tick);
+        [commit, tick, at_once].into_iter().flatten().min()
+    }
+
+    fn next_tick(&self) -> Instant {
+        self.last_tick + TICK.max(TICK_PER_WORKER * self.peers.len() as u32)
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
-        if now < self.last_tick + TICK {
+        if now < self.next_tick() {
             return;
         }
-        (self.last_tick, self.tick_due) = (now, !self.jobs.classes.is_empty());
+        self.last_tick = now;
+        if !self.jobs.classes.is_empty() {
+            self.ticking.renew(self.peers.len());
+        }
         self.replace_silent_timekeepers();
         let silent =
             self.peers.iter().filter(|(_, peer)| peer.presumed_dead().is_some_and(|when| when <= now));
@@ -204,7 +230,8 @@ impl Server {
             || self.jobs.has_ended_jobs()
             || !self.pending.messages.is_empty()
             || !self.pending.announcements.is_empty()
-            || self.pending_bytes >= COMMIT_BYTES;
+            || self.pending_bytes >= COMMIT_BYTES
+            || !self.turned_away.is_empty();
         if !(awaited || self.has_changes() && now >= self.last_commit + COMMIT_INTERVAL) {
             return None;
         }
@@ -221,14 +248,18 @@ impl Server {
             commit.gangs.push((id, self.gangs.get(&id).map(|gang| gang.record.clone())));
         }
         for worker in std::mem::take(&mut self.changed_workers) {
-            let Some(peer) = self.peers.get_mut(&worker) else { continue };
-            commit.workers.push((worker, peer.record.clone()));
-            let resend = std::mem::take(&mut peer.must_resend).then_some(ToWorker::Resend);
-            let answers = [ToWorker::Ack(peer.record.last_report)].into_iter().chain(resend);
-            commit
-                .messages
-                .extend(answers.filter_map(|answer| Some((peer.session?, Outgoing::Message(answer)))));
+            commit.workers.extend(self.peers.get(&worker).map(|peer| (worker, peer.record.clone())));
         }
+        let invited = self.invite_turned_away();
+        for worker in std::mem::take(&mut self.changed_marks) {
+            let Some(peer) = self.peers.get(&worker) else { continue };
+            commit.marks.push((worker, peer.marks));
+            let ack = Outgoing::Message(ToWorker::Ack(peer.marks.last_report));
+            commit.messages.extend(peer.session.map(|session| (session, ack)));
+        }
+        commit
+            .messages
+            .extend(invited.into_iter().map(|session| (session, Outgoing::Message(ToWorker::Resend))));
         Some(commit)
     }
 

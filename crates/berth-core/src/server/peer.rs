@@ -7,7 +7,7 @@ use berth_topo::Resources;
 
 use super::Session;
 use super::classes::{ClassId, Classes};
-use super::records::{GangId, LoanRecord, WorkerRecord};
+use super::records::{GangId, LoanRecord, Marks, Running, WorkerRecord};
 use crate::protocol::{Profile, Throttle};
 use crate::time::Guess;
 use crate::{LoanId, StepId, Tries};
@@ -18,6 +18,7 @@ const LEASE_MARGIN: Duration = Duration::from_secs(2);
 
 pub(super) struct Peer {
     pub record: WorkerRecord,
+    pub marks: Marks,
     pub session: Option<Session>,
     /// The highest [`crate::protocol::Hello::connection`] seen.
     pub connection: u64,
@@ -29,8 +30,8 @@ pub(super) struct Peer {
     pub last_start: Option<(Instant, i32)>,
     /// Until then it gets only tasks that start at once, lest those taken from it come back.
     pub barred_until: Option<Instant>,
-    /// Whether a report was dropped for lack of room.
-    pub must_resend: bool,
+    /// Set while it waits for its turn to send reports again, which were dropped for lack of room.
+    pub dropped_bytes: Option<usize>,
     pub has_finished_any: bool,
     /// Tasks for which it has said that it lacks the time.
     pub declined: BTreeSet<(StepId, Tries)>,
@@ -40,6 +41,8 @@ pub(super) struct Peer {
 
 pub(super) struct HeldLoan {
     pub record: LoanRecord,
+    /// By index.
+    pub running: BTreeMap<u64, Running>,
     pub class: ClassId,
     /// When tasks were recalled, and from which index on.
     pub recall: Option<(Instant, u64)>,
@@ -81,9 +84,10 @@ impl Holding {
 }
 
 impl Peer {
-    pub fn new(record: WorkerRecord, now: Instant) -> Self {
+    pub fn new(record: WorkerRecord, marks: Marks, now: Instant) -> Self {
         Self {
             record,
+            marks,
             session: None,
             connection: 0,
             last_heard: now,
@@ -92,7 +96,7 @@ impl Peer {
             seats: BTreeMap::new(),
             last_start: None,
             barred_until: None,
-            must_resend: false,
+            dropped_bytes: None,
             has_finished_any: false,
             declined: BTreeSet::new(),
             exhausted_since: None,

@@ -8,7 +8,7 @@ use minicbor::{Decode, Encode};
 
 use super::Session;
 use crate::gang::Layout;
-use crate::job::{Limits, Plan};
+use crate::job::{Limits, Outline, Plan};
 use crate::protocol::{Leave, Loan, Profile, Start, Stream, ToWorker};
 use crate::time::{Budget, Durations};
 use crate::{
@@ -21,11 +21,12 @@ pub struct Commit {
     pub jobs: Vec<(JobId, Counts)>,
     pub steps: Vec<(StepId, Progress)>,
     pub workers: Vec<(WorkerId, WorkerRecord)>,
+    pub marks: Vec<(WorkerId, Marks)>,
     /// `None` for a loan that has ended.
     pub loans: Vec<(WorkerId, LoanId, Option<LoanRecord>)>,
     /// `None` for a gang that has ended.
     pub gangs: Vec<(GangId, Option<GangRecord>)>,
-    /// In the order in which things happened; a later record of an attempt replaces an earlier one.
+    /// In the order in which things happened; a later record of an attempt completes an earlier one.
     pub attempts: Vec<AttemptRecord>,
     pub output: Vec<Output>,
     /// What Berth says of tasks as they start. It counts as their errors, but is shown at once.
@@ -56,9 +57,9 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(plan: &Plan) -> Self {
-        let unlent = vec![(Tries::default(), plan.indexes.clone().into())];
-        Self { counts: Counts::waiting(plan.count()), unlent, ..Self::default() }
+    pub fn new(indexes: Range<u64>) -> Self {
+        let counts = Counts::waiting(indexes.end - indexes.start);
+        Self { counts, unlent: vec![(Tries::default(), indexes.into())], ..Self::default() }
     }
 
     pub fn put_back(&mut self, tries: Tries, indexes: Range<u64>) {
@@ -85,10 +86,6 @@ impl Progress {
 pub struct WorkerRecord {
     #[n(0)]
     pub profile: Profile,
-    #[n(1)]
-    pub last_report: u64,
-    #[n(2)]
-    pub last_loan: LoanId,
     #[n(3)]
     pub leaving: Option<Leave>,
     #[n(4)]
@@ -96,6 +93,13 @@ pub struct WorkerRecord {
     #[n(5)]
     #[cbor(default)]
     pub budget: Budget,
+}
+
+/// How far the conversation with a worker has come. It changes with every report, unlike the record.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Marks {
+    pub last_report: u64,
+    pub last_loan: LoanId,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -113,6 +117,8 @@ pub enum WorkerEnd {
     GivenUp,
 }
 
+/// Its running tasks are not in it, or each end of one would have all others written again. They are
+/// the attempts in [`Self::started`] that have its attempt's number and no outcome.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct LoanRecord {
     #[n(0)]
@@ -121,8 +127,32 @@ pub struct LoanRecord {
     pub tries: Tries,
     #[n(2)]
     pub unstarted: Range<u64>,
-    #[n(3)]
-    pub running: BTreeMap<u64, Start>,
+    /// The tasks before this one have ended.
+    #[n(4)]
+    pub first: u64,
+}
+
+impl LoanRecord {
+    pub fn started(&self) -> Range<u64> {
+        self.first..self.unstarted.start
+    }
+}
+
+/// All that the server keeps in memory of a running task.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Running {
+    /// Which of the step's requests it got.
+    pub request: u8,
+    pub started_ms: u64,
+}
+
+#[derive(Debug)]
+pub struct SavedLoan {
+    pub worker: WorkerId,
+    pub id: LoanId,
+    pub record: LoanRecord,
+    /// By index.
+    pub running: BTreeMap<u64, Running>,
 }
 
 /// A gang's leader, and its loan there.
@@ -167,7 +197,7 @@ impl GangRecord {
 pub struct AttemptRecord {
     pub id: AttemptId,
     pub worker: WorkerId,
-    /// Missing if the worker was lost before it could say that it had started the task.
+    /// Missing if an earlier record had it, or if the worker was lost before it could report the start.
     pub start: Option<Start>,
     /// The state in which this attempt leaves its task.
     pub state: State,
@@ -193,19 +223,31 @@ pub struct OpenJob {
     pub limits: Limits,
     /// The jobs that it comes after, with their states in the store.
     pub after: Vec<(JobId, State)>,
-    pub steps: Vec<(Plan, Progress)>,
+    pub outline: Outline,
+    /// By position. A step with which nothing has happened need not be here.
+    pub progress: BTreeMap<u32, Progress>,
 }
 
 impl OpenJob {
     /// One of which nothing has run yet.
-    pub fn new(
-        id: JobId,
-        limits: Limits,
-        after: Vec<(JobId, State)>,
-        plans: impl IntoIterator<Item = Plan>,
-    ) -> Self {
-        let steps = plans.into_iter().map(|plan| (Progress::new(&plan), plan)).map(|(a, b)| (b, a)).collect();
-        Self { id, limits, after, steps }
+    pub fn new(id: JobId, limits: Limits, after: Vec<(JobId, State)>, outline: Outline) -> Self {
+        Self { id, limits, after, outline, progress: BTreeMap::new() }
+    }
+
+    pub fn counts(&self) -> Counts {
+        let mut counts: Counts = self.progress.values().map(|progress| progress.counts).sum();
+        counts += Counts::waiting(self.outline.task_count().saturating_sub(counts.total()));
+        counts
+    }
+
+    /// The tasks that wait and are not lent, with their terms and their past.
+    pub fn unlent(&self) -> impl Iterator<Item = (&Plan, Tries, IndexSet)> {
+        (0..self.outline.step_count()).flat_map(|position| {
+            let stored = self.progress.get(&(position as u32)).cloned();
+            let progress = stored.unwrap_or_else(|| Progress::new(self.outline.indexes(position)));
+            let terms = &self.outline.terms()[self.outline.terms_of(position)];
+            progress.unlent.into_iter().map(move |(tries, indexes)| (terms, tries, indexes))
+        })
     }
 }
 
@@ -213,8 +255,8 @@ impl OpenJob {
 #[derive(Debug, Default)]
 pub struct Saved {
     pub jobs: Vec<OpenJob>,
-    pub workers: Vec<(WorkerId, WorkerRecord)>,
-    pub loans: Vec<(WorkerId, LoanId, LoanRecord)>,
+    pub workers: Vec<(WorkerId, WorkerRecord, Marks)>,
+    pub loans: Vec<SavedLoan>,
     pub gangs: Vec<(GangId, GangRecord)>,
     pub last_worker: WorkerId,
 }
@@ -222,13 +264,13 @@ pub struct Saved {
 impl Saved {
     /// Finds rows that do not fit together, as damage can leave them.
     pub fn check(&self) -> Result<(), String> {
-        let workers: BTreeSet<WorkerId> = self.workers.iter().map(|(worker, _)| *worker).collect();
-        let mut lent: BTreeMap<StepId, Vec<&LoanRecord>> = BTreeMap::new();
-        for (worker, id, loan) in &self.loans {
-            if !workers.contains(worker) {
-                return Err(format!("loan {id} has no worker"));
+        let workers: BTreeSet<WorkerId> = self.workers.iter().map(|(worker, ..)| *worker).collect();
+        let mut lent: BTreeMap<StepId, Vec<&SavedLoan>> = BTreeMap::new();
+        for loan in &self.loans {
+            if !workers.contains(&loan.worker) {
+                return Err(format!("loan {} has no worker", loan.id));
             }
-            lent.entry(loan.step).or_default().push(loan);
+            lent.entry(loan.record.step).or_default().push(loan);
         }
         let mut gangs: BTreeMap<StepId, Vec<&GangRecord>> = BTreeMap::new();
         for ((_, id), gang) in &self.gangs {
@@ -238,17 +280,26 @@ impl Saved {
             }
             gangs.entry(gang.step).or_default().push(gang);
         }
-        for job in &self.jobs {
-            for ((plan, progress), position) in job.steps.iter().zip(0..) {
+        for job @ OpenJob { outline, .. } in &self.jobs {
+            for (&position, progress) in &job.progress {
+                if position as usize >= outline.step_count() {
+                    return Err(format!("job {} lacks some of its tasks", job.id));
+                }
+                let (indexes, plan) = (
+                    outline.indexes(position as usize),
+                    &outline.terms()[outline.terms_of(position as usize)],
+                );
                 let loans = lent.remove(&StepId { job: job.id, position }).unwrap_or_default();
-                let unstarted: u64 =
-                    loans.iter().map(|loan| loan.unstarted.end.saturating_sub(loan.unstarted.start)).sum();
-                let running: Vec<&Start> = loans.iter().flat_map(|loan| loan.running.values()).collect();
+                let unstarted: u64 = loans
+                    .iter()
+                    .map(|loan| loan.record.unstarted.end.saturating_sub(loan.record.unstarted.start))
+                    .sum();
+                let running: Vec<&Running> = loans.iter().flat_map(|loan| loan.running.values()).collect();
                 let gangs = gangs.remove(&StepId { job: job.id, position }).unwrap_or_default();
                 let forming = gangs.iter().filter(|gang| gang.started_ms.is_none()).count();
                 let mut requests =
                     running.iter().map(|start| start.request).chain(gangs.iter().map(|gang| gang.request));
-                let fits = progress.counts.total() == plan.count()
+                let fits = progress.counts.total() == indexes.end - indexes.start
                     && progress.counts[State::Waiting]
                         == progress.unlent_count() + unstarted + forming as u64
                     && progress.counts[State::Running] == (running.len() + gangs.len() - forming) as u64
@@ -258,7 +309,7 @@ impl Saved {
                 }
             }
         }
-        let of_ended_job = lent.keys().chain(gangs.keys()).next();
-        of_ended_job.map_or(Ok(()), |step| Err(format!("job {} has ended but has loans", step.job)))
+        let stray = lent.keys().chain(gangs.keys()).next();
+        stray.map_or(Ok(()), |step| Err(format!("job {} has loans of tasks that are not lent", step.job)))
     }
 }

@@ -8,10 +8,11 @@
 //! 2. *Stock*: workers get a queue, so that no task waits for a round trip or for a dead server.
 //! 3. *Tick*, a few times a second: tasks that are stuck behind others get another chance.
 //!
+//! A round looks at a bounded number of workers; the others wait for the next, which follows at once.
 //! Tasks that have ranks are not lent to one worker; see [`super::gangs`].
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use berth_topo::Resources;
@@ -19,6 +20,7 @@ use berth_topo::Resources;
 use super::Server;
 use super::classes::ClassId;
 use super::records::Outgoing;
+use super::sweep::SLICE;
 use crate::WorkerId;
 use crate::protocol::{Ticket, ToWorker};
 
@@ -32,8 +34,9 @@ const MAX_STOCK: u64 = 16_384;
 const MAX_STOCK_BYTES: u64 = 4 << 20;
 /// A queue that has not moved for this long is stuck, and a recall this old is not waited for.
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
-/// How many queues are compared to find one to take from.
-const VICTIMS_COMPARED: usize = 32;
+/// To find a queue to take from, so many are looked at, or until so many have tasks to spare.
+const VICTIMS_EXAMINED: usize = SLICE;
+const VICTIMS_COMPARED: usize = 16;
 
 struct Round {
     now: Instant,
@@ -43,15 +46,21 @@ struct Round {
 }
 
 impl Server {
+    pub(super) fn has_more_to_schedule(&self) -> bool {
+        !self.stirred.is_empty() || !self.offering.is_done() || !self.ticking.is_done()
+    }
+
     pub(super) fn schedule(&mut self, now: Instant) {
-        let tick = std::mem::take(&mut self.tick_due);
-        let everyone = std::mem::take(&mut self.jobs.has_new_work) || tick;
-        let stirred = std::mem::take(&mut self.stirred);
-        if !everyone && stirred.is_empty() {
+        if std::mem::take(&mut self.jobs.has_new_work) {
+            self.offering.renew(self.peers.len());
+        }
+        if !self.has_more_to_schedule() {
             return;
         }
-        let mut workers: Vec<WorkerId> =
-            if everyone { self.peers.keys().copied().collect() } else { Vec::from_iter(stirred) };
+        let (offered, mut ticked) = (self.offering.slice(&self.peers), self.ticking.slice(&self.peers));
+        let stirred = std::iter::from_fn(|| self.stirred.pop_first()).take(SLICE);
+        let workers: BTreeSet<WorkerId> = stirred.chain(offered).chain(ticked.iter().copied()).collect();
+        let mut workers = Vec::from_iter(workers);
         workers.retain(|worker| self.peers.get(worker).is_some_and(|peer| peer.takes_work()));
         if workers.is_empty() && self.gangs.is_empty() {
             return;
@@ -65,7 +74,9 @@ impl Server {
         // Where a task has just started, the next one is likely to start soon.
         workers.sort_by_key(|worker| Reverse(self.peers[worker].last_start.map(|(when, _)| when)));
         workers.iter().for_each(|worker| self.stock(*worker, round));
-        if tick {
+        if !ticked.is_empty() {
+            ticked.sort_unstable();
+            workers.retain(|worker| ticked.binary_search(worker).is_ok());
             self.give_a_turn(&workers, round);
             for worker in workers {
                 self.fetch_more_urgent(worker, round);
@@ -73,6 +84,13 @@ impl Server {
                 self.update_guesses(worker);
                 self.send_home_if_exhausted(worker, &round.ranked, now);
             }
+        }
+        let is_spent = |id: &ClassId| {
+            let class = &self.jobs.classes[*id];
+            class.ready.is_empty() && (class.holders.is_empty() || round.incoming.get(id) == Some(&None))
+        };
+        if round.ranked.iter().all(is_spent) {
+            self.offering.end();
         }
     }
 
@@ -153,7 +171,7 @@ impl Server {
                 let waves =
                     class.wall_us.map_or(UNTIMED_WAVES, |wall_us| (STOCK_US / wall_us.max(1)).max(MIN_WAVES));
                 let most = self.jobs[*step]
-                    .plan
+                    .terms
                     .entry_bytes
                     .map_or(MAX_STOCK, |bytes| MAX_STOCK.min(MAX_STOCK_BYTES / (bytes + 1)));
                 let stock = slots.saturating_mul(waves).min(most.max(slots));
@@ -187,15 +205,7 @@ impl Server {
             return 0;
         }
         let now = round.now;
-        let incoming = round.incoming.entry(class).or_insert_with(|| {
-            let loans =
-                self.jobs.classes[class].holders.iter().flat_map(|holder| self.peers[holder].loans.values());
-            let recalled = loans.filter(|loan| loan.class == class).filter_map(|loan| {
-                let (_, from) = loan.recall.filter(|(when, _)| now < *when + PATIENCE)?;
-                Some(loan.record.unstarted.end.saturating_sub(from.max(loan.record.unstarted.start)))
-            });
-            Some(recalled.sum())
-        });
+        let incoming = round.incoming.entry(class).or_insert_with(|| Some(self.count_recalled(class, now)));
         let Some(mut count) = *incoming else { return 0 };
         while count < wanted {
             let Some((victim, spare)) = self.find_victim(class, taker, now) else { break };
@@ -205,10 +215,29 @@ impl Server {
         count.min(wanted)
     }
 
+    /// How many of the class's tasks have been recalled and are still expected.
+    fn count_recalled(&mut self, class: ClassId, now: Instant) -> u64 {
+        let mut sum = 0;
+        self.jobs.classes[class].victims.retain(|victim| {
+            let loans = self.peers.get(victim).into_iter().flat_map(|peer| peer.loans.values());
+            let recalled = loans.filter(|loan| loan.class == class).filter_map(|loan| {
+                let (_, from) = loan.recall.filter(|(when, _)| now < *when + PATIENCE)?;
+                Some(loan.record.unstarted.end.saturating_sub(from.max(loan.record.unstarted.start)))
+            });
+            let count: u64 = recalled.sum();
+            sum += count;
+            count > 0
+        });
+        sum
+    }
+
     /// The worker with the most tasks of the class that it cannot start now, and how many.
     fn find_victim(&self, class: ClassId, taker: WorkerId, now: Instant) -> Option<(WorkerId, u64)> {
         let classes = &self.jobs.classes;
-        let spare = classes[class].holders.iter().filter(|holder| **holder != taker).filter_map(|holder| {
+        // Each taker starts at another place, so all are looked at in time.
+        let holders = &classes[class].holders;
+        let others = holders.range(taker..).chain(holders.range(..taker)).filter(|holder| **holder != taker);
+        let spare = others.take(VICTIMS_EXAMINED).filter_map(|holder| {
             let peer = Some(&self.peers[holder]).filter(|peer| peer.session.is_some())?;
             let holding = &peer.holdings[&class];
             if peer
@@ -236,6 +265,7 @@ impl Server {
 
     /// Asks for the last `count` tasks of the class that the worker would start.
     fn recall(&mut self, worker: WorkerId, class: ClassId, count: u64, now: Instant) -> u64 {
+        self.jobs.classes[class].victims.insert(worker);
         let peer = self.peer_mut(worker);
         peer.barred_until = Some(now + PATIENCE);
         let mut loans: Vec<_> = peer.loans.iter_mut().filter(|(_, loan)| loan.class == class).collect();

@@ -32,10 +32,10 @@ impl Server {
         if !budget.is_limited() {
             return Ok(());
         }
-        let guess = step.progress.durations.guess().filter(|_| peer.has_finished_any);
+        let guess = step.progress().durations.guess().filter(|_| peer.has_finished_any);
         let class = &self.jobs.classes[step.class];
         let (needs, timing) =
-            (class.rank_needs(peer.capacity()), step.plan.timing.of_ranks(1, class.ranks()));
+            (class.rank_needs(peer.capacity()), step.terms.timing.of_ranks(1, class.ranks()));
         let claim = |cores| Claim { timing, cores, at_least: tries.at_least(), guess };
         let verdicts =
             needs.iter().map(|need| budget.admit(&claim(need.cores), self.epoch.unix_ms(now)).map(drop));
@@ -50,9 +50,9 @@ impl Server {
     /// How long a step's tasks run on a worker, if anything says so. `need` is that of so many ranks.
     pub(super) fn expected(&self, peer: &Peer, id: StepId, need: &Resources, ranks: u32) -> Option<Duration> {
         let step = &self.jobs[id];
-        let timing = step.plan.timing.of_ranks(ranks, self.jobs.classes[step.class].ranks());
+        let timing = step.terms.timing.of_ranks(ranks, self.jobs.classes[step.class].ranks());
         let claim =
-            Claim { timing, cores: need.cores, guess: step.progress.durations.guess(), ..Claim::default() };
+            Claim { timing, cores: need.cores, guess: step.progress().durations.guess(), ..Claim::default() };
         claim.expected(peer.record.budget.power)
     }
 
@@ -64,12 +64,15 @@ impl Server {
         is_short: bool,
     ) -> impl Iterator<Item = (StepId, Tries)> + '_ {
         self.jobs.classes[class].ready.iter().take(STEPS_TRIED).flat_map(move |&step| {
-            let mut pasts: Vec<_> = self.jobs[step].progress.unlent.iter().collect();
+            let (progress, terms) = (self.jobs[step].progress(), &self.jobs[step].terms);
             // Lowest first, so that a retry does not wait for the rest of its array.
-            pasts.sort_by_key(|(tries, indexes)| {
-                (is_short && tries.is_reopened(&self.jobs[step].plan), indexes.first())
-            });
-            pasts.into_iter().map(move |(tries, _)| (step, *tries))
+            let pasts = progress
+                .unlent
+                .iter()
+                .map(|(tries, set)| (is_short && tries.is_reopened(terms), set.first(), *tries));
+            let mut pasts = Vec::from_iter(pasts);
+            pasts.sort_unstable();
+            pasts.into_iter().map(move |(.., tries)| (step, tries))
         })
     }
 
@@ -92,6 +95,7 @@ impl Server {
         {
             peer.declined.clear();
         }
+        self.changed_workers.insert(worker);
         self.stirred.insert(worker);
         Some(())
     }
@@ -157,7 +161,7 @@ impl Server {
         };
         let mut news = Vec::new();
         for (id, loan) in peer.loans.iter_mut().filter(|(_, loan)| !loan.record.unstarted.is_empty()) {
-            let Some(guess) = self.jobs[loan.record.step].progress.durations.guess() else { continue };
+            let Some(guess) = self.jobs[loan.record.step].progress().durations.guess() else { continue };
             // The margin covers a smaller change.
             if loan.guess.is_none_or(|told| {
                 told.wall.abs_diff(guess.wall) > (told.wall / 20).max(Duration::from_millis(100))

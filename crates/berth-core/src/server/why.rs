@@ -49,13 +49,13 @@ impl Server {
     pub fn too_large(&self, requests: &[Request], shape: Option<Shape>) -> Option<String> {
         let staying = || self.peers.values().filter(|peer| peer.record.leaving.is_none());
         let misfit = |request: &Request| {
-            let mut allocations: BTreeMap<_, Vec<u32>> = BTreeMap::new();
+            let (shape, mut allocations) = (shape?, BTreeMap::<_, Vec<u32>>::new());
             for peer in staying() {
                 let room = request.resolve(peer.capacity()).map_or(0, |need| peer.capacity().room_for(&need));
                 allocations.entry(&peer.record.profile.allocation).or_default().push(room);
             }
             let within = if allocations.len() > 1 { " in any one allocation" } else { "" };
-            Some(shape?.misfit(request, allocations.into_values())? + within)
+            Some(shape.misfit(request, allocations.into_values())? + within)
         };
         staying().next()?;
         self.too_large_for_one(requests)
@@ -100,14 +100,15 @@ impl Server {
             return Some(Obstacle::Job(*earlier));
         }
         let waiting = job.steps.iter().zip(0..).filter(|(step, _)| {
-            step.progress.counts[State::Waiting] > 0
-                && index.is_none_or(|index| step.plan.indexes.contains(&index))
+            step.counts()[State::Waiting] > 0 && index.is_none_or(|index| step.indexes.contains(&index))
         });
         let (step, position) = waiting.min_by_key(|(step, _)| step.blockers > 0)?;
-        if let Some(need) =
-            step.plan.needs.iter().find(|need| !job.steps[**need as usize].progress.counts.all_succeeded())
-        {
-            return Some(Obstacle::Step(*need));
+        let blocks = |need: &u32| {
+            !job.steps[*need as usize].counts().all_succeeded()
+                && job.dependents.get(*need).contains(&position)
+        };
+        if step.blockers > 0 {
+            return (0..job.steps.len() as u32).find(blocks).map(Obstacle::Step);
         }
 
         let class = &self.jobs.classes[step.class];
@@ -116,8 +117,9 @@ impl Server {
         }
         let silent = class.holders.iter().map(|holder| (*holder, &self.peers[holder])).find(|(_, peer)| {
             let holds_it = peer.loans.values().any(|loan| {
-                let wanted = index
-                    .map_or(step.progress.unlent.is_empty(), |index| loan.record.unstarted.contains(&index));
+                let wanted = index.map_or(step.progress().unlent.is_empty(), |index| {
+                    loan.record.unstarted.contains(&index)
+                });
                 loan.record.step == StepId { job: id, position } && wanted
             });
             peer.session.is_none() && holds_it
@@ -132,7 +134,7 @@ impl Server {
             return Some(Obstacle::TooLarge(text));
         }
         if let Some((throttle, limit)) = class.key.throttle {
-            let counts = if throttle.step.is_some() { step.progress.counts } else { job.counts };
+            let counts = if throttle.step.is_some() { step.counts() } else { job.counts };
             if counts[State::Running] >= limit {
                 return Some(Obstacle::MaxRunning(limit));
             }
@@ -141,11 +143,9 @@ impl Server {
             .peers
             .values()
             .filter(|peer| peer.takes_work() && !class.rank_needs(peer.capacity()).is_empty());
-        let past = step
-            .progress
-            .unlent
-            .iter()
-            .find(|(_, indexes)| index.is_none_or(|index| indexes.contains(index)));
+        let progress = step.progress();
+        let past =
+            progress.unlent.iter().find(|(_, indexes)| index.is_none_or(|index| indexes.contains(index)));
         let shorts = past.and_then(|(tries, _)| {
             able.clone()
                 .map(|peer| self.fits(peer, StepId { job: id, position }, *tries, now).err())

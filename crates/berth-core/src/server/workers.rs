@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use super::peer::Peer;
-use super::records::{Outgoing, WorkerEnd, WorkerRecord};
-use super::{MAX_PENDING_BYTES, Server, Session};
+use super::records::{Marks, Outgoing, WorkerEnd, WorkerRecord};
+use super::{Server, Session};
+use crate::WorkerId;
 use crate::protocol::{Event, Hello, Leave, Look, Ticket, ToServer, ToWorker};
-use crate::{LoanId, WorkerId};
 
 impl Server {
     /// Gives an answer that need not wait for the disk, if there is one. So a slow or full disk
@@ -19,7 +19,11 @@ impl Server {
         self.peer_mut(worker).last_heard = now;
         match message {
             ToServer::Ping(sent_us) => return Some(ToWorker::Pong(sent_us)),
-            ToServer::Report(number, events) => self.handle_report(worker, number, events, now),
+            ToServer::Report(number, events) => {
+                if self.admits_report(session, number, 0) {
+                    self.handle_report(worker, number, events, now);
+                }
+            }
             ToServer::Hello(_) | ToServer::Sight(_) => {}
         }
         None
@@ -36,21 +40,20 @@ impl Server {
                 self.last_worker.0 += 1;
                 let record = WorkerRecord {
                     profile: hello.profile,
-                    last_report: 0,
-                    last_loan: LoanId(0),
                     leaving: None,
                     end: None,
                     budget: Default::default(),
                 };
-                self.enrol(self.last_worker, record, now);
+                self.enrol(self.last_worker, record, Marks::default(), now);
+                self.changed_workers.insert(self.last_worker);
                 self.last_worker
             }
         };
         let peer = self.peers.get_mut(&worker).filter(|peer| peer.connection < hello.connection)?;
-        (peer.connection, peer.last_heard, peer.must_resend) = (hello.connection, now, false);
+        (peer.connection, peer.last_heard, peer.dropped_bytes) = (hello.connection, now, None);
         peer.session.replace(session).and_then(|old| self.sessions.remove(&old));
         self.sessions.insert(session, worker);
-        self.changed_workers.insert(worker);
+        self.changed_marks.insert(worker);
         self.stirred.insert(worker);
 
         // Whatever was sent on the last connection may have been lost with it.
@@ -67,7 +70,7 @@ impl Server {
         for (loan, step) in loans {
             if loan > hello.last_loan {
                 self.handle_returned(worker, Ticket { loan, index: 0 });
-            } else if self.jobs[step].progress.closed.is_some() {
+            } else if self.jobs[step].closed().is_some() {
                 self.jobs.closed_on_loan.insert(step);
             }
         }
@@ -78,20 +81,14 @@ impl Server {
         known.then_some(ToWorker::Welcome(worker))
     }
 
-    pub(super) fn enrol(&mut self, worker: WorkerId, record: WorkerRecord, now: Instant) {
+    pub(super) fn enrol(&mut self, worker: WorkerId, record: WorkerRecord, marks: Marks, now: Instant) {
         self.tokens.insert(record.profile.token, worker);
-        self.peers.insert(worker, Peer::new(record, now));
+        self.peers.insert(worker, Peer::new(record, marks, now));
     }
 
     fn handle_report(&mut self, worker: WorkerId, number: u64, events: Vec<Event>, now: Instant) {
-        self.changed_workers.insert(worker);
-        let crowded = self.pending_bytes > MAX_PENDING_BYTES;
-        let peer = self.peer_mut(worker);
-        if number != peer.record.last_report + 1 || crowded {
-            peer.must_resend |= number == peer.record.last_report + 1;
-            return;
-        }
-        peer.record.last_report = number;
+        self.changed_marks.insert(worker);
+        self.peer_mut(worker).marks.last_report = number;
         for event in events {
             // An event about a loan that the worker does not hold changes nothing.
             let _ = match event {
@@ -117,10 +114,7 @@ impl Server {
                 Event::Declined(ticket) => self.handle_declined(worker, ticket),
                 Event::Budget(budget) => self.handle_budget(worker, budget),
                 Event::Allowance(allowance) => self.handle_allowance(worker, allowance),
-                Event::Leaving(leave) => self
-                    .peers
-                    .get_mut(&worker)
-                    .map(|peer| peer.record.leaving = peer.record.leaving.max(Some(leave))),
+                Event::Leaving(leave) => self.note_leaving(worker, leave),
                 Event::Left => self.end_worker(worker, WorkerEnd::Left, now),
             };
         }
@@ -134,25 +128,31 @@ impl Server {
         }
     }
 
-    /// Tells a worker to go, now or when it next connects. `None` if it has ended.
-    pub fn stop_worker(&mut self, worker: WorkerId, leave: Leave) -> Option<()> {
+    fn note_leaving(&mut self, worker: WorkerId, leave: Leave) -> Option<()> {
         let record = &mut self.peers.get_mut(&worker)?.record;
         record.leaving = record.leaving.max(Some(leave));
         self.changed_workers.insert(worker);
+        Some(())
+    }
+
+    /// Tells a worker to go, now or when it next connects. `None` if it has ended.
+    pub fn stop_worker(&mut self, worker: WorkerId, leave: Leave) -> Option<()> {
+        self.note_leaving(worker, leave)?;
         self.send(worker, Outgoing::Message(ToWorker::Leave(leave)));
         Some(())
     }
 
     /// Hands a worker's tasks out again. The caller vouches that they no longer run.
     pub fn end_worker(&mut self, worker: WorkerId, end: WorkerEnd, now: Instant) -> Option<()> {
-        let last_report = self.peers.get(&worker)?.record.last_report;
+        let last_report = self.peers.get(&worker)?.marks.last_report;
         self.void_loans(worker, end != WorkerEnd::Left, now);
         self.void_seats(worker, now);
         let last_word = if end == WorkerEnd::Left { ToWorker::Ack(last_report) } else { ToWorker::Dismissed };
         self.send(worker, Outgoing::Message(last_word));
-        let Peer { record, session, .. } = self.peers.remove(&worker)?;
+        let Peer { record, marks, session, .. } = self.peers.remove(&worker)?;
         session.and_then(|session| self.sessions.remove(&session));
         self.tokens.remove(&record.profile.token);
+        self.pending.marks.push((worker, marks));
         self.pending.workers.push((worker, WorkerRecord { end: Some(end), ..record }));
         self.jobs.propagate();
         Some(())
@@ -165,10 +165,8 @@ impl Server {
     /// The workers that run any of the tasks in question, with their connections.
     pub fn running(&self, look: &Look) -> Vec<(WorkerId, Option<Session>)> {
         let runs_any = |peer: &Peer| {
-            let plain = peer
-                .loans
-                .values()
-                .flat_map(|loan| loan.record.running.keys().map(|index| loan.attempt(*index)));
+            let plain =
+                peer.loans.values().flat_map(|loan| loan.running.keys().map(|index| loan.attempt(*index)));
             let seats = peer.seats.values().filter(|seat| seat.started_ms.is_some());
             plain
                 .chain(seats.filter_map(|seat| Some(self.gangs.get(&seat.gang)?.attempt())))

@@ -130,10 +130,8 @@ impl Checker {
     /// A worker hears only of what is on disk.
     pub fn told(&self, disk: &Disk, node: u64, message: &ToWorker) {
         let record = || {
-            disk.workers
-                .values()
-                .rfind(|record| record.profile.token == node)
-                .expect("the worker is not on disk")
+            let worker = disk.workers.iter().rfind(|(_, record)| record.profile.token == node);
+            disk.marks[worker.expect("the worker is not on disk").0]
         };
         match message {
             ToWorker::Welcome(_) => _ = record(),

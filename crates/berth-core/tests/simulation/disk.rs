@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_core::job::{Job, Step};
+use berth_core::job::{Job, Outline, Step};
 use berth_core::protocol::{Lend, Loan};
 use berth_core::server::*;
 use berth_core::*;
@@ -17,6 +17,7 @@ pub struct StoredJob {
 pub struct Disk {
     pub jobs: BTreeMap<JobId, StoredJob>,
     pub workers: BTreeMap<WorkerId, WorkerRecord>,
+    pub marks: BTreeMap<WorkerId, Marks>,
     pub loans: BTreeMap<(WorkerId, LoanId), LoanRecord>,
     pub gangs: BTreeMap<GangId, GangRecord>,
     pub attempts: BTreeMap<AttemptId, AttemptRecord>,
@@ -26,7 +27,8 @@ pub struct Disk {
 impl Disk {
     pub fn insert(&mut self, job: Job, steps: Vec<Step>) -> JobId {
         let id = JobId(self.jobs.len() as u64 + 1);
-        let steps: Vec<_> = steps.into_iter().map(|step| (step.clone(), Progress::new(&step.plan))).collect();
+        let steps: Vec<_> =
+            steps.into_iter().map(|step| (step.clone(), Progress::new(step.plan.indexes.clone()))).collect();
         let counts = steps.iter().map(|(_, progress)| progress.counts).sum();
         self.jobs.insert(id, StoredJob { job, steps, counts });
         id
@@ -38,7 +40,12 @@ impl Disk {
             id,
             limits: job.limits,
             after: job.after.iter().map(|earlier| (*earlier, self.jobs[earlier].counts.state())).collect(),
-            steps: steps.iter().map(|(step, progress)| (step.plan.clone(), progress.clone())).collect(),
+            outline: Outline::of(steps.iter().map(|(step, _)| step)).unwrap(),
+            progress: (0..)
+                .zip(steps)
+                .filter(|(_, (step, progress))| *progress != Progress::new(step.plan.indexes.clone()))
+                .map(|(position, (_, progress))| (position, progress.clone()))
+                .collect(),
         }
     }
 
@@ -49,11 +56,36 @@ impl Disk {
     pub fn load(&self) -> Saved {
         Saved {
             jobs: self.unfinished().into_iter().map(|id| self.open_job(id)).collect(),
-            workers: self.workers.clone().into_iter().filter(|(_, record)| record.end.is_none()).collect(),
-            loans: self.loans.iter().map(|((worker, id), loan)| (*worker, *id, loan.clone())).collect(),
+            workers: self
+                .workers
+                .iter()
+                .filter(|(_, record)| record.end.is_none())
+                .map(|(id, record)| (*id, record.clone(), self.marks[id]))
+                .collect(),
+            loans: self
+                .loans
+                .iter()
+                .map(|(&(worker, id), loan)| SavedLoan {
+                    worker,
+                    id,
+                    record: loan.clone(),
+                    running: self.running(loan),
+                })
+                .collect(),
             gangs: self.gangs.clone().into_iter().collect(),
             last_worker: self.workers.keys().last().copied().unwrap_or_default(),
         }
+    }
+
+    fn running(&self, loan: &LoanRecord) -> BTreeMap<u64, Running> {
+        let attempts = loan.started().map(|index| {
+            &self.attempts[&AttemptId { job: loan.step.job, index, attempt: loan.tries.attempt() }]
+        });
+        let running = attempts.filter(|record| record.outcome.is_none()).map(|record| {
+            let start = record.start.as_ref().unwrap();
+            (record.id.index, Running { request: start.request, started_ms: start.unix_ms })
+        });
+        running.collect()
     }
 
     pub fn apply(&mut self, commit: &Commit) {
@@ -64,6 +96,7 @@ impl Disk {
             self.jobs.get_mut(&id.job).unwrap().steps[id.position as usize].1 = progress.clone();
         }
         self.workers.extend(commit.workers.iter().cloned());
+        self.marks.extend(commit.marks.iter().copied());
         for (worker, id, loan) in &commit.loans {
             match loan {
                 Some(loan) => self.loans.insert((*worker, *id), loan.clone()),
@@ -77,7 +110,8 @@ impl Disk {
             };
         }
         for attempt in &commit.attempts {
-            let earlier = self.attempts.insert(attempt.id, attempt.clone());
+            let start = self.attempts.get(&attempt.id).unwrap_or(attempt).start.clone();
+            let earlier = self.attempts.insert(attempt.id, AttemptRecord { start, ..attempt.clone() });
             assert!(
                 earlier.is_none_or(|earlier| earlier.outcome.is_none()),
                 "{attempt:?} has a second outcome"

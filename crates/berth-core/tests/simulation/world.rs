@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use berth_core::gang::Lead;
-use berth_core::job::{Array, Job, Launcher, Limits, Plan, Program, Step};
+use berth_core::job::{Array, Job, Launcher, Limits, Plan, Program, Step, Template};
 use berth_core::protocol::*;
 use berth_core::server::{Commit, Outgoing, Server, Session, WorkerEnd};
 use berth_core::time::{Allowance, Epoch, Overrides, Power};
@@ -41,7 +41,7 @@ pub fn job() -> Job {
 /// A step whose tasks take about `time` and fail with the given chance. Both ride in its name.
 pub fn step(plan: Plan, time: Duration, fail_percent: u8) -> Step {
     let name = Some(format!("{} {fail_percent}", time.as_millis()));
-    let program = Program { grace: Duration::from_secs(5), ..Program::new(Vec::new()) };
+    let program = Program { grace: Duration::from_secs(5), ..Program::new(vec![Template::literal("task")]) };
     Step { name, array: Array::consecutive(1, plan.count()), plan, program }
 }
 

@@ -109,7 +109,7 @@ impl JobArgs {
             after: Vec::new(),
             limits: Limits { max_running: options.task.max_running, max_fails: options.task.max_fails },
         };
-        berth_core::job::check(&steps).map_err(Error::Usage)?;
+        berth_core::job::Outline::of(&steps).map_err(Error::Usage)?;
         Ok(Draft { job, steps, entries, after: options.after })
     }
 }

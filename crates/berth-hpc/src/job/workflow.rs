@@ -20,8 +20,11 @@ use crate::options::{Options, RequestOptions, Source, TaskOptions, from_words};
 const MAX_BYTES: u64 = 512 << 20;
 /// A worker says by one byte which it has chosen.
 const MAX_ALTERNATIVES: usize = 100;
+const MOST_REMEMBERED: usize = 10_000;
 
 type Value<'a> = Spanned<DeValue<'a>>;
+/// Options by their flags. Parsing them takes far longer than all else about a task.
+type Parsed = HashMap<Vec<Vec<OsString>>, TaskOptions>;
 
 /// Keys above the first table are options of the job, and go beneath those in `options`. Both
 /// together are the defaults of every task.
@@ -65,12 +68,13 @@ pub fn read(path: &Path, options: &mut Options, spool: &mut Spool) -> Result<Vec
             ));
         }
     }
-    let mut steps: Vec<Step> = Vec::new();
+    let (mut steps, mut parsed) = (Vec::<Step>::with_capacity(tables.len()), Parsed::new());
     for (span, table) in &tables {
         let mut step = file.step(
             span,
             table,
             &options.task,
+            &mut parsed,
             steps.last().map_or(0, |last| last.plan.indexes.end),
             spool,
         )?;
@@ -195,15 +199,35 @@ impl File<'_> {
         })
     }
 
+    fn task_options(&self, table: &DeTable, parsed: &mut Parsed) -> Result<TaskOptions> {
+        const SPECIAL: [&str; 4] = ["name", "command", "needs", "or"];
+        // Code is mostly a task's own, and would keep the rest from being recognised.
+        let shell = table.get("shell").and_then(|code| code.get_ref().as_str());
+        let shared = table.iter().filter(|(key, _)| {
+            !SPECIAL.contains(&key.get_ref().as_ref()) && (key.get_ref() != "shell" || shell.is_none())
+        });
+        let flags = shared.map(|(key, value)| self.flags(key.get_ref(), value)).collect::<Result<Vec<_>>>();
+        let Ok(flags) = flags else { return self.options(table, &SPECIAL) };
+        if let Some(known) = parsed.get(&flags) {
+            return Ok(TaskOptions { shell: shell.map(OsString::from), ..known.clone() });
+        }
+        let options: TaskOptions = self.options(table, &SPECIAL)?;
+        if parsed.len() < MOST_REMEMBERED && (shell.is_some() || options.shell.is_none()) {
+            parsed.insert(flags, options.clone());
+        }
+        Ok(options)
+    }
+
     fn step(
         &self,
         span: &Range<usize>,
         table: &DeTable,
         defaults: &TaskOptions,
+        parsed: &mut Parsed,
         first: u64,
         spool: &mut Spool,
     ) -> Result<Step> {
-        let own: TaskOptions = self.options(table, &["name", "command", "needs", "or"])?;
+        let own = self.task_options(table, parsed)?;
         let (limits, has_source) = (
             Limits { max_running: own.max_running, max_fails: own.max_fails },
             own.source != Source::default(),

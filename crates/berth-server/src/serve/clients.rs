@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_core::job::{Job, MAX_STEPS, Step};
+use berth_core::job::{Job, Outline, Step};
 use berth_core::server::{OpenJob, Server, WorkerEnd};
 use berth_core::{JobId, WorkerId, encode};
 use berth_wire::api::{Query, Request, Response, Status};
@@ -22,15 +22,35 @@ const IDLE_TIME: Duration = Duration::from_secs(24 * 3600);
 /// The job that a client is in the middle of submitting.
 #[derive(Default)]
 struct Draft {
-    steps: Vec<Step>,
+    outline: Outline,
     upload: Option<Upload>,
+}
+
+impl Draft {
+    fn add(&mut self, steps: &[Step]) -> Result<(), Error> {
+        steps.iter().try_for_each(|step| self.outline.push(step)).map_err(Error::Refused)
+    }
+
+    async fn discard(self, shared: &Shared) {
+        if let Some(upload) = self.upload {
+            // If it fails, the next server to open the store sees to it.
+            let _ = shared.with_store(move |store| store.discard(upload)).await;
+        }
+    }
 }
 
 pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer }: Peer) {
     let mut draft = Draft::default();
     loop {
         let response = match tokio::time::timeout(IDLE_TIME, reader.receive()).await {
-            Ok(Ok(request)) => answer(&shared, request, &mut draft).await.unwrap_or_else(Response::from),
+            Ok(Ok(request)) => {
+                let answer = answer(&shared, request, &mut draft).await;
+                // What was staged of a job that is refused must not become part of the next.
+                if answer.is_err() {
+                    std::mem::take(&mut draft).discard(&shared).await;
+                }
+                answer.unwrap_or_else(Response::from)
+            }
             Ok(Err(error @ berth_wire::Error::Malformed(_))) => {
                 Response::Failed(format!("the server says: {error}"))
             }
@@ -40,10 +60,7 @@ pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer 
             break;
         }
     }
-    if let Some(upload) = draft.upload {
-        // If it fails, the next server to open the store sees to it.
-        let _ = shared.with_store(move |store| store.discard(upload)).await;
-    }
+    draft.discard(&shared).await;
 }
 
 async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<Response, Error> {
@@ -77,14 +94,9 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
             shared.stop(if with_workers { Stop::WithWorkers } else { Stop::KeepingWorkers })
         }
         Request::Stage(steps, entries) => {
-            if draft.steps.len() + steps.len() > MAX_STEPS {
-                return Err(Error::Refused(format!(
-                    "a workflow can have at most {MAX_STEPS} [[task]] tables"
-                )));
-            }
-            draft.steps.extend(steps);
-            let upload = *draft.upload.get_or_insert(Upload::new()?);
-            shared.with_store(move |store| store.stage(upload, &entries)).await?;
+            let (first, upload) = (draft.outline.step_count(), *draft.upload.get_or_insert(Upload::new()?));
+            draft.add(&steps)?;
+            shared.with_store(move |store| store.stage(upload, first, &steps, &entries)).await?;
         }
         Request::Cancel(jobs) => {
             shared.tell(|core, _| jobs.into_iter().for_each(|job| core.cancel_job(job)));
@@ -157,15 +169,17 @@ async fn submit(
     last_steps: Vec<Step>,
     draft: &mut Draft,
 ) -> Result<Response, Error> {
-    let mut steps = std::mem::take(&mut draft.steps);
-    steps.extend(last_steps);
-    let requests: BTreeSet<_> = steps.iter().map(|step| (&step.plan.requests, step.plan.shape)).collect();
+    draft.add(&last_steps)?;
+    let outline = std::mem::take(&mut draft.outline);
+    let requests: BTreeSet<_> = outline.terms().iter().map(|plan| (&plan.requests, plan.shape)).collect();
     let warning = requests.into_iter().find_map(|(requests, shape)| shared.core().too_large(requests, shape));
     if let Some(what) = warning.as_ref().filter(|_| shared.config.admission == Admission::OnlyWhatFits) {
         return Err(Error::Refused(format!("tasks ask for {what}, and a nested instance gets no more")));
     }
     let upload = draft.upload.map_or_else(Upload::new, Ok)?;
-    let id = open_jobs(shared, move |store| Ok(vec![store.insert(&job, &steps, upload, None)?])).await?;
+    let id =
+        open_jobs(shared, move |store| Ok(vec![store.insert(&job, outline, &last_steps, upload, None)?]))
+            .await?;
     draft.upload = None;
     Ok(Response::Submitted(id.unwrap_or_default(), warning))
 }

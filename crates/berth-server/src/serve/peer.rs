@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The first frame is a [`Role`], with room for it to grow.
 const STRANGER_FRAME_BYTES: usize = 256;
+const READ_BYTES: usize = 2 << 10;
 /// A peer that takes nothing for this long is dropped, with the answer that it was holding up.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -67,12 +68,17 @@ impl Reader {
     }
 
     async fn receive_up_to<T: for<'b> minicbor::Decode<'b, ()>>(&mut self, limit: usize) -> Result<T, Error> {
+        Ok(self.receive_with(limit, |frame| minicbor::decode(frame)).await??)
+    }
+
+    pub async fn receive_with<T>(&mut self, limit: usize, read: impl Fn(&[u8]) -> T) -> Result<T, Error> {
         loop {
-            if let Some(message) = self.opener.open(limit)? {
+            if let Some(message) = self.opener.open_with(limit, &read)? {
                 return Ok(message);
             }
+            self.opener.trim();
             // The buffer grows with the traffic, so thousands of quiet workers cost little.
-            self.opener.input().reserve(STRANGER_FRAME_BYTES);
+            self.opener.input().reserve(READ_BYTES);
             if self.stream.read_buf(self.opener.input()).await? == 0 {
                 return Err(Error::Closed);
             }

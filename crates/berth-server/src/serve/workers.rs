@@ -9,6 +9,7 @@ use berth_core::job::Job;
 use berth_core::protocol::{Lend, ToServer, ToWorker};
 use berth_core::server::{Session, WorkerEnd};
 use berth_wire::Error;
+use berth_wire::frame::MAX_FRAME_BYTES;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::peer::{Peer, Reader, Writer};
@@ -79,8 +80,13 @@ async fn receive(
 ) -> Result<std::convert::Infallible, Error> {
     let mut silence_limit = HELLO_TIME;
     loop {
-        let message =
-            tokio::time::timeout(silence_limit, reader.receive()).await.map_err(std::io::Error::from)??;
+        let decode = |frame: &[u8]| {
+            let is_admitted =
+                |number| shared.tell(|core, _| core.admits_report(session, number, frame.len()));
+            ToServer::report_number(frame).is_none_or(is_admitted).then(|| minicbor::decode(frame))
+        };
+        let receiving = tokio::time::timeout(silence_limit, reader.receive_with(MAX_FRAME_BYTES, decode));
+        let Some(message) = receiving.await.map_err(std::io::Error::from)??.transpose()? else { continue };
         match message {
             ToServer::Hello(ref hello) => {
                 silence_limit = hello.profile.silence_limit().unwrap_or(Duration::MAX)

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use berth_core::job::{Entries, Job};
 use berth_core::protocol::{Lend, Loan};
-use berth_core::server::{AttemptRecord, Commit, Output, Progress, Saved};
+use berth_core::server::{
+    AttemptRecord, Commit, LoanRecord, Marks, Output, Progress, Running, Saved, SavedLoan,
+};
 use berth_core::{Counts, JobId, LoanId, Outcome, State, StepId, WorkerId, encode};
 use berth_topo::GpuToken;
 use rusqlite::params;
@@ -26,7 +28,10 @@ impl Store {
             }
             commit.jobs.iter().try_for_each(|(job, counts)| self.write_counts(*job, counts))?;
             commit.steps.iter().try_for_each(|(step, progress)| self.write_progress(*step, progress))?;
-            commit.attempts.iter().try_for_each(|attempt| self.write_attempt(attempt))?;
+            self.write_attempts(&commit.attempts)?;
+            for (worker, Marks { last_report, last_loan }) in &commit.marks {
+                self.db.run("REPLACE INTO worker_marks VALUES (?, ?, ?)", [worker.0, *last_report, last_loan.0])?;
+            }
             for (worker, record) in &commit.workers {
                 self.db.run(
                     "INSERT INTO workers VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET ended_ms = ?4, record = ?5",
@@ -69,40 +74,44 @@ impl Store {
             .map(drop)
     }
 
-    fn write_attempt(
-        &self,
-        AttemptRecord { id, worker, start, state, outcome, usage, held, layout }: &AttemptRecord,
-    ) -> Result<(), Error> {
-        let (start, outcome) = (start.as_ref(), outcome.as_ref());
-        let row = params![
-            id.job.0,
-            id.index,
-            id.attempt,
-            state.name(),
-            worker.0,
-            start.map(|start| start.unix_ms),
-            start.map(|start| start.placement.cpus().to_string()),
-            start.map(|start| GpuToken::comma_list(&start.placement.gpus)),
-            outcome.map(Outcome::name),
-            outcome.and_then(Outcome::exit_code),
-            outcome.and_then(Outcome::signal),
-            outcome.and_then(Outcome::error),
-            usage.map(|usage| usage.wall_us),
-            usage.map(|usage| usage.cpu_us),
-            usage.map(|usage| usage.max_rss_bytes),
-            held.cores.as_f64(),
-            held.gpus.as_f64(),
-            layout.as_ref().map_or(1, |layout| layout.members.len()),
-        ];
-        if let Some(layout) = layout {
-            self.db.run(
-                "REPLACE INTO layouts VALUES (?, ?, ?, ?)",
-                params![id.job.0, id.index, id.attempt, encode(layout)],
-            )?;
+    fn write_attempts(&self, attempts: &[AttemptRecord]) -> Result<(), Error> {
+        // The columns of the start stay as the record of the running attempt has set them.
+        let sql = "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) \
+                   ON CONFLICT DO UPDATE SET state = ?4, outcome = ?9, exit_code = ?10, signal = ?11, error = ?12, \
+                   wall_us = ?13, cpu_us = ?14, max_rss_bytes = ?15";
+        let mut statement = self.db.0.prepare_cached(sql)?;
+        for AttemptRecord { id, worker, start, state, outcome, usage, held, layout } in attempts {
+            let (start, outcome) = (start.as_ref(), outcome.as_ref());
+            let row = params![
+                id.job.0,
+                id.index,
+                id.attempt,
+                state.name(),
+                worker.0,
+                start.map(|start| start.unix_ms),
+                start.map(|start| start.placement.cpus().to_string()),
+                start.map(|start| GpuToken::comma_list(&start.placement.gpus)),
+                outcome.map(Outcome::name),
+                outcome.and_then(Outcome::exit_code),
+                outcome.and_then(Outcome::signal),
+                outcome.and_then(Outcome::error),
+                usage.map(|usage| usage.wall_us),
+                usage.map(|usage| usage.cpu_us),
+                usage.map(|usage| usage.max_rss_bytes),
+                held.cores.as_f64(),
+                held.gpus.as_f64(),
+                layout.as_ref().map_or(1, |layout| layout.members.len()),
+                start.map(|start| start.request),
+            ];
+            if let Some(layout) = layout {
+                self.db.run(
+                    "REPLACE INTO layouts VALUES (?, ?, ?, ?)",
+                    params![id.job.0, id.index, id.attempt, encode(layout)],
+                )?;
+            }
+            statement.execute(row)?;
         }
-        self.db
-            .run("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-            .map(drop)
+        Ok(())
     }
 
     /// Reads only what is unfinished, so it takes no longer for a long history.
@@ -114,13 +123,14 @@ impl Store {
         let saved = Saved {
             jobs: jobs.into_iter().map(|job| self.open_job(job)).collect::<Result<_, _>>()?,
             workers: self.db.rows(
-                "SELECT worker, record FROM workers WHERE ended_ms IS NULL",
+                "SELECT worker, record, last_report, last_loan FROM workers LEFT JOIN worker_marks USING (worker) WHERE ended_ms IS NULL",
                 (),
-                |row| Ok((WorkerId(row.get(0)?), decoded(row, 1)?)),
+                |row| {
+                    let marks = Marks { last_report: row.get(2)?, last_loan: LoanId(row.get(3)?) };
+                    Ok((WorkerId(row.get(0)?), decoded(row, 1)?, marks))
+                },
             )?,
-            loans: self.db.rows("SELECT worker, loan, record FROM loans", (), |row| {
-                Ok((WorkerId(row.get(0)?), LoanId(row.get(1)?), decoded(row, 2)?))
-            })?,
+            loans: self.loans()?,
             gangs: self.db.rows("SELECT worker, loan, record FROM gangs", (), |row| {
                 Ok(((WorkerId(row.get(0)?), LoanId(row.get(1)?)), decoded(row, 2)?))
             })?,
@@ -128,6 +138,27 @@ impl Store {
         };
         saved.check().map_err(Error::Damaged)?;
         Ok(saved)
+    }
+
+    fn loans(&self) -> Result<Vec<SavedLoan>, Error> {
+        let loans = self.db.rows("SELECT worker, loan, record FROM loans", (), |row| {
+            Ok((WorkerId(row.get(0)?), LoanId(row.get(1)?), decoded(row, 2)?))
+        })?;
+        let with_running = |(worker, id, record): (WorkerId, LoanId, LoanRecord)| {
+            let sql = "SELECT idx, request, started_ms FROM attempts \
+                       WHERE job = ? AND idx >= ? AND idx < ? AND attempt = ? AND outcome IS NULL";
+            let key = params![
+                record.step.job.0,
+                record.started().start,
+                record.started().end,
+                record.tries.attempt()
+            ];
+            let running = self.db.rows(sql, key, |row| {
+                Ok((row.get(0)?, Running { request: row.get(1)?, started_ms: row.get(2)? }))
+            })?;
+            Ok(SavedLoan { worker, id, record, running: running.into_iter().collect() })
+        };
+        loans.into_iter().map(with_running).collect()
     }
 
     /// Adds to a loan what the state machine does not keep in memory. The job comes separately,

@@ -12,7 +12,7 @@ CREATE TABLE jobs (
     failed INTEGER NOT NULL,
     cancelled INTEGER NOT NULL,
     skipped INTEGER NOT NULL,
-    upload INTEGER NOT NULL,       -- the key of its entries
+    upload INTEGER NOT NULL,       -- the key of its steps and entries
     log_start INTEGER NOT NULL,    -- none of its output lies before this position
     fingerprint TEXT               -- of its command and entries, if `berth run` made it
 );
@@ -30,16 +30,19 @@ CREATE TABLE job_order (
     PRIMARY KEY (earlier, job)
 ) WITHOUT ROWID;
 
-CREATE TABLE steps (
-    job INTEGER NOT NULL,
+-- Steps and entries arrive before their job has an id, so they are keyed by a random number.
+CREATE TABLE step_specs (
+    upload INTEGER NOT NULL,
     position INTEGER NOT NULL,
     idx INTEGER NOT NULL,          -- of its first task
     name TEXT,
     spec BLOB NOT NULL,            -- Step
-    PRIMARY KEY (job, idx)
+    PRIMARY KEY (upload, idx)
 ) WITHOUT ROWID;
-CREATE INDEX steps_by_position ON steps (job, position);
+CREATE INDEX steps_by_position ON step_specs (upload, position);
+CREATE VIEW steps AS SELECT job, position, idx, step_specs.name, spec FROM jobs JOIN step_specs USING (upload);
 
+-- A step with which nothing has happened has no row.
 CREATE TABLE progress (
     job INTEGER NOT NULL,
     position INTEGER NOT NULL,
@@ -47,7 +50,6 @@ CREATE TABLE progress (
     PRIMARY KEY (job, position)
 ) WITHOUT ROWID;
 
--- Entries arrive before their job has an id, so they are keyed by a random number.
 CREATE TABLE entries (
     upload INTEGER NOT NULL,
     idx INTEGER NOT NULL,          -- of the task with the first entry
@@ -77,6 +79,7 @@ CREATE TABLE attempts (
     cores_held REAL NOT NULL,      -- on all its nodes together
     gpus_held REAL NOT NULL,
     nodes INTEGER NOT NULL,        -- with several, `worker`, `cpus` and `gpus` are those of the first
+    request INTEGER,               -- which of its step's requests it got
     PRIMARY KEY (job, idx, attempt)
 ) WITHOUT ROWID;
 
@@ -105,6 +108,12 @@ CREATE TABLE workers (
     started_ms INTEGER NOT NULL,
     ended_ms INTEGER,
     record BLOB NOT NULL           -- WorkerRecord
+);
+
+CREATE TABLE worker_marks (
+    worker INTEGER PRIMARY KEY,
+    last_report INTEGER NOT NULL,
+    last_loan INTEGER NOT NULL
 );
 
 CREATE TABLE loans (

@@ -1,9 +1,9 @@
-//! Jobs entering the store, being opened again, and leaving it.
+//! Jobs in the store: reading them, opening them again, and forgetting them.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use berth_core::job::{self, Entries, Job, Step};
+use berth_core::job::{Entries, Job, Outline, Plan, Step};
 use berth_core::server::{OpenJob, Progress, WorkerEnd, WorkerRecord};
 use berth_core::{Counts, IndexSet, JobId, State, StepId, Tries, encode};
 use rusqlite::params;
@@ -11,82 +11,7 @@ use rusqlite::params;
 use super::{Cbor, Store, clamped, decoded};
 use crate::{Error, unix_ms};
 
-/// The key of a job's entries.
-#[derive(Clone, Copy, Debug)]
-pub struct Upload(pub(super) i64);
-
-impl Upload {
-    pub fn new() -> Result<Self, Error> {
-        Ok(Self(berth_wire::identity::token()? as i64))
-    }
-}
-
 impl Store {
-    /// Takes in entries ahead of their job, so that neither side has to hold them all.
-    pub fn stage(&self, upload: Upload, entries: &[Entries]) -> Result<(), Error> {
-        self.transaction(|| {
-            self.db.run("REPLACE INTO open_uploads VALUES (?)", [upload.0])?;
-            for chunk in entries {
-                self.db.run(
-                    "REPLACE INTO entries VALUES (?, ?, ?)",
-                    params![upload.0, clamped(chunk.indexes().start), encode(chunk)],
-                )?;
-            }
-            Ok(())
-        })
-    }
-
-    pub fn discard(&self, upload: Upload) -> Result<(), Error> {
-        self.transaction(|| {
-            self.db.run("DELETE FROM entries WHERE upload = ?", [upload.0])?;
-            self.db.run("DELETE FROM open_uploads WHERE upload = ?", [upload.0]).map(drop)
-        })
-    }
-
-    pub fn insert(
-        &self,
-        job: &Job,
-        steps: &[Step],
-        upload: Upload,
-        fingerprint: Option<&str>,
-    ) -> Result<OpenJob, Error> {
-        job::check(steps).map_err(Error::Refused)?;
-        let after = job
-            .after
-            .iter()
-            .map(|earlier| Ok((*earlier, self.summary(*earlier)?.counts.state())))
-            .collect::<Result<_, Error>>()?;
-        self.transaction(|| {
-            let count = steps.last().map_or(0, |step| step.plan.indexes.end);
-            let sql = "INSERT INTO jobs VALUES (NULL, ?, ?, NULL, ?, 0, 0, 0, 0, 0, ?, ?, ?) RETURNING job";
-            let id = JobId(
-                self.db
-                    .value(sql, params![job.name, unix_ms(), count, upload.0, self.log.end(), fingerprint])?,
-            );
-            self.write_specs(id, job, steps)?;
-            for earlier in &job.after {
-                self.db.run("REPLACE INTO job_order VALUES (?, ?)", [earlier.0, id.0])?;
-            }
-            for (step, position) in steps.iter().zip(0..) {
-                self.write_progress(StepId { job: id, position }, &Progress::new(&step.plan))?;
-            }
-            self.db.run("DELETE FROM open_uploads WHERE upload = ?", [upload.0])?;
-            let steps = steps.iter().map(|step| (step.plan.clone(), Progress::new(&step.plan))).collect();
-            Ok(OpenJob { id, limits: job.limits, after, steps })
-        })
-    }
-
-    fn write_specs(&self, id: JobId, job: &Job, steps: &[Step]) -> Result<(), Error> {
-        self.db.run("REPLACE INTO job_specs VALUES (?, ?)", params![id.0, encode(job)])?;
-        for (position, step) in steps.iter().enumerate() {
-            self.db.run(
-                "REPLACE INTO steps VALUES (?, ?, ?, ?, ?)",
-                params![id.0, position, step.plan.indexes.start, step.name, encode(step)],
-            )?;
-        }
-        Ok(())
-    }
-
     pub fn job(&self, id: JobId) -> Result<Job, Error> {
         self.db.value("SELECT spec FROM job_specs WHERE job = ?", [id.0]).map(|Cbor(job)| job)
     }
@@ -107,10 +32,10 @@ impl Store {
             .ok_or_else(|| Error::Refused(format!("job {id} has no such task")))
     }
 
-    pub(super) fn progress(&self, id: JobId, position: u32) -> Result<Progress, Error> {
-        self.db
-            .value("SELECT progress FROM progress WHERE job = ? AND position = ?", params![id.0, position])
-            .map(|Cbor(progress)| progress)
+    pub(super) fn progress(&self, id: JobId, position: u32, plan: &Plan) -> Result<Progress, Error> {
+        let sql = "SELECT progress FROM progress WHERE job = ? AND position = ?";
+        let stored = self.db.optional(sql, params![id.0, position])?;
+        Ok(stored.map_or_else(|| Progress::new(plan.indexes.clone()), |Cbor(progress)| progress))
     }
 
     pub fn entries(&self, id: JobId, indexes: Range<u64>) -> Result<Entries, Error> {
@@ -134,11 +59,31 @@ impl Store {
         let after = after
             .map(|earlier| earlier.map(|earlier| (earlier.id, earlier.counts.state())))
             .collect::<Result<_, _>>()?;
-        let steps = self.steps(id)?;
-        job::check(&steps).map_err(Error::Damaged)?;
-        let steps =
-            steps.into_iter().zip(0..).map(|(step, position)| Ok((step.plan, self.progress(id, position)?)));
-        Ok(OpenJob { id, limits, after, steps: steps.collect::<Result<_, Error>>()? })
+        let mut outline = Outline::default();
+        let mut statement = self.db.0.prepare_cached("SELECT spec FROM steps WHERE job = ? ORDER BY idx")?;
+        for step in statement.query_map([id.0], |row| decoded(row, 0))? {
+            outline.push(&step?).map_err(Error::Damaged)?;
+        }
+        outline.check().map_err(Error::Damaged)?;
+        let mut statement =
+            self.db.0.prepare_cached("SELECT position, progress FROM progress WHERE job = ?")?;
+        let progress = statement
+            .query_map([id.0], |row| Ok((row.get(0)?, decoded(row, 1)?)))?
+            .collect::<Result<_, _>>()?;
+        let job = OpenJob { id, limits, after, outline, progress };
+        // A lost row of progress must not pass for a step with which nothing has happened.
+        match job.counts() == self.stored_counts(id)? {
+            true => Ok(job),
+            false => Err(Error::Damaged(format!("the tasks of job {id} do not add up"))),
+        }
+    }
+
+    fn stored_counts(&self, id: JobId) -> Result<Counts, Error> {
+        Ok(self
+            .db
+            .rows("SELECT * FROM jobs WHERE job = ?", [id.0], super::read::counts)?
+            .pop()
+            .unwrap_or_default())
     }
 
     /// Makes every task that has not succeeded wait again, with its retries renewed. None of the
@@ -151,7 +96,7 @@ impl Store {
         self.db.run(sql, [id.0])?;
         let mut all = Vec::new();
         for (Step { plan, .. }, position) in self.steps(id)?.into_iter().zip(0..) {
-            let durations = self.progress(id, position).map(|old| old.durations).unwrap_or_default();
+            let durations = self.progress(id, position, &plan).map(|old| old.durations).unwrap_or_default();
             let mut progress =
                 Progress { counts: Counts::waiting(plan.count()), durations, ..Progress::default() };
             let mut next = plan.indexes.start;
@@ -260,7 +205,8 @@ impl Store {
         self.transaction(|| {
             self.end_workers(WorkerEnd::Died)?;
             if let Some((job, steps)) = anew {
-                self.write_specs(id, job, steps)?;
+                self.write_job(id, job)?;
+                self.upload_of(id)?.into_iter().try_for_each(|upload| self.write_steps(upload, 0, steps))?;
                 self.db.run("UPDATE jobs SET name = ? WHERE job = ?", params![job.name, id.0])?;
             }
             for indexes in void.ranges() {
@@ -290,9 +236,9 @@ impl Store {
     }
 
     pub(super) fn remove(&self, id: JobId) -> Result<(), Error> {
-        self.db.run("DELETE FROM entries WHERE upload = (SELECT upload FROM jobs WHERE job = ?)", [id.0])?;
+        self.upload_of(id)?.into_iter().try_for_each(|upload| self.remove_upload(upload))?;
         self.db.run("DELETE FROM job_order WHERE earlier = ?", [id.0])?;
-        let tables = ["attempts", "layouts", "output", "progress", "steps", "job_specs", "jobs"];
+        let tables = ["attempts", "layouts", "output", "progress", "job_specs", "jobs"];
         tables.iter().try_for_each(|table| {
             self.db.run(&format!("DELETE FROM {table} WHERE job = ?"), [id.0]).map(drop)
         })

@@ -7,6 +7,7 @@ mod log;
 mod output;
 mod read;
 mod salvage;
+mod upload;
 mod wal;
 
 use std::path::{Path, PathBuf};
@@ -17,9 +18,9 @@ use berth_core::job::Job;
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OptionalExtension, Params, Row};
 
-pub use self::jobs::Upload;
 use self::log::Log;
 pub use self::salvage::Salvaged;
+pub use self::upload::Upload;
 use crate::{Error, Owner};
 
 pub struct Store {

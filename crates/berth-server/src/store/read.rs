@@ -51,10 +51,7 @@ impl Store {
                    FROM jobs WHERE job >= ? AND job < ? ORDER BY job LIMIT ?";
         let is_dead_run = self.is_dead_run()?;
         self.db.rows(sql, [clamped(ids.start), clamped(ids.end), PAGE], |row| {
-            let mut counts = Counts::default();
-            for state in State::ALL {
-                counts[state] = row.get(state.name())?;
-            }
+            let mut counts = counts(row)?;
             if is_dead_run {
                 counts.shift(State::Running, State::Waiting, counts[State::Running]);
             }
@@ -77,12 +74,14 @@ impl Store {
     }
 
     fn step_page(&self, job: JobId, from: u32) -> Result<Vec<(Step, Counts)>, Error> {
-        let sql = "SELECT spec, progress, length(spec) FROM steps JOIN progress USING (job, position) WHERE job = ? AND position >= ? ORDER BY position LIMIT ?";
+        let sql = "SELECT spec, position, length(spec) FROM steps WHERE job = ? AND position >= ? ORDER BY position LIMIT ?";
         let mut statement = self.db.0.prepare_cached(sql)?;
         let mut rows = statement.query(params![job.0, from, PAGE])?;
         let (mut page, mut bytes) = (Vec::new(), 0);
         while let Some(row) = rows.next()?.filter(|_| bytes < PAGE_BYTES) {
-            page.push((decoded(row, 0)?, decoded::<Progress>(row, 1)?.counts));
+            let step: Step = decoded(row, 0)?;
+            let counts = self.progress(job, row.get(1)?, &step.plan)?.counts;
+            page.push((step, counts));
             bytes += row.get::<_, usize>(2)?;
         }
         Ok(page)
@@ -126,7 +125,7 @@ impl Store {
         let (mut tasks, mut effort) = (Vec::new(), 0);
         while next < total && effort < PAGE {
             let (position, step) = self.step_at(job, next)?;
-            let progress = self.progress(job, position)?;
+            let progress = self.progress(job, position, &step.plan)?;
             let mut indexes = next..step.plan.indexes.end;
             // Tasks that were never tried are all alike, and there may be a trillion of them.
             if !wanted(progress.closed.unwrap_or(State::Waiting)) {
@@ -147,7 +146,8 @@ impl Store {
 
     pub fn task(&mut self, id: JobId, index: u64) -> Result<TaskDetails, Error> {
         let (position, step) = self.summary(id).and_then(|_| self.step_at(id, index))?;
-        let summary = self.tasks_of(id, &step, &self.progress(id, position)?, index..index + 1)?.remove(0);
+        let summary =
+            self.tasks_of(id, &step, &self.progress(id, position, &step.plan)?, index..index + 1)?.remove(0);
         let sql = format!(
             "SELECT {ATTEMPT_COLUMNS} FROM attempts WHERE job = ? AND idx = ? ORDER BY attempt DESC LIMIT ?"
         );
@@ -206,6 +206,15 @@ impl Store {
             })
         })
     }
+}
+
+/// Reads the columns that are named after states.
+pub(super) fn counts(row: &Row) -> rusqlite::Result<Counts> {
+    let mut counts = Counts::default();
+    for state in State::ALL {
+        counts[state] = row.get(state.name())?;
+    }
+    Ok(counts)
 }
 
 /// Reads [`ATTEMPT_COLUMNS`]: the task's index, the state in which the attempt left it, and the attempt.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use berth_core::job::Outline;
 use berth_core::server::WorkerEnd;
 use berth_core::{JobId, State};
 use rusqlite::types::Value;
@@ -89,12 +90,12 @@ impl Store {
         )?;
         for (job, upload) in jobs {
             let (id, of_job) = (JobId(job), format!("job = {job}"));
-            for (table, key) in
-                [("steps", "idx"), ("progress", "position"), ("attempts", "idx"), ("layouts", "idx")]
-            {
+            for (table, key) in [("progress", "position"), ("attempts", "idx"), ("layouts", "idx")] {
                 self.copy(old, table, &of_job, key)?;
             }
-            self.copy(old, "entries", &format!("upload = {}", upload.unwrap_or(0)), "idx")?;
+            for table in ["step_specs", "entries"] {
+                self.copy(old, table, &format!("upload = {}", upload.unwrap_or(0)), "idx")?;
+            }
             if self.is_runnable(id).is_err() {
                 self.remove(id)?;
                 salvaged.jobs_lost.push(id);
@@ -119,8 +120,8 @@ impl Store {
 
     fn is_runnable(&self, id: JobId) -> Result<(), Error> {
         let (steps, total) = (self.job(id).and_then(|_| self.steps(id))?, self.summary(id)?.counts.total());
-        berth_core::job::check(&steps)
-            .and_then(|()| steps.last().filter(|step| step.plan.indexes.end == total).ok_or(String::new()))
+        Outline::of(&steps)
+            .and_then(|outline| (outline.task_count() == total).then_some(()).ok_or(String::new()))
             .map_err(Error::Damaged)?;
         for indexes in
             steps.into_iter().filter(|step| step.plan.entry_bytes.is_some()).map(|step| step.plan.indexes)

@@ -174,7 +174,7 @@ impl Server {
 
     fn can_still_go(&self, record: &GangRecord, now: Instant) -> bool {
         let mut peers = record.seats().map(|(_, worker, _)| &self.peers[&worker]);
-        self.jobs[record.step].progress.closed.is_none()
+        self.jobs[record.step].closed().is_none()
             && peers.all(|peer| peer.takes_work() && self.fits(peer, record.step, record.tries, now).is_ok())
     }
 
@@ -261,7 +261,7 @@ impl Server {
     /// A member has given its seat back, or never got it.
     pub(super) fn lose_seat(&mut self, worker: WorkerId, loan: LoanId, now: Instant) -> Option<()> {
         let record = &self.gangs.get(&self.seat(worker, loan)?.0)?.record;
-        let was_asked_to = record.verdict.is_some() || self.jobs[record.step].progress.closed.is_some();
+        let was_asked_to = record.verdict.is_some() || self.jobs[record.step].closed().is_some();
         let outcome = if was_asked_to { Outcome::Cancelled } else { Outcome::Interrupted };
         self.end_member(worker, loan, outcome, Usage::default(), now)
     }
@@ -313,7 +313,7 @@ impl Server {
                     continue;
                 }
                 () if gang.is_forming() => ToWorker::Backfill(loan, gang.backfill_until_ms),
-                () if record.verdict.is_some() || self.jobs[record.step].progress.closed.is_some() => {
+                () if record.verdict.is_some() || self.jobs[record.step].closed().is_some() => {
                     ToWorker::Cancel(vec![loan])
                 }
                 () => ToWorker::Go(loan, self.go_for(record, position)),

@@ -32,12 +32,12 @@ impl Server {
         let mut free = peer.free_but_for(classes, has_gone);
         free.lacks(need)?;
         let plain = peer.loans.values().flat_map(|loan| {
-            loan.record.running.values().map(|start| {
+            loan.running.values().map(|start| {
                 (
                     loan.record.step,
                     classes[loan.class].need_of(start.request, 1, peer.capacity()),
                     1,
-                    start.unix_ms,
+                    start.started_ms,
                 )
             })
         });
@@ -158,7 +158,7 @@ impl Server {
             with_ranks.map(|id| self.jobs.classes[*id].key.priority).max(self.first_waiting_priority(ranked));
         for id in forming {
             let gang = &self.gangs[&id];
-            let is_outranked = urgent > Some(self.jobs[gang.record.step].plan.priority);
+            let is_outranked = urgent > Some(self.jobs[gang.record.step].terms.priority);
             let is_slow = now >= gang.formed + PATIENCE;
             let waits = gang.backfill_until_ms.is_some();
             let should_yield =

@@ -222,11 +222,9 @@ impl Run {
 
 fn unfinished(store: &Store) -> Result<IndexSet> {
     let mut unfinished = IndexSet::default();
-    let steps = store.load()?.jobs.into_iter().flat_map(|job| job.steps);
-    let mut ranges: Vec<_> = steps
-        .flat_map(|(_, progress)| progress.unlent)
-        .flat_map(|(_, set)| set.ranges().collect::<Vec<_>>())
-        .collect();
+    let jobs = store.load()?.jobs;
+    let unlent = jobs.iter().flat_map(|job| job.unlent());
+    let mut ranges: Vec<_> = unlent.flat_map(|(.., set)| set.ranges().collect::<Vec<_>>()).collect();
     ranges.sort_by_key(|range| range.start);
     ranges.into_iter().for_each(|range| unfinished.insert(range));
     Ok(unfinished)

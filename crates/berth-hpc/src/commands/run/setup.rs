@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use berth_core::JobId;
-use berth_core::job::Step;
+use berth_core::job::{Outline, Step};
 use berth_core::protocol::Profile;
 use berth_server::{Claim, Kind, Owner, Store, Upload};
 use berth_wire::identity;
@@ -56,8 +56,9 @@ pub fn install(
         (None, None) => refuse!("{folder} holds no run to resume; give a command after --"),
         (None, Some(draft)) => {
             let (upload, fingerprint) = (Upload::new()?, draft.fingerprint());
-            draft.entries.drain(|chunks| Ok(store.stage(upload, &chunks)?))?;
-            Ok(store.insert(&draft.job, &draft.steps, upload, Some(&fingerprint))?.id)
+            draft.entries.drain(|chunks| Ok(store.stage(upload, 0, &[], &chunks)?))?;
+            let outline = Outline::of(&draft.steps).map_err(Error::Usage)?;
+            Ok(store.insert(&draft.job, outline, &draft.steps, upload, Some(&fingerprint))?.id)
         }
         (Some((id, fingerprint)), Some(draft)) if fingerprint != draft.fingerprint() => {
             let commands = |steps: &[Step]| steps.iter().map(show::command).collect::<Vec<_>>();

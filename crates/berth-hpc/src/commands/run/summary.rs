@@ -40,15 +40,10 @@ impl Summary {
             .map(|index| store.task(id, *index))
             .collect::<std::result::Result<Vec<_>, _>>()?;
         failures.sort_by_key(|task| task.summary.index);
-        let mut steps: Vec<_> = store.load()?.jobs.into_iter().flat_map(|job| job.steps).collect();
-        steps.retain(|(_, progress)| !progress.unlent.is_empty());
-        let shortest_request = steps.iter().map(|(plan, _)| plan.timing.request).min().flatten();
-        let longest_need = steps
-            .iter()
-            .flat_map(|(_, progress)| &progress.unlent)
-            .map(|(tries, _)| tries.at_least())
-            .max()
-            .unwrap_or_default();
+        let jobs = store.load()?.jobs;
+        let unlent = || jobs.iter().flat_map(|job| job.unlent());
+        let shortest_request = unlent().map(|(terms, ..)| terms.timing.request).min().flatten();
+        let longest_need = unlent().map(|(_, tries, _)| tries.at_least()).max().unwrap_or_default();
         Ok(Self { job: store.summary(id)?, failures, longest_need, shortest_request })
     }
 

@@ -1,0 +1,148 @@
+//! A job's steps as the server needs them: no commands, and what steps have in common only once.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::{MAX_TASKS, Plan, Step};
+use crate::encode;
+
+/// Each step takes room in the server's memory, unlike the tasks of an array, and so does each need.
+pub const MAX_STEPS: usize = 2_000_000;
+const MAX_NEEDS: usize = 50_000_000;
+
+#[derive(Clone, Debug, Default)]
+pub struct Outline {
+    terms: Vec<Plan>,
+    /// The positions of the terms, by their encoding.
+    known: BTreeMap<Vec<u8>, u32>,
+    steps: Vec<Outlined>,
+    /// Of all steps, one after another.
+    needs: Vec<u32>,
+}
+
+/// Its indexes and its needs start where those of the step before it end.
+#[derive(Clone, Copy, Debug, Default)]
+struct Outlined {
+    indexes_end: u64,
+    needs_end: u32,
+    terms: u32,
+}
+
+impl Outline {
+    pub fn of<'a>(steps: impl IntoIterator<Item = &'a Step>) -> Result<Self, String> {
+        let mut outline = Self::default();
+        steps.into_iter().try_for_each(|step| outline.push(step))?;
+        outline.check().map(|()| outline)
+    }
+
+    /// The server takes no client's word for a step being sound.
+    pub fn push(&mut self, Step { plan, array, program, .. }: &Step) -> Result<(), String> {
+        let sound = plan.indexes.start == self.task_count()
+            && !plan.indexes.is_empty()
+            && array.is_sound()
+            && plan.count() == array.len()
+            && !program.argv.is_empty()
+            && plan.shape.is_none_or(|shape| shape.is_sound())
+            && (1..=usize::from(u8::MAX)).contains(&plan.requests.len());
+        if !sound {
+            return Err(format!("the step that starts at task index {} is malformed", self.task_count()));
+        }
+        if plan.indexes.end > MAX_TASKS {
+            return Err(format!("a job can have at most {MAX_TASKS} tasks"));
+        }
+        if self.steps.len() >= MAX_STEPS || self.needs.len() + plan.needs.len() > MAX_NEEDS {
+            return Err(format!(
+                "a workflow can have at most {MAX_STEPS} [[task]] tables and {MAX_NEEDS} needs"
+            ));
+        }
+        let terms = Plan { indexes: 0..0, needs: Vec::new(), requests: plan.requests.clone(), ..*plan };
+        let terms = match self.terms.last() == Some(&terms) {
+            true => self.terms.len() as u32 - 1,
+            false => *self.known.entry(encode(&terms)).or_insert_with(|| {
+                self.terms.push(terms);
+                self.terms.len() as u32 - 1
+            }),
+        };
+        self.needs.extend(&plan.needs);
+        self.steps.push(Outlined {
+            indexes_end: plan.indexes.end,
+            needs_end: self.needs.len() as u32,
+            terms,
+        });
+        Ok(())
+    }
+
+    /// Once all steps are there, finds what would keep them from ever finishing.
+    pub fn check(&self) -> Result<(), String> {
+        if self.steps.is_empty() {
+            Err("the job has no tasks".into())
+        } else if self.needs.iter().any(|need| *need as usize >= self.steps.len()) {
+            Err("one of its tasks needs a task that it does not have".into())
+        } else {
+            let cycle = find_cycle(self.steps.len(), |position| self.needs(position));
+            cycle.map_or(Ok(()), |_| Err("its tasks need each other".into()))
+        }
+    }
+
+    pub fn step_count(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub fn task_count(&self) -> u64 {
+        self.before(self.steps.len()).indexes_end
+    }
+
+    /// The different plans that its steps have, apart from their indexes and needs, which are empty here.
+    pub fn terms(&self) -> &[Plan] {
+        &self.terms
+    }
+
+    /// A position in [`Self::terms`].
+    pub fn terms_of(&self, position: usize) -> usize {
+        self.steps[position].terms as usize
+    }
+
+    pub fn indexes(&self, position: usize) -> Range<u64> {
+        self.before(position).indexes_end..self.steps[position].indexes_end
+    }
+
+    pub fn needs(&self, position: usize) -> &[u32] {
+        &self.needs[self.before(position).needs_end as usize..self.steps[position].needs_end as usize]
+    }
+
+    fn before(&self, position: usize) -> Outlined {
+        position.checked_sub(1).map(|last| self.steps[last]).unwrap_or_default()
+    }
+}
+
+/// Steps of which each needs the next, and the last the first.
+pub fn find_cycle<'a>(count: usize, needs: impl Fn(usize) -> &'a [u32]) -> Option<Vec<usize>> {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Mark {
+        Unseen,
+        OnPath,
+        Done,
+    }
+    let mut marks = vec![Mark::Unseen; count];
+    for root in 0..count {
+        // A stack of our own, since a chain may be a million steps long.
+        let mut path = vec![(root, needs(root).iter())];
+        while let Some((step, rest)) = path.last_mut() {
+            marks[*step] = Mark::OnPath;
+            match rest.next().map(|need| *need as usize) {
+                None => {
+                    marks[*step] = Mark::Done;
+                    path.pop();
+                }
+                Some(need) if marks[need] == Mark::OnPath => {
+                    return Some(
+                        path.iter().map(|(step, _)| *step).skip_while(|step| *step != need).collect(),
+                    );
+                }
+                Some(need) if marks[need] == Mark::Unseen => path.push((need, needs(need).iter())),
+                Some(_) => {}
+            }
+        }
+    }
+    None
+}
