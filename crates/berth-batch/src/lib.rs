@@ -18,6 +18,7 @@ pub mod power;
 mod query;
 mod reading;
 mod slurm;
+pub mod submit;
 mod variables;
 
 pub use allocation::{Allocation, System, detect};

@@ -101,7 +101,7 @@ fn parse_json(output: &str) -> Result<Attributes, String> {
     Ok(attributes)
 }
 
-fn parse_text(output: &str) -> Result<Attributes, String> {
+pub(crate) fn parse_text(output: &str) -> Result<Attributes, String> {
     let mut lines = output.lines().skip_while(|line| !line.starts_with("Job Id:"));
     if lines.next().is_none() {
         return Err(format!("qstat does not list the job: it printed {}", excerpt(output)));

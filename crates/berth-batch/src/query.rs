@@ -64,38 +64,46 @@ impl<'a> Query<'a> {
         arguments: &[&str],
         extra: &[(&str, &str)],
     ) -> Result<String, String> {
+        let mut command = self.command(program)?;
+        match self.finish(program, command.args(arguments).envs(extra.iter().copied()))? {
+            (status, [output, _]) if status.success() => Ok(output),
+            (status, [output, errors]) => {
+                let said = if errors.trim().is_empty() { output } else { errors };
+                Err(format!("{program} failed ({status}): {}", excerpt(&said)))
+            }
+        }
+    }
+
+    /// To be given its arguments, and then to [`Self::finish`].
+    pub fn command(&self, program: &str) -> Result<Command, String> {
         let path = self.variables.find_program(program)?;
         if self.is_over() {
             return Err(self.too_slow(program));
         }
         let is_harmless = |name: &str| !OUTPUT_VARIABLES.iter().any(|start| name.starts_with(start));
-        let mut child = Command::new(path)
-            .args(arguments)
+        let mut command = Command::new(path);
+        command
             .env_clear()
             .envs(self.variables.0.iter().filter(|(name, _)| is_harmless(name)))
             .env("LC_ALL", "C")
-            .envs(extra.iter().copied())
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             // Sites wrap these commands in scripts; a group lets one signal end all of it.
-            .process_group(0)
-            .spawn()
-            .map_err(|error| format!("cannot run {program}: {error}"))?;
-        match self.collect(&mut child) {
-            Ok((status, [output, _])) if status.success() => Ok(output),
-            Ok((status, [output, errors])) => {
-                let said = if errors.trim().is_empty() { output } else { errors };
-                Err(format!("{program} failed ({status}): {}", excerpt(&said)))
+            .process_group(0);
+        Ok(command)
+    }
+
+    /// Runs a command to its end, and gives its output and its errors.
+    pub fn finish(&self, program: &str, command: &mut Command) -> Result<(ExitStatus, [String; 2]), String> {
+        let mut child = command.spawn().map_err(|error| format!("cannot run {program}: {error}"))?;
+        self.collect(&mut child).map_err(|error| {
+            kill(child);
+            match error.kind() {
+                ErrorKind::TimedOut => self.too_slow(program),
+                _ => format!("cannot read from {program}: {error}"),
             }
-            Err(error) => {
-                kill(child);
-                Err(match error.kind() {
-                    ErrorKind::TimedOut => self.too_slow(program),
-                    _ => format!("cannot read from {program}: {error}"),
-                })
-            }
-        }
+        })
     }
 
     /// A file's text, or `None` if there is no such file.

@@ -4,6 +4,7 @@
 //! take the current time, and outputs are `poll_*` methods. So the code that ships is also the code
 //! that the seeded simulation in `tests/` drives through crashes and partitions.
 
+pub mod alloc;
 mod ids;
 mod index_set;
 pub mod job;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::commands::{job, log, run, server, submit, task, timeleft, topo, why, worker};
+use crate::commands::{alloc, job, log, run, server, submit, task, timeleft, topo, why, worker};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -48,6 +48,9 @@ pub enum Command {
     /// Start, stop and list workers
     #[command(subcommand)]
     Worker(worker::Command),
+    /// Have Berth ask Slurm or PBS for nodes as the work needs them
+    #[command(subcommand)]
+    Alloc(alloc::Command),
     /// List, await, cancel, retry and forget jobs
     #[command(subcommand)]
     Job(job::Command),

@@ -56,6 +56,8 @@ pub enum Request {
     WorkerDied(#[n(0)] u64),
     #[n(12)]
     Read(#[n(0)] Query),
+    #[n(13)]
+    Alloc(#[n(0)] crate::alloc::Request),
 }
 
 /// What the store alone can answer, so also when no server runs.
@@ -82,6 +84,8 @@ pub enum Query {
     /// A page of the workers from an id on; an empty one is the last.
     #[n(7)]
     Workers(#[n(0)] WorkerId),
+    #[n(8)]
+    Alloc(#[n(0)] crate::alloc::Query),
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -141,6 +145,8 @@ pub enum Response {
     Workers(#[n(0)] Vec<WorkerSummary>),
     #[n(12)]
     Why(#[n(0)] Option<Obstacle>),
+    #[n(13)]
+    Alloc(#[n(0)] crate::alloc::Response),
 }
 
 #[derive(Debug, Encode, Decode)]

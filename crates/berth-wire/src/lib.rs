@@ -4,6 +4,7 @@
 //! [`api::Role`]. Workers then speak [`berth_core::protocol`], and clients speak [`api`].
 
 mod access;
+pub mod alloc;
 pub mod api;
 mod client;
 mod connection;

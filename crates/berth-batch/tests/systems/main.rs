@@ -12,3 +12,4 @@ mod pbs;
 mod power;
 mod site;
 mod slurm;
+mod submit;

@@ -9,6 +9,7 @@
 //! hears of something that a restarted server would not know.
 
 mod classes;
+pub mod demand;
 mod jobs;
 mod loans;
 mod peer;

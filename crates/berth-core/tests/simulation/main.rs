@@ -3,6 +3,7 @@
 //! A run has a stormy phase of crashes, partitions, delays and cancels, then a calm one in which
 //! every job must finish. `SEED=N` replays one run; `SEEDS=N` runs more than the usual number.
 
+mod alloc;
 mod checks;
 mod disk;
 mod scheduling;

@@ -1,5 +1,6 @@
 //! One module for each command. Each gives its exit code.
 
+pub mod alloc;
 pub mod job;
 pub mod log;
 pub mod run;
@@ -24,6 +25,7 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Submit(submit) => submit.execute(&global),
         Command::Server(command) => command.execute(&global),
         Command::Worker(command) => command.execute(&global),
+        Command::Alloc(command) => command.execute(&global),
         Command::Job(command) => command.execute(&global),
         Command::Task(command) => command.execute(&global),
         Command::Log(log) => log.execute(&global),

@@ -145,7 +145,11 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
     if !folder.is_live() {
         return Ok("waits because neither a server nor `berth run` is running in this folder".into());
     }
-    Ok(match answer!(folder.call(&Request::Why(id, index))?, Response::Why(obstacle) => obstacle) {
+    let obstacle = answer!(folder.call(&Request::Why(id, index))?, Response::Why(obstacle) => obstacle);
+    if let Some(words) = super::alloc::explain_wait(folder, id, index, obstacle.as_ref())? {
+        return Ok(words);
+    }
+    Ok(match obstacle {
         Some(Obstacle::Job(earlier)) => format!("waits for job {earlier}"),
         Some(Obstacle::Step(position)) => {
             format!("waits for task `{}`", name(&job::steps(folder, id)?.1, position))

@@ -38,7 +38,7 @@ fn a_full_disk_refuses_submissions_and_loses_nothing() {
 }
 
 /// As [`in_namespaces`], for daemons that change their user and so need the real root.
-fn as_root(what: &str, check: &str, script: &str) {
+pub fn as_root(what: &str, check: &str, script: &str) {
     let isolate = format!(
         "{} isolate unshare --mount --pid --mount-proc --kill-child",
         crate_file("../../rigs/slurm-cluster").display()

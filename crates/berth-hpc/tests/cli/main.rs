@@ -1,5 +1,6 @@
 //! The real binary, used as a user would.
 
+mod alloc;
 mod graphs;
 mod isolated;
 mod limits;

@@ -1,5 +1,6 @@
 //! A running server: one thread of events around the state machine, and the store beside it.
 
+mod alloc;
 mod clients;
 mod committer;
 mod listen;
@@ -78,6 +79,7 @@ struct Shared {
     /// Why the last commit failed, until one succeeds.
     trouble: watch::Sender<Option<String>>,
     stop: tokio::sync::mpsc::UnboundedSender<Stop>,
+    queues: alloc::Queues,
     access: Access,
     started_ms: u64,
     config: Config,
@@ -202,6 +204,7 @@ impl Instance {
         of_a_run.into_iter().for_each(|worker| _ = core.end_worker(worker, WorkerEnd::Died, Instant::now()));
 
         let (listeners, access) = listen::open(store.folder(), config.listen.as_ref())?;
+        let queues = alloc::Queues::load(&store)?;
         let (owner, worker) = (store.owner(), config.worker.take());
         let (stop, mut stops) = tokio::sync::mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
@@ -213,6 +216,7 @@ impl Instance {
             ended_jobs: broadcast::Sender::new(1024),
             trouble: watch::Sender::new(None),
             stop,
+            queues,
             access,
             started_ms: unix_ms(),
             config,
@@ -225,9 +229,11 @@ impl Instance {
             }
             tokio::spawn(committer::run(ours.clone()));
             tokio::spawn(keep_house(ours.clone(), owner));
+            tokio::spawn(alloc::run(ours.clone()));
             match stops.recv().await {
                 Some(Stop::Failed(error)) => return Err(error),
                 Some(Stop::WithWorkers) => {
+                    alloc::stop(&ours).await;
                     _ = tokio::time::timeout(WORKERS_PATIENCE, stop_workers(&ours)).await
                 }
                 Some(Stop::KeepingWorkers) | None => {}

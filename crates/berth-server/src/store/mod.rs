@@ -1,5 +1,6 @@
 //! Everything that outlives a process: a SQLite database, and output in a few append-only files.
 
+mod alloc;
 mod commit;
 mod database;
 mod jobs;

@@ -37,6 +37,7 @@ impl Store {
             Query::Task(job, index) => Response::Task(Box::new(self.task(job, index)?)),
             Query::Find(job, text) => Response::Indexes(self.find(job, &text)?),
             Query::Output(query) => Response::Output(self.output(&query)?),
+            Query::Alloc(query) => Response::Alloc(self.answer_alloc(query)?),
             Query::Workers(from) => Response::Workers(self.workers(from)?),
         })
     }

@@ -1,0 +1,214 @@
+//! `berth alloc`
+
+mod add;
+mod view;
+mod words;
+
+use std::io::Write;
+
+use berth_batch::submit::Files;
+use berth_core::JobId;
+use berth_core::alloc::{Activity, AllocationId, Mode, Queue, QueueId};
+use berth_core::server::Obstacle;
+use berth_wire::{alloc, api};
+use clap::Subcommand;
+use serde_json::{Value, json};
+
+use crate::cli::Global;
+use crate::error::{Error, Result, SUCCESS, refuse};
+use crate::folder::{Folder, answer};
+use crate::options::{Selection, TaskRef};
+use crate::show;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Add a queue, which submits allocations whenever tasks need them
+    Add(Box<add::Add>),
+    /// List queues, and what each is doing
+    List {
+        /// Also those that were removed
+        #[arg(long)]
+        all: bool,
+    },
+    /// Show a queue and its allocations
+    Info {
+        /// An id, or `last`
+        #[arg(default_value = "last")]
+        queue: Selection,
+    },
+    /// Print what an allocation's job script wrote
+    Log {
+        /// An allocation such as 1.3, or a queue for its latest log
+        #[arg(value_name = "QUEUE[.N]", default_value = "last", value_parser = log_name)]
+        what: TaskRef,
+    },
+    /// Ask for no more, and cancel pending allocations. Running ones go on
+    Pause {
+        /// Ids, ranges, `last` or `all`
+        #[arg(required = true)]
+        queues: Vec<Selection>,
+    },
+    /// Go on after a pause, or try again at once after a failure
+    Resume {
+        /// Ids, ranges, `last` or `all`
+        #[arg(required = true)]
+        queues: Vec<Selection>,
+    },
+    /// Remove queues. Pending allocations are cancelled, and running ones end with the tasks that they run
+    Remove {
+        /// Ids, ranges, `last` or `all`
+        #[arg(required = true)]
+        queues: Vec<Selection>,
+    },
+}
+
+fn log_name(text: &str) -> std::result::Result<TaskRef, &'static str> {
+    text.parse().map_err(|_| "expected a queue such as 1 or `last`, or an allocation such as 1.3")
+}
+
+impl Command {
+    pub fn execute(self, global: &Global) -> Result<u8> {
+        match self {
+            Self::Add(add) => add.execute(global)?,
+            Self::List { all } => {
+                let folder = &mut Folder::open(global)?;
+                let mut queues = queues(folder)?;
+                queues.retain(|queue| all || queue.mode != Mode::Removed || queue.open().next().is_some());
+                view::list(&queues, folder, global.json)?
+            }
+            Self::Info { queue } => {
+                let folder = &mut Folder::open(global)?;
+                select(folder, &[queue])?
+                    .iter()
+                    .try_for_each(|queue| view::info(queue, folder, global.json))?
+            }
+            Self::Log { what } => log(global, what)?,
+            Self::Pause { queues } => set_mode(global, &queues, Mode::Paused)?,
+            Self::Resume { queues } => set_mode(global, &queues, Mode::Active)?,
+            Self::Remove { queues } => set_mode(global, &queues, Mode::Removed)?,
+        }
+        Ok(SUCCESS)
+    }
+}
+
+fn queues(folder: &mut Folder) -> Result<Vec<Queue>> {
+    let mut queues: Vec<Queue> = Vec::new();
+    loop {
+        let next = alloc::Query::Next(QueueId(queues.last().map_or(0, |last| last.id.0 + 1)));
+        match answer!(folder.read(api::Query::Alloc(next))?, api::Response::Alloc(alloc::Response::Queue(queue)) => queue)
+        {
+            Some(queue) => queues.push(*queue),
+            None => return Ok(queues),
+        }
+    }
+}
+
+/// A removed queue is picked only by its own id.
+fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<Queue>> {
+    let mut queues = queues(folder)?;
+    let last = queues.iter().rfind(|queue| queue.mode != Mode::Removed).map(|queue| queue.id);
+    let picks = |selection: &Selection, queue: &Queue| match selection {
+        Selection::All => queue.mode != Mode::Removed,
+        Selection::Last => Some(queue.id) == last,
+        Selection::Ids(ranges) => ranges.iter().any(|ids| {
+            ids.contains(&queue.id.0) && (queue.mode != Mode::Removed || ids.end - ids.start == 1)
+        }),
+    };
+    let misses = |selection: &&Selection| !queues.iter().any(|queue| picks(selection, queue));
+    if let Some(missed) = selections.iter().filter(|selection| **selection != Selection::All).find(misses) {
+        refuse!("there is no queue {missed}");
+    }
+    queues.retain(|queue| selections.iter().any(|selection| picks(selection, queue)));
+    Ok(queues)
+}
+
+fn set_mode(global: &Global, selections: &[Selection], mode: Mode) -> Result<()> {
+    let folder = &mut Folder::connect(global)?;
+    let queues = select(folder, selections)?;
+    let ids: Vec<QueueId> = queues.iter().map(|queue| queue.id).collect();
+    folder.call(&api::Request::Alloc(alloc::Request::SetMode(ids.clone(), mode)))?;
+    let is_busy = |queue: &&Queue| queue.open().any(|(_, allocation)| allocation.is_running());
+    for queue in queues.iter().filter(is_busy).filter(|_| mode == Mode::Removed) {
+        show::note(&format!(
+            "the running tasks of queue {} finish first; `berth worker stop` ends them",
+            queue.id
+        ));
+    }
+    if global.json {
+        show::print(json!({"queues": Value::from_iter(ids.iter().map(|id| id.0))}))
+    } else {
+        Ok(())
+    }
+}
+
+fn log(global: &Global, TaskRef { job: queue, task: number }: TaskRef) -> Result<()> {
+    let folder = &mut Folder::open(global)?;
+    let (files, Some(queue)) = (Files::of(&folder.path), select(folder, &[queue])?.pop()) else {
+        return Ok(());
+    };
+    let mut kept =
+        queue.allocations.keys().rev().map(|number| AllocationId { queue: queue.id, number: *number });
+    let id = match &number {
+        Some(number) => kept.find(|id| id.number.to_string() == *number),
+        None => {
+            kept.clone().find(|id| files.log(*id).metadata().is_ok_and(|log| log.len() > 0)).or(kept.next())
+        }
+    };
+    let Some(id) = id else {
+        match number {
+            Some(number) => refuse!(
+                "queue {0} has no allocation {number}; `berth alloc info {0}` lists those it keeps",
+                queue.id
+            ),
+            None => refuse!("queue {} has had no allocation yet", queue.id),
+        }
+    };
+    let text = files
+        .read_log(id)
+        .map_err(|error| Error::System(format!("cannot read {}: {error}", files.log(id).display())))?;
+    if global.json {
+        return show::print(json!({"allocation": id.to_string(), "log": String::from_utf8_lossy(&text)}));
+    }
+    if text.is_empty() {
+        show::note(&format!(
+            "allocation {id} has written nothing; it is {}",
+            words::state_and_note(&queue.allocations[&id.number])
+        ));
+    }
+    Ok(std::io::stdout().write_all(&text)?)
+}
+
+/// Completes "The task …" for a task that more nodes could help, if there are queues.
+pub fn explain_wait(
+    folder: &mut Folder,
+    job: JobId,
+    index: Option<u64>,
+    obstacle: Option<&Obstacle>,
+) -> Result<Option<String>> {
+    let waits = match obstacle {
+        Some(Obstacle::NoWorker) => "waits for a worker".into(),
+        Some(Obstacle::TooLarge(what)) => {
+            format!("waits for a worker that can hold it: it asks for {}", show::safe(what))
+        }
+        Some(Obstacle::NoTime(..)) => "waits for a worker with more time left".into(),
+        Some(Obstacle::Busy(resource)) => format!("waits for {resource} that other tasks are using"),
+        Some(Obstacle::Queued) => "waits behind tasks that are older or of higher priority".into(),
+        _ => return Ok(None),
+    };
+    let queues = queues(folder)?;
+    if queues.is_empty() {
+        return Ok(None);
+    }
+    let response = folder.call(&api::Request::Alloc(alloc::Request::Why(job, index)))?;
+    let activities = answer!(response, api::Response::Alloc(alloc::Response::Why(activities)) => activities);
+    let sentences = activities.iter().filter_map(|(id, activity)| {
+        let queue = queues.iter().find(|queue| queue.id == *id)?;
+        Some(match activity {
+            Activity::NothingFits(misfit) => {
+                format!(". Queue {id} cannot run it: it {}", words::misfit(misfit, queue))
+            }
+            _ => format!(". Queue {id} {}", words::doing(queue, activity, &folder.path)),
+        })
+    });
+    Ok(Some(sentences.collect::<String>()).filter(|text| !text.is_empty()).map(|text| waits + &text))
+}
