@@ -5,11 +5,12 @@
 
 use std::ops::Range;
 
+use berth_core::gang::Layout;
 use berth_core::job::{Entries, Job, Step};
 use berth_core::protocol::{Leave, Stream};
 use berth_core::server::{Obstacle, WorkerRecord};
 use berth_core::{Bytes, Counts, JobId, Outcome, State, Usage, WorkerId};
-use berth_topo::{CpuSet, GpuToken};
+use berth_topo::{CpuSet, GpuToken, affinity};
 use minicbor::{Decode, Encode};
 
 /// The first frame of a connection.
@@ -58,6 +59,9 @@ pub enum Request {
     Read(#[n(0)] Query),
     #[n(13)]
     Alloc(#[n(0)] crate::alloc::Request),
+    /// Where running tasks are bound now: these, or else all. A page of their workers, from an id on.
+    #[n(14)]
+    Look(#[n(0)] Option<(JobId, Range<u64>)>, #[n(1)] WorkerId),
 }
 
 /// What the store alone can answer, so also when no server runs.
@@ -147,6 +151,9 @@ pub enum Response {
     Why(#[n(0)] Option<Obstacle>),
     #[n(13)]
     Alloc(#[n(0)] crate::alloc::Response),
+    /// With nothing for a worker that did not answer. An empty page is the last.
+    #[n(14)]
+    Sights(#[n(0)] Vec<(WorkerId, Option<affinity::Host>)>),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -219,6 +226,10 @@ pub struct Attempt {
     pub outcome: Option<Outcome>,
     #[n(7)]
     pub usage: Option<Usage>,
+    /// With several, `worker`, `host`, `cpus` and `gpus` are those of the first.
+    #[n(8)]
+    #[cbor(default)]
+    pub nodes: u32,
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -237,6 +248,9 @@ pub struct TaskDetails {
     /// The end of what its last attempt wrote there.
     #[n(5)]
     pub stderr_tail: Bytes,
+    /// Of its last attempt, if it has ranks.
+    #[n(6)]
+    pub layout: Option<Layout>,
 }
 
 #[derive(Debug, Encode, Decode)]

@@ -1,5 +1,6 @@
 //! The real binary, used as a user would.
 
+mod affinity;
 mod alloc;
 mod graphs;
 mod isolated;
