@@ -1,6 +1,6 @@
 //! `sbatch` and `squeue`.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
@@ -167,16 +167,17 @@ pub(super) fn job_id(line: &str) -> Option<&str> {
     Some(id).filter(|id| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
-/// Asks by name, since `squeue` fails on an id that it has forgotten.
+/// Asks for all the user's jobs, since `squeue` fails on an id that it has forgotten.
 pub(super) fn list(query: &Query, sought: &[Sought]) -> Result<Vec<Sighting>, String> {
-    // The controller sends all of a user's jobs anyway, and a list of names could be too long to pass.
     let user = format!("--user={}", nix::unistd::getuid());
     let said = super::run(query, "squeue", &["--noheader", "--all", "--states=all", &user, FORMAT])?;
     // With several clusters, or in some releases, an error leaves the exit code 0.
     if said.output.trim().is_empty() && said.errors.contains("error") {
         return Err(said.message);
     }
-    let names: BTreeSet<&str> = sought.iter().map(|sought| sought.name.as_str()).collect();
+    // The id goes first: a job that the user or the site has renamed still holds its nodes.
+    let names: BTreeMap<&str, &str> =
+        sought.iter().map(|Sought { name, job }| (job.as_deref().unwrap_or(name), name.as_str())).collect();
     let (output, mut sightings, mut has_rows) = (said.output()?, Vec::new(), false);
     let lines = || output.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("CLUSTER: "));
     for line in lines() {
@@ -185,7 +186,7 @@ pub(super) fn list(query: &Query, sought: &[Sought]) -> Result<Vec<Sighting>, St
             continue;
         };
         has_rows = true;
-        if names.contains(name) {
+        if let Some(&name) = names.get(job).or(names.get(name).filter(|ours| **ours == name)) {
             let stage = stage(state);
             let note = match (state, reason) {
                 ("RUNNING", _) | ("PENDING", "None") => String::new(),

@@ -155,13 +155,13 @@ fn only_a_clear_refusal_rules_out_that_the_job_exists() {
 }
 
 #[test]
-fn squeue_is_read_by_name_and_nonsense_is_not_an_empty_list() {
+fn squeue_is_read_by_id_or_name_and_nonsense_is_not_an_empty_list() {
     let site = Site::new(&[]);
     let jobs = [("a", "1"), ("b", ""), ("c", "3"), ("d", "4"), ("gone", "5")];
     site.script(
         "squeue",
         "printf '%s\\n' 'CLUSTER: x' '1|PENDING|0:00|a|Priority' '2|COMPLETING|1:02|b|None' \
-        '3|PREEMPTED|1-00:00:00|c|None' '4|NEW_STATE|0:01|d|None' '5|RUNNING|0:01|not|ours|None'",
+        '3|PREEMPTED|1-00:00:00|c|None' '4|NEW_STATE|0:01|renamed|None' '6|RUNNING|0:01|5|not ours|None'",
     );
     let expected = [
         ("1", Stage::Pending, "Priority"),

@@ -40,9 +40,9 @@ impl Node {
         let is_guessed = !need.timing.has_estimate() && need.timing.warning.is_none();
         let learned = need.guess.filter(|_| is_guessed).map(|guess| guess.wall).unwrap_or_default();
         // One that a whole allocation was too short for must not get the next for a few seconds more.
-        let retried = match need.at_least.is_zero() || !is_guessed {
-            true => need.at_least,
-            false => need.at_least + self.budget.reserve,
+        let retried = match need.has_outrun_its_request() {
+            true => need.at_least + self.budget.reserve,
+            false => need.at_least,
         };
         let claim = Claim { at_least: retried.max(learned), guess: None, ..need.claim(cores) };
         self.budget.admit(&claim, now_ms).map(drop)

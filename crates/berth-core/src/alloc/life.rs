@@ -39,6 +39,15 @@ fn lasted(since_ms: &mut Option<u64>, holds: bool, now_ms: u64) -> Option<Durati
 }
 
 impl Queue {
+    /// Making it active also ends its back-off. A removed one stays so.
+    pub fn set_mode(&mut self, mode: Mode) {
+        match mode {
+            _ if self.mode == Mode::Removed => {}
+            Mode::Active => (self.mode, self.failure) = (mode, None),
+            Mode::Paused | Mode::Removed => (self.mode, self.activity) = (mode, Activity::Stopped),
+        }
+    }
+
     /// Learns from an allocation's workers, and tells if they should go.
     pub(super) fn observe(&mut self, number: u64, crew: &[&Supply], watch: &mut Watch, now_ms: u64) -> bool {
         if !crew.is_empty() {
@@ -156,6 +165,10 @@ impl Queue {
             allocation.note.clear();
         }
         self.spent = self.spent.saturating_add(end.held.saturating_mul(allocation.nodes));
+        // Sites limit how many jobs a user may have, so a submission that was refused may pass now.
+        if let Some(failure) = self.failure.as_mut().filter(|_| allocation.ran_tasks) {
+            failure.retry_ms = failure.retry_ms.min(end.at_ms);
+        }
         let is_excused = allocation.ran_tasks
             || matches!(end.how, Ending::Preempted | Ending::NotSubmitted)
             || allocation.cancel == Some(Cancel::Unneeded);

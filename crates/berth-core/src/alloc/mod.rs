@@ -22,6 +22,7 @@ use std::time::Instant;
 pub use self::batch::{Answer, Command, Sighting, Sought, Stage, Submission, job_number};
 use self::life::Watch;
 use self::plan::Wish;
+pub(crate) use self::records::between;
 pub use self::records::{
     Activity, Allocation, AllocationId, Cancel, End, Ending, Failure, Learned, Misfit, Mode, Queue, QueueId,
 };
@@ -72,8 +73,11 @@ pub struct Allocator {
 
 impl Allocator {
     pub fn new(saved: Vec<Queue>) -> Self {
-        let queues: BTreeMap<_, _> = saved.into_iter().map(|queue| (queue.id, queue)).collect();
-        Self { saved: queues.clone(), queues, ..Self::default() }
+        let saved: BTreeMap<_, _> = saved.into_iter().map(|queue| (queue.id, queue)).collect();
+        let mut queues = saved.clone();
+        // Only a listing would clear it, and there is none unless some allocation is still open.
+        queues.values_mut().for_each(|queue| queue.status_error = None);
+        Self { saved, queues, ..Self::default() }
     }
 
     pub fn queues(&self) -> impl Iterator<Item = &Queue> {
@@ -96,16 +100,9 @@ impl Allocator {
         self.queues.insert(queue.id, queue);
     }
 
-    /// Making a queue active also ends its back-off. A removed one stays so.
     pub fn set_mode(&mut self, id: QueueId, mode: Mode) {
-        let Some(queue) = self.queues.get_mut(&id).filter(|queue| queue.mode != Mode::Removed) else {
-            return;
-        };
-        (queue.mode, self.wish) = (mode, None);
-        match mode {
-            Mode::Active => queue.failure = None,
-            Mode::Paused | Mode::Removed => queue.activity = Activity::Stopped,
-        }
+        self.queues.get_mut(&id).into_iter().for_each(|queue| queue.set_mode(mode));
+        self.wish = None;
     }
 
     /// For a server that stops its workers: asks for nothing more, and cancels what has none yet.

@@ -122,6 +122,12 @@ impl Queue {
                 Misfit::TooLarge(format!("{most} ranks on a node"), format!("room for {room}"))
             })?;
             match node.admit_first(need, need.cores_at_work(&each), now_ms) {
+                Err(Short::Wall(time))
+                    if need.has_outrun_its_request()
+                        && time <= need.at_least + Budget::reserve_for(lifetime) =>
+                {
+                    Err(Misfit::CutOff(need.at_least))
+                }
                 Err(Short::Wall(time)) => Err(Misfit::TooLong(time, false)),
                 Err(Short::Cpu(time)) => Err(Misfit::TooLong(time, true)),
                 Ok(()) if nodes > self.spec.max_nodes => Err(Misfit::TooWide(nodes)),

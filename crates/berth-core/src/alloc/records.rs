@@ -148,6 +148,9 @@ pub enum Misfit {
     /// The nodes that it needs.
     #[n(2)]
     TooWide(#[n(0)] u32),
+    /// It, or tasks like it, had run for so long when an allocation ended.
+    #[n(3)]
+    CutOff(#[n(0)] Duration),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
@@ -238,7 +241,7 @@ pub enum Cancel {
     Requeued,
 }
 
-pub(super) fn between(from_ms: u64, to_ms: u64) -> Duration {
+pub(crate) fn between(from_ms: u64, to_ms: u64) -> Duration {
     Duration::from_millis(to_ms.saturating_sub(from_ms))
 }
 

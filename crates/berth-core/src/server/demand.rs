@@ -8,9 +8,11 @@ use berth_topo::{Amount, Request, Resources, Shape};
 
 use super::Server;
 use super::peer::Peer;
+use super::records::Progress;
+use crate::alloc::between;
 use crate::protocol::{Leave, Throttle};
 use crate::time::{Budget, Claim, Guess, Power, Timing};
-use crate::{JobId, State, StepId, Tries, WorkerId};
+use crate::{JobId, State, StepId, WorkerId};
 
 /// As many of a class's ready steps as the scheduler tries. The others are taken to be like them.
 const STEPS_EXAMINED: usize = 256;
@@ -19,6 +21,9 @@ const EXPECTED_BACK: Duration = Duration::from_secs(60);
 /// A task that has run for twice its expected time and this much more may run for any time. The
 /// addition keeps the delay of reports from making brief tasks look overdue.
 const OVERDUE: Duration = Duration::from_secs(10);
+/// So many tasks of a step that were cut off speak for the rest, until one succeeds. Otherwise each
+/// task of an array that is too long would have to prove it in an allocation.
+const CUT_OFF_WITNESSES: u64 = 3;
 
 #[derive(Debug, Default)]
 pub struct Demand {
@@ -46,6 +51,11 @@ impl Need {
     /// The cores that share a task's `--work`, if it or each of its ranks holds so much.
     pub fn cores_at_work(&self, each: &Resources) -> Amount {
         Amount(each.cores.0.saturating_mul(self.shape.map_or(1, |shape| shape.ranks.into())))
+    }
+
+    /// Whether it was cut off after more time than it asked for, if it asked for any.
+    pub fn has_outrun_its_request(&self) -> bool {
+        self.at_least > self.timing.request.unwrap_or_default()
     }
 
     pub fn claim(&self, cores: Amount) -> Claim {
@@ -90,6 +100,11 @@ pub struct Load {
 impl Server {
     pub fn demand(&self, now: Instant) -> Demand {
         let is_there = |peer: &Peer| peer.session.is_some() || now < peer.last_heard + EXPECTED_BACK;
+        // A gang that has only reserved its room moves to any allocation that has it free.
+        let mut forming: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for gang in self.gangs.values().map(|gang| &gang.record).filter(|gang| gang.started_ms.is_none()) {
+            forming.entry(self.jobs[gang.step].class).or_default().push((gang.step, gang.tries, 1));
+        }
         let mut needs = Vec::new();
         for id in self.jobs.classes.ranked() {
             let class = &self.jobs.classes[id];
@@ -109,17 +124,21 @@ impl Server {
                     )
                 });
 
-            let mut alike: BTreeMap<_, Need> = BTreeMap::new();
-            for (step, tries, count) in unlent.chain(queued) {
+            let (mut alike, mut witnessed) = (BTreeMap::<_, Need>::new(), BTreeMap::new());
+            for (step, tries, count) in unlent.chain(queued).chain(forming.remove(&id).unwrap_or_default()) {
                 let progress = &self.jobs[step].progress;
                 if count > 0 && progress.closed.is_none() {
-                    let past = (tries.at_least_s, progress.durations.guess().map(|guess| guess.wall));
-                    alike.entry(past).or_insert_with(|| self.need(step, tries, 0)).count += count;
+                    let at_least = tries
+                        .at_least()
+                        .max(*witnessed.entry(step).or_insert_with(|| witnessed_time(progress)));
+                    let past = (at_least, progress.durations.guess().map(|guess| guess.wall));
+                    alike.entry(past).or_insert_with(|| self.need(step, at_least, 0)).count += count;
                 }
             }
             alike.values_mut().take(1).for_each(|need| need.count += unexamined);
             needs.extend(alike.into_values());
         }
+        let now_ms = self.epoch.unix_ms(now);
         let supply = |(worker, peer): (&WorkerId, &Peer)| Supply {
             worker: *worker,
             allocation: peer.record.profile.allocation.clone(),
@@ -129,8 +148,8 @@ impl Server {
             takes_work: is_there(peer) && peer.record.leaving.is_none(),
             leaving: peer.record.leaving,
             has_finished_any: peer.has_finished_any,
-            last_start_ms: peer.last_start.map(|(when, _)| self.epoch.unix_ms(when)),
-            loads: self.loads(peer, self.epoch.unix_ms(now)),
+            last_start_ms: peer.last_start.map(|(when, _)| self.epoch.unix_ms(when)).max(peer.last_gang_ms),
+            loads: self.loads(peer, now_ms).chain(self.seated_loads(peer, now_ms)).collect(),
         };
         Demand { needs, workers: self.peers.iter().map(supply).collect() }
     }
@@ -147,10 +166,11 @@ impl Server {
             .unlent
             .iter()
             .find(|(_, indexes)| index.is_none_or(|index| indexes.contains(index)));
-        Some(self.need(StepId { job, position }, past.map(|(tries, _)| *tries).unwrap_or_default(), 1))
+        let own = past.map(|(tries, _)| tries.at_least()).unwrap_or_default();
+        Some(self.need(StepId { job, position }, own.max(witnessed_time(&step.progress)), 1))
     }
 
-    fn need(&self, step: StepId, tries: Tries, count: u64) -> Need {
+    fn need(&self, step: StepId, at_least: Duration, count: u64) -> Need {
         let step = &self.jobs[step];
         let class = &self.jobs.classes[step.class];
         Need {
@@ -158,14 +178,14 @@ impl Server {
             requests: class.key.requests.clone(),
             shape: class.key.shape,
             timing: class.key.timing,
-            at_least: tries.at_least(),
+            at_least,
             guess: step.progress.durations.guess(),
             typical: class.wall_us.map(Duration::from_micros),
             throttle: class.key.throttle,
         }
     }
 
-    fn loads(&self, peer: &Peer, now_ms: u64) -> Vec<Load> {
+    fn loads(&self, peer: &Peer, now_ms: u64) -> impl Iterator<Item = Load> {
         // How many run, and when the last started.
         let mut running: BTreeMap<(StepId, u8), (u64, u64)> = BTreeMap::new();
         for loan in peer.loans.values() {
@@ -174,16 +194,43 @@ impl Server {
                 (*count, *last_ms) = (*count + 1, start.unix_ms.max(*last_ms));
             }
         }
-        let load = |((step, request), (count, started_ms)): ((StepId, u8), (u64, u64))| {
-            let tasks = self.need(step, Tries::default(), count);
-            let each = tasks.requests.get(usize::from(request))?.resolve(peer.capacity()).ok()?;
-            let so_far = Duration::from_millis(now_ms.saturating_sub(started_ms));
-            let expected = tasks.expected(each.cores, peer.record.budget.power);
-            let left = expected
-                .filter(|wall| so_far <= wall.saturating_mul(2).saturating_add(OVERDUE))
-                .map(|wall| wall.saturating_sub(so_far));
-            Some(Load { tasks, each, left })
-        };
-        running.into_iter().filter_map(load).collect()
+        running.into_iter().filter_map(move |((step, request), (count, started_ms))| {
+            self.load(peer, self.need(step, Duration::ZERO, count), request, between(started_ms, now_ms))
+        })
     }
+
+    /// The worker's parts in running tasks that have ranks.
+    fn seated_loads(&self, peer: &Peer, now_ms: u64) -> impl Iterator<Item = Load> {
+        peer.seats.values().filter_map(move |seat| {
+            let (gang, so_far) = (&self.gangs.get(&seat.gang)?.record, between(seat.started_ms?, now_ms));
+            let mut task = self.need(gang.step, gang.tries.at_least(), 1);
+            // Under `--max-running`, and as something to resume, the task counts once.
+            if seat.position > 0 {
+                (task.throttle, task.timing.warning) = (None, None);
+            }
+            Some(Load { each: seat.need.clone(), ..self.load(peer, task, gang.request, so_far)? })
+        })
+    }
+
+    fn load(&self, peer: &Peer, tasks: Need, request: u8, so_far: Duration) -> Option<Load> {
+        let each = tasks.requests.get(usize::from(request))?.resolve(peer.capacity()).ok()?;
+        let left = tasks
+            .expected(tasks.cores_at_work(&each), peer.record.budget.power)
+            .filter(|wall| so_far <= wall.saturating_mul(2).saturating_add(OVERDUE))
+            .map(|wall| wall.saturating_sub(so_far));
+        Some(Load { tasks, each, left })
+    }
+}
+
+/// How long all of a step's tasks are taken to run at least, judging by those that were cut off.
+fn witnessed_time(progress: &Progress) -> Duration {
+    let unlent = progress.unlent.iter().take_while(|_| progress.counts[State::Succeeded] == 0);
+    let mut pasts: Vec<_> = unlent.map(|(tries, indexes)| (tries.at_least(), indexes.len())).collect();
+    pasts.sort_unstable();
+    let mut witnesses = 0;
+    let shared = pasts.into_iter().rfind(|(_, count)| {
+        witnesses += count;
+        witnesses >= CUT_OFF_WITNESSES
+    });
+    shared.unwrap_or_default().0
 }

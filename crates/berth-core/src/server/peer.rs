@@ -27,6 +27,8 @@ pub(super) struct Peer {
     pub seats: BTreeMap<LoanId, HeldSeat>,
     /// When it last started a task, and that task's priority.
     pub last_start: Option<(Instant, i32)>,
+    /// When a task of which it has ranks last started.
+    pub last_gang_ms: Option<u64>,
     /// Until then it gets only tasks that start at once, lest those taken from it come back.
     pub barred_until: Option<Instant>,
     /// Whether a report was dropped for lack of room.
@@ -91,6 +93,7 @@ impl Peer {
             holdings: BTreeMap::new(),
             seats: BTreeMap::new(),
             last_start: None,
+            last_gang_ms: None,
             barred_until: None,
             must_resend: false,
             has_finished_any: false,

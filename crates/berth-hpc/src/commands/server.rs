@@ -149,9 +149,10 @@ fn salvage(global: &Global) -> Result<()> {
     let salvaged = Store::salvage(Owner::claim(&path, Kind::Server, Claim::IfFree)?)?;
     let ids = |jobs: &[berth_core::JobId]| jobs.iter().map(|job| job.0).collect::<Vec<_>>();
     let (lost, reopened) = (ids(&salvaged.jobs_lost), ids(&salvaged.jobs_reopened));
+    let paused: Vec<u64> = salvaged.queues_paused.iter().map(|queue| queue.0).collect();
     if global.json {
         return show::print(
-            json!({"kept": salvaged.jobs_kept, "lost": lost, "reopened": reopened, "set_aside": salvaged.set_aside.to_string_lossy()}),
+            json!({"kept": salvaged.jobs_kept, "lost": lost, "reopened": reopened, "paused_queues": paused, "set_aside": salvaged.set_aside.to_string_lossy()}),
         );
     }
     let list = |ids: &[u64]| ids.iter().map(u64::to_string).collect::<Vec<_>>().join(",");
@@ -159,6 +160,7 @@ fn salvage(global: &Global) -> Result<()> {
         ("jobs kept", show::number(salvaged.jobs_kept)),
         ("jobs lost", list(&lost)),
         ("jobs whose tasks run again, unless known to have succeeded", list(&reopened)),
+        ("allocation queues paused until `berth alloc resume`", list(&paused)),
         ("the damaged files are in", salvaged.set_aside.display().to_string()),
     ])
 }

@@ -146,14 +146,13 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
         return Ok("waits because neither a server nor `berth run` is running in this folder".into());
     }
     let obstacle = answer!(folder.call(&Request::Why(id, index))?, Response::Why(obstacle) => obstacle);
-    if let Some(words) = super::alloc::explain_wait(folder, id, index, obstacle.as_ref())? {
-        return Ok(words);
-    }
+    let of_queues = super::alloc::explain_wait(folder, id, index, obstacle.as_ref())?;
     Ok(match obstacle {
         Some(Obstacle::Job(earlier)) => format!("waits for job {earlier}"),
         Some(Obstacle::Step(position)) => {
             format!("waits for task `{}`", name(&job::steps(folder, id)?.1, position))
         }
+        Some(Obstacle::NoWorker) if !of_queues.is_empty() => "waits for a worker".into(),
         Some(Obstacle::NoWorker) => "waits for a worker; start one with `berth worker start`".into(),
         Some(Obstacle::TooLarge(what)) => {
             format!("waits for a worker that can hold it: it asks for {}", show::safe(what))
@@ -183,5 +182,5 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
         ),
         Some(Obstacle::Queued) => "waits behind tasks that are older or of higher priority".into(),
         None => "is about to start".into(),
-    })
+    } + &of_queues)
 }

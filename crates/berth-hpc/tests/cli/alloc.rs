@@ -3,7 +3,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::isolated::as_root;
 use crate::support::*;
@@ -26,6 +26,16 @@ fn in_slurm_tasks_that_fit_bring_nodes_and_release_them() {
 #[test]
 fn in_pbs_tasks_that_fit_bring_nodes_and_release_them() {
     in_pbs("work");
+}
+
+#[test]
+fn in_slurm_an_mpi_task_gets_its_nodes_in_one_allocation() {
+    in_slurm("ranks");
+}
+
+#[test]
+fn in_pbs_an_mpi_task_gets_its_nodes_in_one_allocation() {
+    in_pbs("ranks");
 }
 
 #[test]
@@ -122,6 +132,24 @@ fn a_failing_set_up_is_explained_by_its_log() {
     });
     assert!(shell.out("berth alloc log 1.1").starts_with("no such module\n") && shell.path("down").exists());
     shell.refuses("berth alloc log 1.99", "has no allocation 99");
+}
+
+#[test]
+fn a_salvage_keeps_the_queues_that_can_be_read_and_pauses_them() {
+    let shell = Shell::new();
+    let server = made_up_slurm(&shell, "", "");
+    shell
+        .out("for hours in 1 2 3; do berth alloc add slurm --lifetime ${hours}h; done; berth alloc remove 3");
+    server.stop_with(nix::sys::signal::Signal::SIGTERM);
+    let database = rusqlite::Connection::open(shell.path(".berth/berth.db")).unwrap();
+    database.execute("UPDATE queues SET record = x'ff' WHERE queue = 1", ()).unwrap();
+    drop(database);
+    shell.run("berth server start").exits(3).says("is damaged");
+    assert_eq!(shell.json("berth server salvage --json")["paused_queues"], json!([2]));
+    let _server = shell.server();
+    let queues = shell.json("berth alloc list --all --json");
+    assert_eq!(column(&queues, "state"), json!(["paused", "removed"]));
+    assert_eq!(column(&queues, "lifetime_s"), json!([7200, 10800]));
 }
 
 #[test]

@@ -79,6 +79,21 @@ work)
     released
     same "$(queue state) $(queue failures) $(queue reason)" 'active,ended,ended,cancelled 0 nothing_fits'
     ;;
+ranks)
+    add --max-nodes 2
+    berth submit --nodes 3 --launcher none -- true
+    await '[[ $(queue reason) == nothing_fits ]]'
+    berth why | grep 'it needs 3 nodes, but --max-nodes is 2'
+
+    # The ranks outlast the idle timeout, and their allocation must not be taken for idle.
+    berth submit --nodes 2 --array 1-2 --max-running 1 --launcher none --shell \
+        'echo {task} $BERTH_RANK ${SLURMD_NODENAME:-n$((PBS_NODENUM + 1))} >> ranks; sleep 2'
+    berth job wait last
+    released
+    same "$(queue nodes) $(queue workers) $(queue failures)" '2 2 0'
+    same "$(cut -d' ' -f1,2 ranks | sort | paste -sd,)" '1 0,1 1,2 0,2 1'
+    same "$(cut -d' ' -f1,3 ranks | sort | paste -sd,)" '1 n1,1 n2,2 n1,2 n2'
+    ;;
 faults)
     # The first real submission goes through, and the server dies before it hears of that.
     real=$(command -v "$submit")

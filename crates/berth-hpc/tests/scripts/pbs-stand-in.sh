@@ -11,6 +11,7 @@ die() { echo "${0##*/}: $1" >&2; exit "${2:-1}"; }
 directive() { sed -n "s/^#PBS $2\([^ ]*\)$/\1/p" "$1/script"; }
 state() { cat "$jobs/$1/state" 2>/dev/null || echo F; }
 set_state() { echo "$2" >"$jobs/$1/new"; mv "$jobs/$1/new" "$jobs/$1/state"; }
+signal_session() { ps -o pid= -s "$2" | xargs -r kill "-$1" || true; }
 
 # Waits for the job's turn, runs it in a session of its own, and notes its end.
 mom() {
@@ -31,11 +32,11 @@ mom() {
         while kill -0 "$session"; do
             if [[ (-e $job/deleted || ! -e $job) && ! $signalled ]]; then
                 signalled=yes
-                pkill -TERM --session "$session" || true
+                signal_session TERM "$session"
             fi
             sleep 0.05
         done
-        pkill -KILL --session "$session" || true
+        signal_session KILL "$session"
     fi
     set_state "$id" F
 }

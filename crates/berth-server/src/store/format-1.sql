@@ -120,3 +120,9 @@ CREATE TABLE gangs (
     record BLOB NOT NULL,          -- GangRecord
     UNIQUE (worker, loan)
 );
+
+-- A removed queue keeps its row, so that its id is not used again.
+CREATE TABLE queues (
+    queue INTEGER PRIMARY KEY,
+    record BLOB NOT NULL           -- Queue, with its open allocations and the last that have ended
+);

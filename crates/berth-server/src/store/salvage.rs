@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use berth_core::alloc::QueueId;
 use berth_core::server::WorkerEnd;
 use berth_core::{JobId, State};
 use rusqlite::types::Value;
@@ -21,6 +22,7 @@ pub struct Salvaged {
     pub jobs_lost: Vec<JobId>,
     /// Jobs in which every task that is not known to have succeeded waits again.
     pub jobs_reopened: Vec<JobId>,
+    pub queues_paused: Vec<QueueId>,
 }
 
 impl Store {
@@ -35,6 +37,7 @@ impl Store {
             jobs_kept: 0,
             jobs_lost: Vec::new(),
             jobs_reopened: Vec::new(),
+            queues_paused: Vec::new(),
         };
         // With its first page gone, nothing says where the tables are.
         match database::connect_to_read(folder).and_then(|old| database::check_format(&old).map(|()| old)) {
@@ -67,10 +70,12 @@ impl Store {
             ("job_specs", "job"),
             ("job_order", "earlier"),
             ("output", "position"),
+            ("queues", "queue"),
             ("workers", "worker"),
         ] {
             self.copy(old, table, "1", key)?;
         }
+        salvaged.queues_paused = self.pause_salvaged_queues()?;
         let count = |sql| old.query_row(sql, (), |row| row.get::<_, u64>(0)).unwrap_or(0);
         let last_job = count("SELECT seq FROM sqlite_sequence")
             .max(self.db.value("SELECT coalesce(max(job), 0) FROM jobs", ())?);

@@ -182,6 +182,7 @@ impl Server {
         let (gang, started_ms) = (self.gangs.get_mut(&id)?, Some(self.epoch.unix_ms(now)));
         gang.record.started_ms = started_ms;
         for (_, worker, loan) in gang.record.seats() {
+            self.peers.get_mut(&worker)?.last_gang_ms = started_ms;
             let seat = self.peers.get_mut(&worker)?.seats.get_mut(&loan)?;
             (seat.started_ms, seat.backfill_until_ms) = (started_ms, None);
         }

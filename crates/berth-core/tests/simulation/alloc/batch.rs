@@ -46,6 +46,8 @@ pub struct Batch {
     /// The chances that a command fails, and that a job's script does.
     pub errors: f64,
     pub broken_scripts: f64,
+    /// It refuses more than so many open jobs.
+    pub most_jobs: usize,
     pub listings: u64,
     pub attempts: u64,
 }
@@ -60,6 +62,7 @@ impl Default for Batch {
             memory: s(300),
             errors: 0.0,
             broken_scripts: 0.0,
+            most_jobs: usize::MAX,
             listings: 0,
             attempts: 0,
         }
@@ -83,7 +86,9 @@ impl Batch {
         self.attempts += u64::from(matches!(command, Command::Submit(_)));
         self.listings += u64::from(matches!(command, Command::List(..)));
         let answer = match command {
-            Command::Submit(_) if fails && !has_effect && world.random.bool() => {
+            Command::Submit(_)
+                if self.open().count() >= self.most_jobs || (fails && !has_effect && world.random.bool()) =>
+            {
                 return Answer::Refused("no".into());
             }
             _ if fails && !has_effect => Answer::Cancelled,

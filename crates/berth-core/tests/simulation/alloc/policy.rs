@@ -9,7 +9,7 @@ use berth_topo::Shape;
 
 use super::site::{Site, spec};
 use super::storm::{cores, requesting};
-use crate::world::{job, s, step};
+use crate::world::{job, ms, s, step};
 
 const TEN_MINUTES: Duration = Duration::from_secs(600);
 
@@ -49,7 +49,19 @@ fn a_task_that_turns_out_too_long_costs_one_allocation() {
     site.submit(Plan::new(0..1), s(3_600));
     site.run_for(s(3_600));
     assert_eq!(sizes(&site), [1]);
-    assert!(matches!(site.queue(1).activity, Activity::NothingFits(Misfit::TooLong(..))));
+    assert!(matches!(site.queue(1).activity, Activity::NothingFits(Misfit::CutOff(_))));
+}
+
+#[test]
+fn an_array_that_turns_out_too_long_is_not_tried_task_by_task() {
+    for timing in [Timing::default(), requesting(500)] {
+        let mut site = Site::with(Spec { max_nodes: 2, ..spec(4, TEN_MINUTES) });
+        site.submit(Plan { timing, ..Plan::new(0..1_000) }, s(3_600));
+        site.run_for(s(7_200));
+        let started = site.batch.jobs.iter().filter(|job| job.started.is_some()).count();
+        assert!(started <= 4 && site.batch.open().count() == 0, "{started} allocations");
+        assert!(matches!(site.queue(1).activity, Activity::NothingFits(Misfit::CutOff(_))));
+    }
 }
 
 #[test]
@@ -172,6 +184,15 @@ fn failures_back_off_to_a_bounded_rate_and_record_and_the_pause_lifts_by_itself(
 }
 
 #[test]
+fn the_end_of_a_working_allocation_ends_the_back_off() {
+    let mut site = Site::with(Spec { poll: s(30), ..spec(1, s(7_200)) });
+    site.batch.most_jobs = 1;
+    site.submit(timed(14, 1_000), s(1_000));
+    site.finish_within(s(14_200));
+    assert!(site.batch.attempts > 8);
+}
+
+#[test]
 fn an_allocation_whose_workers_never_come_is_cancelled() {
     let mut site = Site::with(spec(4, TEN_MINUTES));
     site.batch.startup = s(500);
@@ -253,4 +274,31 @@ fn an_mpi_task_gets_its_nodes_in_one_allocation() {
         site.run_for(s(90));
         assert_eq!(sizes(&site)[1..], expected);
     }
+}
+
+#[test]
+fn mpi_tasks_keep_their_allocation_whether_they_are_long_or_brief() {
+    for (count, time) in [(2, s(200)), (1_000, ms(100))] {
+        let mut site = Site::with(Spec { max_nodes: 2, ..spec(1, TEN_MINUTES) });
+        site.submit(ranks(count, 2, Some(2)), time);
+        site.finish_within(s(450));
+        assert_eq!(sizes(&site), [2]);
+        assert!(site.run_until(s(40), |site| site.batch.open().count() == 0));
+    }
+}
+
+#[test]
+fn an_mpi_task_that_waits_behind_a_long_one_gets_nodes_of_its_own() {
+    let mut site = Site::with(spec(1, TEN_MINUTES));
+    site.submit(ranks(2, 2, Some(2)), s(300));
+    site.finish_within(s(350));
+    assert_eq!(sizes(&site), [2, 2]);
+}
+
+#[test]
+fn an_idle_allocation_makes_way_for_a_wider_one() {
+    let mut site = Site::with(Spec { max_nodes: 2, idle_timeout: TEN_MINUTES, ..spec(4, TEN_MINUTES) });
+    site.submit(ranks(1, 8, None), s(10));
+    site.finish_within(s(60));
+    assert_eq!(sizes(&site), [1, 2]);
 }

@@ -3,7 +3,7 @@
 use berth_core::alloc::{Ending, Mode, QueueId, Spec, System};
 use berth_core::job::{Job, Limits, Plan};
 use berth_core::time::Timing;
-use berth_topo::{Amount, Request, Want};
+use berth_topo::{Amount, Request, Shape, Want};
 use fastrand::Rng;
 
 use super::site::{Site, spec};
@@ -64,7 +64,7 @@ fn disturb(site: &mut Site, queues: u64, random: &mut Rng) {
     let token = job.and_then(|id| {
         site.world.tokens().into_iter().find(|token| site.batch.jobs[id].tokens.contains(token))
     });
-    match (random.u8(0..28), job, token) {
+    match (random.u8(0..29), job, token) {
         (0..=5, ..) => submit(site, random),
         (6, ..) => site.crash(),
         (7, ..) => site.batch.errors = random.choice([0.0, 0.0, 0.3, 1.0]).unwrap(),
@@ -85,6 +85,9 @@ fn disturb(site: &mut Site, queues: u64, random: &mut Rng) {
         (17, Some(id), _) => site.batch.end(id, Ending::Cancelled, &mut site.world),
         (18, _, Some(token)) => site.world.crash_worker(token, false),
         (19, _, Some(token)) => site.world.cut(token, s(random.u64(0..100))),
+        (20, ..) if random.u8(0..4) == 0 => {
+            site.allocator.iter_mut().for_each(|allocator| allocator.set_mode(QueueId(3), Mode::Removed))
+        }
         _ => site.restart(),
     }
 }
@@ -97,6 +100,12 @@ pub fn requesting(seconds: u64) -> Timing {
     Timing { request: Some(s(seconds)), ..Timing::default() }
 }
 
+/// The first queue has room for each, even with four cores to a rank.
+fn any_shape(random: &mut Rng) -> Shape {
+    let ranks = random.u32(2..=4);
+    Shape::new(Some(ranks), None, random.bool().then_some(ranks)).unwrap().unwrap()
+}
+
 fn submit(site: &mut Site, random: &mut Rng) {
     let mut next = 0;
     let steps = (0..random.choice([1, 1, 3]).unwrap()).map(|position| {
@@ -105,6 +114,7 @@ fn submit(site: &mut Site, random: &mut Rng) {
         let plan = Plan {
             needs: (0..position).filter(|_| random.bool()).collect(),
             requests: cores(random.choice([1, 1, 2, 4]).unwrap()),
+            shape: (count <= 8 && random.u8(0..3) == 0).then(|| any_shape(random)),
             priority: random.i32(0..2),
             max_requeues: u32::MAX,
             timing: if random.bool() { requesting(time_s * 5 / 4 + 1) } else { Timing::default() },

@@ -178,27 +178,19 @@ fn log(global: &Global, TaskRef { job: queue, task: number }: TaskRef) -> Result
     Ok(std::io::stdout().write_all(&text)?)
 }
 
-/// Completes "The task …" for a task that more nodes could help, if there are queues.
+/// What each queue does for a task that more nodes could help. Each sentence starts with the full
+/// stop of the one before.
 pub fn explain_wait(
     folder: &mut Folder,
     job: JobId,
     index: Option<u64>,
     obstacle: Option<&Obstacle>,
-) -> Result<Option<String>> {
-    let waits = match obstacle {
-        Some(Obstacle::NoWorker) => "waits for a worker".into(),
-        Some(Obstacle::TooLarge(what)) => {
-            format!("waits for a worker that can hold it: it asks for {}", show::safe(what))
-        }
-        Some(Obstacle::NoTime(..)) => "waits for a worker with more time left".into(),
-        Some(Obstacle::Busy(resource)) => format!("waits for {resource} that other tasks are using"),
-        Some(Obstacle::Queued) => "waits behind tasks that are older or of higher priority".into(),
-        _ => return Ok(None),
-    };
-    let queues = queues(folder)?;
-    if queues.is_empty() {
-        return Ok(None);
+) -> Result<String> {
+    use Obstacle::{Job, MaxRunning, SilentWorker, Step};
+    if matches!(obstacle, None | Some(Job(_) | Step(_) | MaxRunning(_) | SilentWorker(..))) {
+        return Ok(String::new());
     }
+    let queues = queues(folder)?;
     let response = folder.call(&api::Request::Alloc(alloc::Request::Why(job, index)))?;
     let activities = answer!(response, api::Response::Alloc(alloc::Response::Why(activities)) => activities);
     let sentences = activities.iter().filter_map(|(id, activity)| {
@@ -210,5 +202,5 @@ pub fn explain_wait(
             _ => format!(". Queue {id} {}", words::doing(queue, activity, &folder.path)),
         })
     });
-    Ok(Some(sentences.collect::<String>()).filter(|text| !text.is_empty()).map(|text| waits + &text))
+    Ok(sentences.collect())
 }

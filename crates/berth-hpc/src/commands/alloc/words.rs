@@ -99,6 +99,11 @@ pub fn misfit(misfit: &Misfit, queue: &Queue) -> String {
             show::duration(queue.spec.lifetime),
             if *needed <= queue.spec.lifetime { " after start-up, reserve and margin" } else { "" }
         ),
+        Misfit::CutOff(had) => format!(
+            "needs more than the {} after which tasks of its job were cut off, and --lifetime is {}",
+            show::duration(*had),
+            show::duration(queue.spec.lifetime)
+        ),
         Misfit::TooWide(nodes) => format!("needs {nodes} nodes, but --max-nodes is {}", queue.spec.max_nodes),
     }
 }
