@@ -6,6 +6,7 @@
 mod alloc;
 mod checks;
 mod disk;
+mod ranks;
 mod scheduling;
 mod storm;
 mod time;

@@ -8,6 +8,7 @@ mod limits;
 mod output;
 mod places;
 mod processes;
+mod ranks;
 mod resume;
 mod security;
 mod server;
