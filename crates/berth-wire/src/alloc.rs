@@ -27,8 +27,9 @@ pub enum Query {
 pub enum Response {
     #[n(0)]
     Done,
+    /// With a warning, if its allocations may never start.
     #[n(1)]
-    Added(#[n(0)] QueueId),
+    Added(#[n(0)] QueueId, #[n(1)] Option<String>),
     #[n(2)]
     Queue(#[n(0)] Option<Box<Queue>>),
     #[n(3)]

@@ -119,14 +119,17 @@ impl Submitter {
         }
     }
 
-    /// Has the batch system judge a queue's request, and runs nothing.
-    pub fn test(&self, spec: &Spec) -> Result<(), String> {
+    /// Has the batch system judge a queue's request, and runs nothing. One that passes may get a warning.
+    pub fn test(&self, spec: &Spec) -> Result<Option<String>, String> {
         let submission = sample(spec);
         let result = match spec.system {
-            System::Slurm => self.run_submit(&submission, &["--test-only"]).map(drop),
+            System::Slurm => self
+                .run_submit(&submission, &["--test-only"])
+                .map(|said| slurm::doubt(&Query::new(&self.variables, TIMEOUT), &said.errors, spec.lifetime)),
             // PBS has no test, so a job is submitted on hold and deleted.
             System::Pbs => self.submit(&submission, &["-h"]).and_then(|job| {
                 cancel(&Query::new(&self.variables, TIMEOUT), System::Pbs, std::slice::from_ref(&job))
+                    .map(|()| None)
                     .map_err(|why| {
                         Failure::Unclear(format!("the held test job {job} was not deleted: {why}"))
                     })
@@ -137,7 +140,7 @@ impl Submitter {
     }
 
     fn submit(&self, submission: &Submission, extra: &[&str]) -> Result<String, Failure> {
-        let output = self.run_submit(submission, extra)?;
+        let output = self.run_submit(submission, extra)?.output;
         // Sites' wrappers print lines of their own, before or after.
         let job = output.lines().rev().map(str::trim).find_map(match submission.spec.system {
             System::Slurm => slurm::job_id,
@@ -147,7 +150,7 @@ impl Submitter {
             .ok_or_else(|| Failure::Unclear(format!("no job id was printed: {}", excerpt(&output))))
     }
 
-    fn run_submit(&self, submission: &Submission, extra: &[&str]) -> Result<String, Failure> {
+    fn run_submit(&self, submission: &Submission, extra: &[&str]) -> Result<Said, Failure> {
         let (query, files, script) =
             (Query::new(&self.variables, TIMEOUT), self.files(), &submission.spec.script);
         self.script(submission)
@@ -168,10 +171,13 @@ impl Submitter {
             None => command.env_remove("LC_ALL"),
         };
         let said = finish(&query, program, &mut command).map_err(Failure::Unclear)?;
+        if said.status.success() {
+            return Ok(said);
+        }
         let lowercase = said.message.to_lowercase();
         let is_unclear =
             said.status.code().is_none() || LOST_ANSWER.iter().any(|words| lowercase.contains(words));
-        said.output().map_err(if is_unclear { Failure::Unclear } else { Failure::Refused })
+        Err(if is_unclear { Failure::Unclear(said.message) } else { Failure::Refused(said.message) })
     }
 }
 

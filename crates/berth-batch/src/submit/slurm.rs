@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
+use std::time::Duration;
 
 use berth_core::alloc::{Ending, Script, Sighting, Sought, Stage, Submission};
 
@@ -79,6 +80,18 @@ const OVERRIDING: [&str; 9] = [
 ];
 /// Starts of the names of variables that say how to reach Slurm, and not what job this is.
 const OF_THE_SITE: [&str; 3] = ["SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS"];
+
+/// Parts of the reasons for which a job waits that time alone will not change.
+const HOPELESS: [&str; 8] = [
+    "PartitionTimeLimit",
+    "PartitionConfig",
+    "PerJob",
+    "QOSMin",
+    "InvalidAccount",
+    "InvalidQOS",
+    "BadConstraints",
+    "NeverSatisfied",
+];
 
 /// Id, state, time held, name and reason. Only the last can hold a `|`.
 const FORMAT: &str = "--format=%A|%T|%M|%j|%r";
@@ -167,6 +180,22 @@ pub(super) fn job_id(line: &str) -> Option<&str> {
     Some(id).filter(|id| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
+/// A test passes a job that is too long for its partition, and the job then waits for ever. That is
+/// no certain error, since a QOS can lift the limit. `verdict` is what `sbatch --test-only` said.
+pub(super) fn doubt(query: &Query, verdict: &str, lifetime: Duration) -> Option<String> {
+    let partition = verdict.rsplit_once(" in partition ")?.1.split_whitespace().next()?;
+    let arguments = ["--noheader", &format!("--partition={partition}"), "--format=%l"];
+    let limit =
+        duration::slurm(super::run(query, "sinfo", &arguments).ok()?.output.split_whitespace().next()?)?;
+    (limit < lifetime).then(|| {
+        format!(
+            "--lifetime is more than the {} that partition {partition} allows, so Slurm will start no \
+             allocation unless your QOS lifts that limit",
+            clock(limit)
+        )
+    })
+}
+
 /// Asks for all the user's jobs, since `squeue` fails on an id that it has forgotten.
 pub(super) fn list(query: &Query, sought: &[Sought]) -> Result<Vec<Sighting>, String> {
     let user = format!("--user={}", nix::unistd::getuid());
@@ -190,6 +219,9 @@ pub(super) fn list(query: &Query, sought: &[Sought]) -> Result<Vec<Sighting>, St
             let stage = stage(state);
             let note = match (state, reason) {
                 ("RUNNING", _) | ("PENDING", "None") => String::new(),
+                ("PENDING", reason) if HOPELESS.iter().any(|part| reason.contains(part)) => {
+                    format!("{reason}: Slurm will not start it as it was requested")
+                }
                 ("PENDING", reason) => reason.to_owned(),
                 _ => state.to_owned(),
             };

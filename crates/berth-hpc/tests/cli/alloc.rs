@@ -150,6 +150,8 @@ fn a_salvage_keeps_the_queues_that_can_be_read_and_pauses_them() {
     let queues = shell.json("berth alloc list --all --json");
     assert_eq!(column(&queues, "state"), json!(["paused", "removed"]));
     assert_eq!(column(&queues, "lifetime_s"), json!([7200, 10800]));
+    assert_eq!(shell.json("berth alloc info all --json"), json!([queues[0]]));
+    shell.refuses("berth alloc resume 3", "queue 3 was removed");
 }
 
 #[test]

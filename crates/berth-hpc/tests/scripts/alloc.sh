@@ -14,7 +14,7 @@ slurm)
     rig=$(dirname "$0")/../../../../rigs/slurm-cluster
     cluster=$(mktemp -d /tmp/berth-slurm.XXXXXX)
     take_down() { "$rig" down "$cluster"; rm -rf "$cluster"; }
-    "$rig" up "$cluster" 2
+    SLURM_CLUSTER_EXTRA='PartitionName=short Nodes=ALL MaxTime=5' "$rig" up "$cluster" 2
     eval "$("$rig" env "$cluster")"
     submit=sbatch cancel=scancel right=--partition=main wrong=--partition=nowhere complaint='Invalid partition'
     jobs_left() { squeue -h -o %A; }
@@ -54,7 +54,8 @@ work)
     berth alloc add "$system" --lifetime 10m -- "$wrong" 2>error || code=$?
     same "$code $(grep -c "$complaint" error) $(berth alloc list --json)" '3 1 []'
 
-    same "$(add --max-nodes 2 --setup 'echo up >> "set up"' --teardown "echo 'down' >> 'set up'")" 1
+    same "$(add --max-nodes 2 --setup 'echo up >> "set up"' --teardown "echo 'down' >> 'set up'" 2>said)" 1
+    same "$(grep -c warning said)" 0
     berth submit --time-request 1h -- true
     await '[[ $(queue reason) == nothing_fits ]]'
     berth why | grep 'Queue 1 cannot run it: it needs about 1h00m, which --lifetime 10m00s does not leave'
@@ -78,6 +79,15 @@ work)
     berth job cancel last
     released
     same "$(queue state) $(queue failures) $(queue reason)" 'active,ended,ended,cancelled 0 nothing_fits'
+
+    # Slurm accepts a job that is too long for its partition, and never starts it.
+    if [[ $system == slurm ]]; then
+        berth alloc remove 1
+        right=--partition=short
+        add 2>&1 | grep 'more than the 0:05:00 that partition short allows'
+        berth submit -- true
+        await '[[ $(berth why) == *"PartitionTimeLimit: Slurm will not start it"* ]]'
+    fi
     ;;
 ranks)
     add --max-nodes 2

@@ -138,18 +138,19 @@ pub(super) async fn answer(shared: &Shared, request: Request) -> Result<Response
         _ if shared.config.observer.is_some() => {
             Err(Error::Refused("this folder belongs to a `berth run`, which has no allocation queues".into()))
         }
-        Request::Add(spec) => add(shared, *spec).await.map(Response::Added),
+        Request::Add(spec) => add(shared, *spec).await,
         Request::SetMode(ids, mode) => set_mode(shared, &ids, mode).await.map(|()| Response::Done),
     };
     shared.queues.stirred.notify_one();
     response
 }
 
-async fn add(shared: &Shared, spec: Spec) -> Result<QueueId, Error> {
+async fn add(shared: &Shared, spec: Spec) -> Result<Response, Error> {
     spec.check().and_then(|()| submit::check_arguments(&spec)).map_err(Error::Refused)?;
     let (submitter, tested) = (shared.queues.submitter.clone(), spec.clone());
     let verdict = on_own_thread(move || submitter.test(&tested)).await.flatten();
-    verdict.map_err(|why| Error::System(std::io::Error::other(format!("the queue was not added: {why}"))))?;
+    let warning = verdict
+        .map_err(|why| Error::System(std::io::Error::other(format!("the queue was not added: {why}"))))?;
 
     let mut allocator = shared.queues.allocator.lock().await;
     let queue = allocator.draft(spec);
@@ -158,7 +159,7 @@ async fn add(shared: &Shared, spec: Spec) -> Result<QueueId, Error> {
         .await?;
     let id = queue.id;
     allocator.add(queue);
-    Ok(id)
+    Ok(Response::Added(id, warning))
 }
 
 async fn set_mode(shared: &Shared, ids: &[QueueId], mode: Mode) -> Result<(), Error> {

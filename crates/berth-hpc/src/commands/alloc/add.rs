@@ -36,7 +36,7 @@ enum Kind {
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  berth alloc add slurm --lifetime 4h --max-nodes 16 -- --partition=gpu --account=x",
-    mut_arg("lifetime", |arg| arg.required(true).help_heading(None).help("Each allocation's time limit")),
+    mut_arg("lifetime", |arg| arg.required(true).help_heading(None).display_order(0).help("Each allocation's time limit")),
     mut_arg("idle_timeout", |arg| arg.help("An allocation ends after this long with no task [default: 5m]")),
     mut_arg("reconnect", |arg| arg.help("How long a worker goes on without its server [default: 15m]"))
 )]
@@ -104,7 +104,8 @@ impl Add {
         }
         let limits = super::words::limits(&spec);
         let request = api::Request::Alloc(alloc::Request::Add(Box::new(spec)));
-        let id = answer!(Folder::connect(global)?.call(&request)?, api::Response::Alloc(alloc::Response::Added(id)) => id);
+        let (id, warning) = answer!(Folder::connect(global)?.call(&request)?, api::Response::Alloc(alloc::Response::Added(id, warning)) => (id, warning));
+        warning.iter().for_each(|warning| show::warning(&show::safe(warning)));
         show::say(&format!("queue {id} asks for nodes when tasks need them: {limits}"));
         show::print(if global.json { json!({"queue": id.0}) } else { json!(id.0) })
     }

@@ -32,7 +32,7 @@ pub enum Command {
     },
     /// Show a queue and its allocations
     Info {
-        /// An id, or `last`
+        /// Ids, ranges, `last` or `all`
         #[arg(default_value = "last")]
         queue: Selection,
     },
@@ -78,9 +78,20 @@ impl Command {
             }
             Self::Info { queue } => {
                 let folder = &mut Folder::open(global)?;
-                select(folder, &[queue])?
-                    .iter()
-                    .try_for_each(|queue| view::info(queue, folder, global.json))?
+                let is_one = match &queue {
+                    Selection::Ids(ranges) => matches!(&ranges[..], [ids] if ids.end - ids.start == 1),
+                    other => *other == Selection::Last,
+                };
+                let queues = select(folder, &[queue])?;
+                match global.json && !is_one {
+                    true => view::list(&queues, folder, true)?,
+                    false => queues.iter().enumerate().try_for_each(|(position, queue)| {
+                        if position > 0 {
+                            show::print("")?;
+                        }
+                        view::info(queue, folder, global.json)
+                    })?,
+                }
             }
             Self::Log { what } => log(global, what)?,
             Self::Pause { queues } => set_mode(global, &queues, Mode::Paused)?,
@@ -125,8 +136,17 @@ fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<Queue>> {
 fn set_mode(global: &Global, selections: &[Selection], mode: Mode) -> Result<()> {
     let folder = &mut Folder::connect(global)?;
     let queues = select(folder, selections)?;
+    if let Some(gone) = queues.iter().find(|queue| queue.mode == Mode::Removed) {
+        refuse!("queue {} was removed", gone.id);
+    }
     let ids: Vec<QueueId> = queues.iter().map(|queue| queue.id).collect();
     folder.call(&api::Request::Alloc(alloc::Request::SetMode(ids.clone(), mode)))?;
+    let done = match mode {
+        Mode::Active => "resumed",
+        Mode::Paused => "paused",
+        Mode::Removed => "removed",
+    };
+    ids.iter().for_each(|id| show::say(&format!("{done} queue {id}")));
     let is_busy = |queue: &&Queue| queue.open().any(|(_, allocation)| allocation.is_running());
     for queue in queues.iter().filter(is_busy).filter(|_| mode == Mode::Removed) {
         show::note(&format!(
