@@ -33,6 +33,9 @@ fn a_folder_of_format_1_opens_whole() {
     assert_eq!(column(&sh.json("berth job list --json"), "state"), json!(["failed", "running", "waiting"]));
     assert_eq!(sh.tasks(1, "exit_code"), json!([0, 3]));
     assert_eq!(sh.out("berth log 1; berth log 1.2 --stderr"), "alpha 1\nbeta 2\nbroken\n");
+    let queue = sh.json("berth alloc info --json");
+    assert_eq!((&queue["state"], &queue["budget_node_hours"]), (&json!("paused"), &json!(5.0)));
+    assert_eq!(column(&queue["allocations"], "state"), json!(["ended"]));
 
     // Its worker was killed with the server, holding one running task and a queue.
     let _worker = sh.worker(&format!("{FOUR} --provide seat=1"));
