@@ -46,6 +46,8 @@ pub struct Batch {
     /// The chances that a command fails, and that a job's script does.
     pub errors: f64,
     pub broken_scripts: f64,
+    /// Whether it accepts a cancellation and does nothing.
+    pub is_deaf: bool,
     /// It refuses more than so many open jobs.
     pub most_jobs: usize,
     pub listings: u64,
@@ -62,6 +64,7 @@ impl Default for Batch {
             memory: s(300),
             errors: 0.0,
             broken_scripts: 0.0,
+            is_deaf: false,
             most_jobs: usize::MAX,
             listings: 0,
             attempts: 0,
@@ -103,6 +106,7 @@ impl Batch {
                         .collect(),
                 )
             }
+            Command::Cancel(..) if self.is_deaf => Answer::Cancelled,
             Command::Cancel(_, ids) => {
                 ids.iter().for_each(|id| self.end(id.parse().unwrap(), Ending::Cancelled, world));
                 Answer::Cancelled

@@ -2,6 +2,7 @@
 
 mod batch;
 mod policy;
+mod ranks;
 mod site;
 mod storm;
 

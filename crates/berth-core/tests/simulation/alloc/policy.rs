@@ -5,28 +5,23 @@ use std::time::Duration;
 use berth_core::alloc::{Activity, Ending, Misfit, Spec};
 use berth_core::job::{Limits, Plan};
 use berth_core::time::Timing;
-use berth_topo::Shape;
 
 use super::site::{Site, spec};
 use super::storm::{cores, requesting};
-use crate::world::{job, ms, s, step};
+use crate::world::{job, s, step};
 
-const TEN_MINUTES: Duration = Duration::from_secs(600);
+pub const TEN_MINUTES: Duration = Duration::from_secs(600);
 
 fn timed(count: u64, seconds: u64) -> Plan {
     Plan { timing: requesting(seconds), ..Plan::new(0..count) }
 }
 
-fn ranks(count: u64, ranks: u32, nodes: Option<u32>) -> Plan {
-    Plan { shape: Shape::new(Some(ranks), None, nodes).unwrap(), ..Plan::new(0..count) }
-}
-
-fn sizes(site: &Site) -> Vec<u32> {
+pub fn sizes(site: &Site) -> Vec<u32> {
     site.batch.jobs.iter().map(|job| job.submission.nodes).collect()
 }
 
 /// One whose first queue knows its nodes, and whose batch system has no job open.
-fn after_a_probe(spec: Spec) -> Site {
+pub fn after_a_probe(spec: Spec) -> Site {
     let mut site = Site::with(spec);
     site.submit(Plan::new(0..1), s(1));
     site.run_for(s(60));
@@ -256,49 +251,4 @@ fn a_second_queue_asks_only_once_the_first_is_stuck() {
     site.batch.wait_s = 0..=0;
     site.finish_within(s(40));
     assert!(site.run_until(s(40), |site| site.batch.open().count() == 0));
-}
-
-#[test]
-fn an_mpi_task_gets_its_nodes_in_one_allocation() {
-    for (plan, expected) in [
-        (ranks(1, 2, Some(2)), vec![2]),
-        (ranks(1, 10, None), vec![3]),
-        // Four of these share two nodes.
-        (ranks(5, 2, Some(2)), vec![2, 2]),
-        (ranks(1, 33, None), vec![]),
-        (ranks(1, 10, Some(2)), vec![]),
-    ] {
-        let mut site = after_a_probe(spec(4, TEN_MINUTES));
-        site.batch.wait_s = 100..=100;
-        site.submit(plan, s(10));
-        site.run_for(s(90));
-        assert_eq!(sizes(&site)[1..], expected);
-    }
-}
-
-#[test]
-fn mpi_tasks_keep_their_allocation_whether_they_are_long_or_brief() {
-    for (count, time) in [(2, s(200)), (1_000, ms(100))] {
-        let mut site = Site::with(Spec { max_nodes: 2, ..spec(1, TEN_MINUTES) });
-        site.submit(ranks(count, 2, Some(2)), time);
-        site.finish_within(s(450));
-        assert_eq!(sizes(&site), [2]);
-        assert!(site.run_until(s(40), |site| site.batch.open().count() == 0));
-    }
-}
-
-#[test]
-fn an_mpi_task_that_waits_behind_a_long_one_gets_nodes_of_its_own() {
-    let mut site = Site::with(spec(1, TEN_MINUTES));
-    site.submit(ranks(2, 2, Some(2)), s(300));
-    site.finish_within(s(350));
-    assert_eq!(sizes(&site), [2, 2]);
-}
-
-#[test]
-fn an_idle_allocation_makes_way_for_a_wider_one() {
-    let mut site = Site::with(Spec { max_nodes: 2, idle_timeout: TEN_MINUTES, ..spec(4, TEN_MINUTES) });
-    site.submit(ranks(1, 8, None), s(10));
-    site.finish_within(s(60));
-    assert_eq!(sizes(&site), [1, 2]);
 }

@@ -8,7 +8,7 @@ use berth_core::alloc::*;
 use berth_core::job::Plan;
 use berth_core::time::Overrides;
 
-use super::batch::Batch;
+use super::batch::{Batch, BatchJob};
 use crate::world::{World, job, ms, s, step};
 
 /// Every time in a queue's rules is a multiple of it, so the batch system ends jobs on the dot.
@@ -80,7 +80,13 @@ impl Site {
     pub fn crash(&mut self) {
         self.world.crash_server();
         self.allocator = None;
-        self.commands.iter_mut().for_each(|(.., is_awaited)| *is_awaited = false);
+        for (due, command, is_awaited) in &mut self.commands {
+            // `sbatch` outlives the server, and tries a busy controller for up to two minutes.
+            if std::mem::take(is_awaited) && matches!(command, Command::Submit(_)) && self.world.random.bool()
+            {
+                *due += s(self.world.random.u64(0..120));
+            }
+        }
     }
 
     pub fn restart(&mut self) {
@@ -154,9 +160,13 @@ impl Site {
             assert!(nodes <= queue.spec.max_nodes, "{nodes} nodes: {queue:?}");
             assert!(open().filter(|job| job.started.is_none()).count() <= queue.spec.backlog as usize);
             let used: Duration = jobs().map(|job| job.held(self.world.now) * job.submission.nodes).sum();
+            // Whether or not they do, the open jobs could all run to their limits.
+            let rest =
+                |job: &BatchJob| (job.submission.lifetime - job.held(self.world.now)) * job.submission.nodes;
+            let at_stake = used + open().map(rest).sum::<Duration>();
             assert!(
-                queue.spec.budget.is_none_or(|budget| used <= budget),
-                "queue {} has used {used:?}",
+                queue.spec.budget.is_none_or(|budget| at_stake <= budget),
+                "queue {} has used {used:?}, and could use {at_stake:?}",
                 queue.id
             );
             assert!(

@@ -27,6 +27,7 @@ pub fn run(seed: u64) {
     }
 
     (site.batch.errors, site.batch.broken_scripts, site.crashes, site.delay_ms) = (0.0, 0.0, 0.0, 0);
+    site.batch.is_deaf = false;
     site.restart();
     if site.allocator.as_ref().unwrap().queues().next().unwrap().mode == Mode::Paused {
         site.allocator.as_mut().unwrap().set_mode(QueueId(1), Mode::Active);
@@ -64,7 +65,7 @@ fn disturb(site: &mut Site, queues: u64, random: &mut Rng) {
     let token = job.and_then(|id| {
         site.world.tokens().into_iter().find(|token| site.batch.jobs[id].tokens.contains(token))
     });
-    match (random.u8(0..29), job, token) {
+    match (random.u8(0..31), job, token) {
         (0..=5, ..) => submit(site, random),
         (6, ..) => site.crash(),
         (7, ..) => site.batch.errors = random.choice([0.0, 0.0, 0.3, 1.0]).unwrap(),
@@ -88,6 +89,7 @@ fn disturb(site: &mut Site, queues: u64, random: &mut Rng) {
         (20, ..) if random.u8(0..4) == 0 => {
             site.allocator.iter_mut().for_each(|allocator| allocator.set_mode(QueueId(3), Mode::Removed))
         }
+        (21..=22, ..) => site.batch.is_deaf = random.bool(),
         _ => site.restart(),
     }
 }
