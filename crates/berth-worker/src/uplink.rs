@@ -46,7 +46,7 @@ impl Uplink {
             });
             if let Some(connection) = connection {
                 let (welcomed, error) = self.converse(connection);
-                if welcomed {
+                if welcomed && !self.hub.update(|worker, _| worker.has_said_left()) {
                     tracing::warn!("lost the server ({error}); tasks go on");
                     pause = REDIAL[0];
                 }
@@ -78,6 +78,7 @@ impl Uplink {
                         hub.ask_for(Chore::Look(look.clone()));
                     } else if let ToWorker::Welcome(id) = message {
                         welcomed = true;
+                        hub.site.worker.get_or_init(|| id);
                         // If the guardian is gone, another thread is seeing to that.
                         let _ = self.guardian.send(&News::Joined(id));
                     }
