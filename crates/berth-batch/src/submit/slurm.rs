@@ -18,7 +18,7 @@ const LOG: &str = "Berth keeps the log; see `berth alloc log`";
 const OWN_JOB: &str = "Berth submits one plain job at a time, and must be able to follow it";
 
 /// The options that users may not give: the long name, the letter, and why not.
-const RESERVED: [(&str, Option<char>, &str); 20] = [
+const RESERVED: [(&str, Option<char>, &str); 21] = [
     ("nodes", Some('N'), NODES),
     ("nodefile", Some('F'), NODES),
     ("ntasks", Some('n'), "it would change the number of nodes; use --ntasks-per-node"),
@@ -32,6 +32,7 @@ const RESERVED: [(&str, Option<char>, &str); 20] = [
     ("dependency", Some('d'), "Berth uses it to line up successors"),
     ("clusters", Some('M'), "set SLURM_CLUSTERS for the server, so that squeue and scancel obey it too"),
     ("wrap", None, "Berth writes the script; use --setup and --teardown"),
+    ("quiet", Some('Q'), "sbatch would not print the job's id"),
     ("array", Some('a'), OWN_JOB),
     ("hold", Some('H'), OWN_JOB),
     ("wait", Some('W'), OWN_JOB),
@@ -42,7 +43,7 @@ const RESERVED: [(&str, Option<char>, &str); 20] = [
 ];
 
 /// Other options that take no value from the next argument.
-const SWITCHES: [&str; 16] = [
+const SWITCHES: [&str; 15] = [
     "contiguous",
     "exclusive",
     "get-user-env",
@@ -54,13 +55,12 @@ const SWITCHES: [&str; 16] = [
     "oversubscribe",
     "parsable",
     "propagate",
-    "quiet",
     "reboot",
     "spread-job",
     "use-min-nodes",
     "verbose",
 ];
-const SWITCH_LETTERS: &str = "kOQsv";
+const SWITCH_LETTERS: &str = "kOsv";
 
 /// Starts of the options that say how much of a node a job gets.
 const SIZES: [&str; 7] = ["exclusive", "oversubscribe", "cpus-per", "mincpus", "ntasks-per", "gres", "gpus"];

@@ -63,6 +63,8 @@ fn arguments_that_conflict_are_refused_in_every_spelling() {
         "-t 5",
         "-n 4",
         "-Mother",
+        "-vQ",
+        "--quiet",
         "job.sh",
         "--exclusive job.sh",
         "-p a : -p b",
@@ -99,6 +101,32 @@ fn arguments_that_conflict_are_refused_in_every_spelling() {
         let mut spec = spec(System::Pbs, "");
         spec.script.chunk = Some(chunk.into());
         assert_fails(submit::check_arguments(&spec), "--chunk");
+    }
+}
+
+#[test]
+fn a_conflict_is_found_among_any_other_arguments_and_no_words_cause_a_panic() {
+    let slurm = (
+        System::Slurm,
+        &["-p time", "-pN", "--account=--nodes", "--qos N", "--exclusive", "-vk", "-vA é", "--nice=5"][..],
+        &["-N2", "-kt 5", "--time 5", "--dep=singleton", "--wrap=ls", "job.sh"][..],
+    );
+    let pbs = (
+        System::Pbs,
+        &["-q N", "-qh", "-V", "-VA é", "-l mem=1gb,ncpus=2", "-W group_list=select", "-v walltime=5"][..],
+        &["-N x", "-Vh", "-l a=1,Select=2", "-Wdepend=afterok:1", "-joe", "job.sh"][..],
+    );
+    let random = &mut fastrand::Rng::with_seed(1);
+    for (system, harmless, conflicting) in [slurm, pbs] {
+        for _ in 0..1_000 {
+            let mut words: Vec<_> = (0..random.u8(..6)).map(|_| *random.choice(harmless).unwrap()).collect();
+            assert_eq!(submit::check_arguments(&spec(system, &words.join(" "))), Ok(()), "{words:?}");
+            words.insert(random.usize(..=words.len()), random.choice(conflicting).unwrap());
+            let line = words.join(" ");
+            assert!(submit::check_arguments(&spec(system, &line)).is_err(), "{line}");
+            let garbled: String = line.chars().filter(|_| random.u8(..4) > 0).collect();
+            let _ = submit::check_arguments(&spec(system, &garbled));
+        }
     }
 }
 
@@ -197,4 +225,27 @@ fn qstat_must_account_for_every_job() {
     );
     site.script("qstat", &format!("{records}; echo 'qstat: cannot connect to server pbs' >&2; exit 255"));
     assert_fails(list(&site, System::Pbs, &jobs), "cannot connect");
+}
+
+/// A job that is wrongly taken for ended would be replaced while it still holds its nodes.
+#[test]
+fn a_listing_that_breaks_off_anywhere_ends_no_job() {
+    let site = Site::new(&[]);
+    let squeue = "1|RUNNING|1:02|é|None\n2|PENDING|0:00|b|Priority\n";
+    let qstat = "Job Id: 1.pbs\n    job_state = R\n\nJob Id: 2.pbs\n    comment = é\n    job_state = Q\n";
+    let random = &mut fastrand::Rng::with_seed(1);
+    for (system, program, whole) in [(System::Slurm, "squeue", squeue), (System::Pbs, "qstat", qstat)] {
+        let file = site.file("listing", whole);
+        for bytes in (0..30).map(|_| random.usize(..whole.len())).chain([whole.len()]) {
+            let is_whole = bytes == whole.len();
+            site.script(program, &format!("head -c {bytes} '{file}'; exit {}", u8::from(!is_whole)));
+            match list(&site, system, &[("a", "1"), ("b", "2")]) {
+                Ok(jobs) => {
+                    let stages: Vec<_> = jobs.into_iter().map(|(_, stage, _)| stage).collect();
+                    assert_eq!(stages, [Stage::Running, Stage::Pending], "{bytes} bytes of {program}");
+                }
+                Err(why) => assert!(!is_whole, "{why}"),
+            }
+        }
+    }
 }

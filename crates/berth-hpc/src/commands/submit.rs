@@ -5,8 +5,8 @@ use berth_wire::api::{Request, Response};
 use clap::Args;
 use serde_json::json;
 
-use super::job;
 use super::run::dry::DryRun;
+use super::{alloc, job};
 use crate::cli::Global;
 use crate::error::{Result, SUCCESS, refuse};
 use crate::folder::{self, Folder, answer};
@@ -61,6 +61,8 @@ impl Submit {
         if let Some(what) = too_large {
             show::warning(&format!("tasks ask for {what}; job {id} waits until a worker has that"));
         }
+        // The job is accepted, so its id is due whatever becomes of this question.
+        let _ = alloc::warn_of_wait(&mut folder, id);
         show::print(if global.json { json!({"job": id.0}) } else { json!(id.0) })?;
         match self.wait {
             true => job::wait(&mut folder, &[id]).map(|jobs| job::exit_code(&jobs)),

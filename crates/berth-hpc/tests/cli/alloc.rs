@@ -110,6 +110,7 @@ fn a_hanging_batch_command_holds_up_nothing_else() {
     let _server = made_up_slurm(&shell, &format!("{GATE}; echo 7"), "");
     shell.out("berth alloc add slurm --lifetime 1h; berth submit -- true");
     shell.await_lines("submissions", 1);
+    assert!(shell.out("berth why").contains("has not yet confirmed allocation 1.1"));
     let _worker = shell.worker(FOUR);
     shell.out("berth job wait 1 && berth alloc add slurm --lifetime 2h && berth alloc remove 1");
     assert_eq!(shell.json("berth alloc info 1 --json")["allocations"][0]["state"], "submitting");
@@ -132,6 +133,21 @@ fn a_failing_set_up_is_explained_by_its_log() {
     });
     assert!(shell.out("berth alloc log 1.1").starts_with("no such module\n") && shell.path("down").exists());
     shell.refuses("berth alloc log 1.99", "has no allocation 99");
+}
+
+#[test]
+fn submit_warns_if_no_worker_can_run_a_job_and_no_queue_will_ask() {
+    let shell = Shell::new();
+    let _server = made_up_slurm(&shell, "exit 1", "");
+    let submit = |time| shell.run(&format!("berth submit --time-request {time} --shell '{GATE}'")).exits(0);
+    shell.out("berth alloc add slurm --lifetime 30m");
+    submit("1h").says("no queue will ask for nodes for job 1. Queue 1 cannot run it: it needs about 1h00m");
+    shell.out("berth alloc add slurm --lifetime 2h");
+    assert_eq!(submit("1h").stderr, "");
+    shell.out("berth alloc pause 2");
+    submit("1h").says("Queue 2 is paused until `berth alloc resume 2`");
+    let _worker = shell.worker(FOUR);
+    assert_eq!(submit("3h").stderr, "");
 }
 
 #[test]

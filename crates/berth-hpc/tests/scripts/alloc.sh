@@ -14,7 +14,9 @@ slurm)
     rig=$(dirname "$0")/../../../../rigs/slurm-cluster
     cluster=$(mktemp -d /tmp/berth-slurm.XXXXXX)
     take_down() { "$rig" down "$cluster"; rm -rf "$cluster"; }
-    SLURM_CLUSTER_EXTRA='PartitionName=short Nodes=ALL MaxTime=5' "$rig" up "$cluster" 2
+    extra=('PartitionName=short Nodes=ALL MaxTime=5' 'PartitionName=urgent Nodes=ALL PriorityTier=2'
+        PreemptType=preempt/partition_prio PreemptMode=CANCEL)
+    SLURM_CLUSTER_EXTRA=$(printf '%s\n' "${extra[@]}") "$rig" up "$cluster" 2
     eval "$("$rig" env "$cluster")"
     submit=sbatch cancel=scancel right=--partition=main wrong=--partition=nowhere complaint='Invalid partition'
     jobs_left() { squeue -h -o %A; }
@@ -145,6 +147,18 @@ faults)
     open
     berth server start --detach
     berth job wait last
+
+    # Preemption is a normal end, after which the task runs again although it has no retries.
+    if [[ $system == slurm ]]; then
+        rm go
+        berth submit --shell "echo >> preempted; $gate"
+        await '[[ -e preempted && $(queue reason) == no_work ]]'
+        srun --partition=urgent --nodes=2 --exclusive true
+        await '[[ $(lines preempted) == 2 && $(queue state) == *,preempted,* ]]'
+        touch go
+        berth job wait last
+        same "$(queue failures)" 0
+    fi
     ;;
 esac
 echo passed

@@ -210,9 +210,36 @@ pub fn explain_wait(
     if matches!(obstacle, None | Some(Job(_) | Step(_) | MaxRunning(_) | SilentWorker(..))) {
         return Ok(String::new());
     }
-    let queues = queues(folder)?;
+    let activities = activities(folder, job, index)?;
+    sentences(folder, &activities)
+}
+
+/// Warns of a new job that no worker can run and for which no queue will ask.
+pub fn warn_of_wait(folder: &mut Folder, job: JobId) -> Result<()> {
+    let activities = activities(folder, job, None)?;
+    let will_not_ask =
+        |(_, activity): &(_, _)| matches!(activity, Activity::NothingFits(_) | Activity::Stopped);
+    if activities.is_empty() || !activities.iter().all(will_not_ask) {
+        return Ok(());
+    }
+    let obstacle =
+        answer!(folder.call(&api::Request::Why(job, None))?, api::Response::Why(obstacle) => obstacle);
+    if matches!(obstacle, Some(Obstacle::NoWorker | Obstacle::TooLarge(_) | Obstacle::NoTime(..))) {
+        show::warning(&format!(
+            "no queue will ask for nodes for job {job}{}",
+            sentences(folder, &activities)?
+        ));
+    }
+    Ok(())
+}
+
+fn activities(folder: &mut Folder, job: JobId, index: Option<u64>) -> Result<Vec<(QueueId, Activity)>> {
     let response = folder.call(&api::Request::Alloc(alloc::Request::Why(job, index)))?;
-    let activities = answer!(response, api::Response::Alloc(alloc::Response::Why(activities)) => activities);
+    Ok(answer!(response, api::Response::Alloc(alloc::Response::Why(activities)) => activities))
+}
+
+fn sentences(folder: &mut Folder, activities: &[(QueueId, Activity)]) -> Result<String> {
+    let queues = queues(folder)?;
     let sentences = activities.iter().filter_map(|(id, activity)| {
         let queue = queues.iter().find(|queue| queue.id == *id)?;
         Some(match activity {

@@ -150,12 +150,15 @@ pub fn doing(queue: &Queue, activity: &Activity, folder: &Path) -> String {
         Activity::OnTrial => format!("tries one allocation at a time, as {}", last_failure()),
         Activity::NoStatus => "asks for no more until the batch system answers".into(),
     };
-    let next = queue.open().find(|(_, allocation)| allocation.workers == 0 && allocation.job.is_some());
+    let next = queue.open().find(|(_, allocation)| allocation.workers == 0 && !allocation.was_refused);
     let news = match (&queue.status_error, next) {
         (Some(error), _) => format!("; its last status query failed: {}", show::safe(error)),
-        (None, Some((id, allocation))) => format!(
+        (None, Some((id, Allocation { job: None, .. }))) => {
+            format!("; the batch system has not yet confirmed allocation {id}")
+        }
+        (None, Some((id, allocation @ Allocation { job: Some(job), .. }))) => format!(
             "; allocation {id}, job {}, is {}",
-            show::safe(allocation.job.as_deref().unwrap_or_default()),
+            show::safe(job),
             if state(allocation) == "running" {
                 "starting its workers".into()
             } else {
