@@ -153,7 +153,7 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
             format!("waits for task `{}`", name(&job::steps(folder, id)?.1, position))
         }
         Some(Obstacle::NoWorker) if !of_queues.is_empty() => "waits for a worker".into(),
-        Some(Obstacle::NoWorker) => "waits for a worker; start one with `berth worker start`".into(),
+        Some(Obstacle::NoWorker) => "waits for a worker; start one with `berth worker start`, or have Berth ask for nodes with `berth alloc add`".into(),
         Some(Obstacle::TooLarge(what)) => {
             format!("waits for a worker that can hold it: it asks for {}", show::safe(what))
         }

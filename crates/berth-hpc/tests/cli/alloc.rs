@@ -141,13 +141,27 @@ fn submit_warns_if_no_worker_can_run_a_job_and_no_queue_will_ask() {
     let _server = made_up_slurm(&shell, "exit 1", "");
     let submit = |time| shell.run(&format!("berth submit --time-request {time} --shell '{GATE}'")).exits(0);
     shell.out("berth alloc add slurm --lifetime 30m");
-    submit("1h").says("no queue will ask for nodes for job 1. Queue 1 cannot run it: it needs about 1h00m");
-    shell.out("berth alloc add slurm --lifetime 2h");
+    submit("1h").says("no queue asks for nodes for job 1. Queue 1 cannot run it: it needs about 1h00m");
+    assert_eq!(shell.json("berth alloc info --json")["reason"], "nothing_fits");
+    shell.out("berth alloc add slurm --time 2h");
     assert_eq!(submit("1h").stderr, "");
     shell.out("berth alloc pause 2");
     submit("1h").says("Queue 2 is paused until `berth alloc resume 2`");
     let _worker = shell.worker(FOUR);
     assert_eq!(submit("3h").stderr, "");
+}
+
+#[test]
+fn a_spent_budget_stops_a_queue_also_after_a_restart() {
+    let shell = Shell::new();
+    let squeue = "seq -f '%g|TIMEOUT|1:00:00|name|None' $(wc -l < submissions)";
+    let server = made_up_slurm(&shell, "wc -l < submissions", squeue);
+    shell.out("berth alloc add slurm --lifetime 1h --budget 2 --poll 100ms; berth submit -- true");
+    until("it says so", || shell.out("berth why").contains("has spent 2 of 2 node-hours"));
+    server.stop_with(nix::sys::signal::Signal::SIGKILL);
+    let _server = shell.start("env PATH=$PWD/bin:$PATH berth server start").ready();
+    shell.run("berth submit -- true").exits(0).says("add another queue to go on");
+    assert_eq!(shell.lines("submissions").len(), 2);
 }
 
 #[test]

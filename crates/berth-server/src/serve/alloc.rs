@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_batch::submit::{self, Submitter};
-use berth_core::alloc::{Allocator, Answer, Command, Mode, QueueId, Spec};
+use berth_core::JobId;
+use berth_core::alloc::{Activity, Allocator, Answer, Command, Mode, QueueId, Spec};
 use berth_wire::alloc::{Request, Response};
 use tokio::sync::{Mutex, Notify, oneshot, watch};
 
@@ -125,16 +126,7 @@ async fn save(shared: &Shared, allocator: &mut Allocator) -> Result<(), Error> {
 
 pub(super) async fn answer(shared: &Shared, request: Request) -> Result<Response, Error> {
     let response = match request {
-        Request::Why(job, index) => {
-            let need = shared.core().need_of(job, index);
-            let allocator = shared.queues.allocator.lock().await;
-            let queues = allocator
-                .queues()
-                .filter(|queue| queue.mode != Mode::Removed && shared.config.observer.is_none());
-            let activities =
-                queues.filter_map(|queue| Some((queue.id, queue.activity_for(need.as_ref()?, unix_ms()))));
-            return Ok(Response::Why(activities.collect()));
-        }
+        Request::Why(job, index) => return Ok(Response::Why(why(shared, job, index).await)),
         _ if shared.config.observer.is_some() => {
             Err(Error::Refused("this folder belongs to a `berth run`, which has no allocation queues".into()))
         }
@@ -143,6 +135,21 @@ pub(super) async fn answer(shared: &Shared, request: Request) -> Result<Response
     };
     shared.queues.stirred.notify_one();
     response
+}
+
+async fn why(shared: &Shared, job: JobId, index: Option<u64>) -> Vec<(QueueId, Activity)> {
+    let need = shared.core().need_of(job, index);
+    let Some(need) = need.filter(|_| shared.config.observer.is_none()) else { return Vec::new() };
+    let mut allocator = shared.queues.allocator.lock().await;
+    // `submit` asks too, and an `alloc list` right after it must not say that no task waits.
+    if allocator.queues().any(|queue| queue.activity == Activity::NoWork && queue.open().next().is_none()) {
+        let demand = shared.core().demand(Instant::now());
+        allocator.handle_demand(&demand, unix_ms());
+        // The next round tries again.
+        let _ = save(shared, &mut allocator).await;
+    }
+    let queues = allocator.queues().filter(|queue| queue.mode != Mode::Removed);
+    queues.map(|queue| (queue.id, queue.activity_for(&need, unix_ms()))).collect()
 }
 
 async fn add(shared: &Shared, spec: Spec) -> Result<Response, Error> {

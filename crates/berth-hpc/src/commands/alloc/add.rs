@@ -29,18 +29,18 @@ const POLL: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(30)];
 #[derive(Clone, Copy, ValueEnum)]
 enum Kind {
     Slurm,
-    /// PBS Pro or OpenPBS
     Pbs,
 }
 
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  berth alloc add slurm --lifetime 4h --max-nodes 16 -- --partition=gpu --account=x",
-    mut_arg("lifetime", |arg| arg.required(true).help_heading(None).display_order(0).help("Each allocation's time limit")),
+    mut_arg("lifetime", |arg| arg.required(true).aliases(["time", "walltime"]).help_heading(None).display_order(0).help("Each allocation's time limit")),
     mut_arg("idle_timeout", |arg| arg.help("An allocation ends after this long with no task [default: 5m]")),
     mut_arg("reconnect", |arg| arg.help("How long a worker goes on without its server [default: 15m]"))
 )]
 pub struct Add {
+    /// The batch system; pbs is PBS Pro or OpenPBS
     system: Kind,
     /// The most nodes to hold or wait for at once [default: those of 4 allocations]
     #[arg(long, value_name = "N")]

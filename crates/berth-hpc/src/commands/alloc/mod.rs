@@ -217,18 +217,16 @@ pub fn explain_wait(
 /// Warns of a new job that no worker can run and for which no queue will ask.
 pub fn warn_of_wait(folder: &mut Folder, job: JobId) -> Result<()> {
     let activities = activities(folder, job, None)?;
-    let will_not_ask =
-        |(_, activity): &(_, _)| matches!(activity, Activity::NothingFits(_) | Activity::Stopped);
+    let will_not_ask = |(_, activity): &(_, _)| {
+        matches!(activity, Activity::NothingFits(_) | Activity::Budget | Activity::Stopped)
+    };
     if activities.is_empty() || !activities.iter().all(will_not_ask) {
         return Ok(());
     }
     let obstacle =
         answer!(folder.call(&api::Request::Why(job, None))?, api::Response::Why(obstacle) => obstacle);
     if matches!(obstacle, Some(Obstacle::NoWorker | Obstacle::TooLarge(_) | Obstacle::NoTime(..))) {
-        show::warning(&format!(
-            "no queue will ask for nodes for job {job}{}",
-            sentences(folder, &activities)?
-        ));
+        show::warning(&format!("no queue asks for nodes for job {job}{}", sentences(folder, &activities)?));
     }
     Ok(())
 }

@@ -135,6 +135,11 @@ pub fn doing(queue: &Queue, activity: &Activity, folder: &Path) -> String {
         Activity::Probing => "asks for no more until its first worker shows what a node has".into(),
         Activity::Backlog => format!("has reached --backlog {backlog}"),
         Activity::MaxNodes => format!("has no room for another allocation within --max-nodes {max_nodes}"),
+        Activity::Budget if queue.open().next().is_none() => format!(
+            "has spent {} node-hours, and the rest of its --budget is too little for the tasks that wait; \
+             add another queue to go on",
+            node_hours(queue.spent, budget)
+        ),
         Activity::Budget => format!(
             "cannot pay for another allocation: {} node-hours of its --budget are spent or reserved",
             node_hours(
