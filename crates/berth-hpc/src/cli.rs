@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::commands::{affinity, ids, job, log, run, server, submit, task, timeleft, topo, why, worker};
+use crate::commands::{
+    affinity, alloc, ids, job, log, run, server, submit, task, timeleft, topo, why, worker,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -48,6 +50,9 @@ pub enum Command {
     /// Start, stop and list workers
     #[command(subcommand)]
     Worker(worker::Command),
+    /// Have Berth ask Slurm or PBS for nodes as the work needs them
+    #[command(subcommand)]
+    Alloc(alloc::Command),
     /// List, await, cancel, retry and forget jobs
     #[command(subcommand)]
     Job(job::Command),

@@ -9,6 +9,7 @@
 //! hears of something that a restarted server would not know.
 
 mod classes;
+pub mod demand;
 mod gangs;
 mod intake;
 mod jobs;

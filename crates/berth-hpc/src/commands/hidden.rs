@@ -10,7 +10,9 @@ use crate::show;
 /// As a shell has it for a command that could not be run.
 pub(super) const NOT_STARTED: u8 = 127;
 
-pub fn find(name: &OsStr) -> Option<fn(&[OsString]) -> Result<u8>> {
+type Command = fn(&[OsString]) -> Result<u8>;
+
+pub fn find(name: &OsStr) -> Option<Command> {
     Some(match name.to_str()? {
         berth_worker::SERVE_COMMAND => serve,
         berth_worker::nest::COMMAND => super::nest::execute,

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use berth_core::alloc::QueueId;
 use berth_core::job::Outline;
 use berth_core::server::WorkerEnd;
 use berth_core::{JobId, State};
@@ -22,6 +23,7 @@ pub struct Salvaged {
     pub jobs_lost: Vec<JobId>,
     /// Jobs in which every task that is not known to have succeeded waits again.
     pub jobs_reopened: Vec<JobId>,
+    pub queues_paused: Vec<QueueId>,
 }
 
 impl Store {
@@ -36,6 +38,7 @@ impl Store {
             jobs_kept: 0,
             jobs_lost: Vec::new(),
             jobs_reopened: Vec::new(),
+            queues_paused: Vec::new(),
         };
         // With its first page gone, nothing says where the tables are.
         match database::connect_to_read(folder).and_then(|old| database::check_format(&old).map(|()| old)) {
@@ -68,10 +71,12 @@ impl Store {
             ("job_specs", "job"),
             ("job_order", "earlier"),
             ("output", "position"),
+            ("queues", "queue"),
             ("workers", "worker"),
         ] {
             self.copy(old, table, "1", key)?;
         }
+        salvaged.queues_paused = self.pause_salvaged_queues()?;
         let count = |sql| old.query_row(sql, (), |row| row.get::<_, u64>(0)).unwrap_or(0);
         let last_job = count("SELECT seq FROM sqlite_sequence")
             .max(self.db.value("SELECT coalesce(max(job), 0) FROM jobs", ())?);

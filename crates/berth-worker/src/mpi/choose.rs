@@ -236,7 +236,8 @@ impl Search<'_> {
 
     /// Answers are remembered, since an ensemble asks the same for every task.
     fn ask(&self, file: &Path, flag: &'static str) -> String {
-        static ANSWERS: Mutex<BTreeMap<(PathBuf, Vec<u8>, &str), String>> = Mutex::new(BTreeMap::new());
+        type Question = (PathBuf, Vec<u8>, &'static str);
+        static ANSWERS: Mutex<BTreeMap<Question, String>> = Mutex::new(BTreeMap::new());
         let mut answers = ANSWERS.lock().unwrap_or_else(PoisonError::into_inner);
         // The same file may fail to load under another job's libraries.
         let libraries = self.variables.get(&b"LD_LIBRARY_PATH"[..]).cloned().unwrap_or_default();
