@@ -7,6 +7,7 @@ mod alloc;
 mod checks;
 mod disk;
 mod ranks;
+mod scale;
 mod scheduling;
 mod storm;
 mod time;

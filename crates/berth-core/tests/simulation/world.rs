@@ -45,6 +45,34 @@ pub fn step(plan: Plan, time: Duration, fail_percent: u8) -> Step {
     Step { name, array: Array::consecutive(1, plan.count()), plan, program }
 }
 
+pub fn machine(cores: u64, gpus: u64) -> Machine {
+    let shape = if cores.is_multiple_of(2) {
+        format!("numa:2 core:{} pu:1", cores / 2)
+    } else {
+        format!("core:{cores} pu:1")
+    };
+    let mut topology = discover::described(shape.as_ref(), &|_| None).unwrap();
+    topology.gpus.devices = (0..gpus)
+        .map(|gpu| Gpu { token: GpuToken(gpu.to_string()), near_cpus: Default::default() })
+        .collect();
+    Machine::new(topology)
+}
+
+pub fn profile(machine: &Machine, token: u64, lease: Duration) -> Profile {
+    Profile {
+        token,
+        host: format!("n{token}"),
+        processes: Vec::new(),
+        capacity: machine.capacity(),
+        cpus: machine.topology.cpus(),
+        lease: Some(lease),
+        allocation: None,
+        of_run: false,
+        slurm_node: None,
+        inventory: Default::default(),
+    }
+}
+
 /// What an attempt prints as it starts and again as it ends.
 pub fn words(id: AttemptId) -> Vec<u8> {
     format!("{}.{}.{} ", id.job, id.index, id.attempt).into_bytes()
@@ -181,29 +209,8 @@ impl World {
         gpus: u64,
         lease: Duration,
     ) -> u64 {
-        let shape = if cores.is_multiple_of(2) {
-            format!("numa:2 core:{} pu:1", cores / 2)
-        } else {
-            format!("core:{cores} pu:1")
-        };
-        let mut topology = discover::described(shape.as_ref(), &|_| None).unwrap();
-        topology.gpus.devices = (0..gpus)
-            .map(|gpu| Gpu { token: GpuToken(gpu.to_string()), near_cpus: Default::default() })
-            .collect();
-        let (machine, token) = (Machine::new(topology), self.next_serial());
-        let cpus = machine.topology.cpus();
-        let profile = Profile {
-            token,
-            host: format!("n{token}"),
-            processes: Vec::new(),
-            capacity: machine.capacity(),
-            cpus,
-            lease: Some(lease),
-            allocation: allocation.clone(),
-            of_run: false,
-            slurm_node: None,
-            inventory: Default::default(),
-        };
+        let (machine, token) = (machine(cores, gpus), self.next_serial());
+        let profile = Profile { allocation: allocation.clone(), ..profile(&machine, token, lease) };
         let backlog = Reports { queue: VecDeque::new(), most: self.random.usize(8..200) };
         let first_guess = allocation.as_ref().map(|_| Allowance::default());
         let setup = Setup {

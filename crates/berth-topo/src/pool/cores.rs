@@ -33,7 +33,12 @@ impl Cores {
     /// The fewest NUMA nodes among `cells` that have `count` free cores.
     pub fn nodes_needed(&self, layout: &Layout, cells: &[usize], count: u64) -> Option<usize> {
         let nodes = cells.chunk_by(|a, b| layout.cells[*a].node == layout.cells[*b].node);
-        let mut free: Vec<u64> = nodes.map(|node| self.free_in(node)).collect();
+        let free = nodes.map(|node| self.free_in(node));
+        // The usual case, which needs no sorting.
+        if free.clone().any(|free| free >= count) {
+            return Some(1);
+        }
+        let mut free: Vec<u64> = free.filter(|free| *free > 0).collect();
         free.sort_unstable_by_key(|free| Reverse(*free));
         let mut sum = 0;
         let last = free.iter().position(|free| {
