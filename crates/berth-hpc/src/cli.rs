@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::commands::{affinity, job, log, run, server, submit, task, timeleft, topo, why, worker};
+use crate::commands::{affinity, job, log, report, run, server, submit, task, timeleft, topo, why, worker};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -58,6 +58,8 @@ pub enum Command {
     Log(log::Log),
     /// Say why a job or task waits or failed
     Why(why::Why),
+    /// Show where the core-hours and GPU-hours went, and the requests that would have fitted
+    Report(report::Report),
     /// Show this machine, and the part of it that Berth would use
     Topo(topo::Topo),
     /// Show how much time this allocation has left, and where each figure came from

@@ -13,6 +13,8 @@ use berth_core::{Bytes, Counts, JobId, Outcome, State, Usage, WorkerId};
 use berth_topo::{CpuSet, GpuToken, affinity};
 use minicbor::{Decode, Encode};
 
+use crate::ledger;
+
 /// The first frame of a connection.
 #[derive(Clone, Copy, Debug, Encode, Decode)]
 #[cbor(index_only)]
@@ -83,6 +85,11 @@ pub enum Query {
     Find(#[n(0)] JobId, #[n(1)] String),
     #[n(6)]
     Output(#[n(0)] OutputQuery),
+    /// A page of the workers' stays from an id on; an empty one is the last.
+    #[n(30)]
+    Stays(#[n(0)] WorkerId),
+    #[n(31)]
+    Ledger(#[n(0)] ledger::Cursor),
     /// A page of the workers from an id on; an empty one is the last.
     #[n(7)]
     Workers(#[n(0)] WorkerId),
@@ -141,6 +148,11 @@ pub enum Response {
     Indexes(#[n(0)] Range<u64>),
     #[n(10)]
     Output(#[n(0)] OutputPage),
+    #[n(30)]
+    Stays(#[n(0)] Vec<ledger::Stay>),
+    /// With the cursor from which to go on.
+    #[n(31)]
+    Ledger(#[n(0)] Vec<ledger::Sheet>, #[n(1)] Option<ledger::Cursor>),
     #[n(11)]
     Workers(#[n(0)] Vec<WorkerSummary>),
     #[n(12)]

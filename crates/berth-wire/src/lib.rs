@@ -10,6 +10,7 @@ mod connection;
 pub mod frame;
 pub mod handshake;
 pub mod identity;
+pub mod ledger;
 
 pub use access::{Access, Key};
 pub use client::Client;

@@ -4,6 +4,7 @@ pub mod affinity;
 pub mod hidden;
 pub mod job;
 pub mod log;
+pub mod report;
 pub mod run;
 pub mod server;
 pub mod submit;
@@ -30,6 +31,7 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Task(command) => command.execute(&global),
         Command::Log(log) => log.execute(&global),
         Command::Why(why) => why.execute(&global),
+        Command::Report(report) => report.execute(&global),
         Command::Topo(topo) => topo.execute(&global),
         Command::Timeleft(timeleft) => timeleft.execute(&global),
         Command::Affinity(affinity) => affinity.execute(&global),

@@ -31,6 +31,9 @@ pub enum Command {
         /// Only tasks in these states
         #[arg(long, value_delimiter = ',', value_parser = state_parser())]
         state: Vec<State>,
+        /// Print CSV, with the fields of --json
+        #[arg(long)]
+        csv: bool,
     },
     /// Show one task, with all its attempts
     Info {
@@ -49,7 +52,9 @@ impl Command {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let folder = &mut Folder::open(global)?;
         match self {
-            Self::List { jobs, state } => list(folder, &jobs, &state, global.json)?,
+            Self::List { csv: true, .. } if global.json => refuse!("give only one of --csv and --json"),
+            Self::List { jobs, state, csv: true } => list_as_csv(folder, &jobs, &state)?,
+            Self::List { jobs, state, csv: false } => list(folder, &jobs, &state, global.json)?,
             Self::Info { task } => {
                 let (job, indexes) = resolve(folder, &task)?;
                 if indexes.end - indexes.start > 1 {
@@ -138,6 +143,17 @@ fn list(folder: &mut Folder, jobs: &[Selection], states: &[State], json: bool) -
         })?;
     }
     listing.finish("no such tasks")
+}
+
+fn list_as_csv(folder: &mut Folder, jobs: &[Selection], states: &[State]) -> Result<()> {
+    let jobs = job::select(folder, jobs)?;
+    let blank = TaskSummary { index: 0, number: 0, name: None, state: State::Waiting, last: None };
+    show::spreadsheet::print_header(&object(JobId::default(), &blank))?;
+    jobs.iter().try_for_each(|job| {
+        each_page(folder, job.id, 0, states, |tasks| {
+            show::spreadsheet::print_rows(tasks.iter().map(|task| object(job.id, task))).map(|()| false)
+        })
+    })
 }
 
 fn attempt_row(attempt: &Attempt) -> Vec<String> {

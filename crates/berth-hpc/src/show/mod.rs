@@ -2,6 +2,7 @@
 
 mod progress;
 pub mod ranks;
+pub mod spreadsheet;
 mod table;
 mod words;
 

@@ -7,6 +7,7 @@ mod limits;
 mod output;
 mod places;
 mod processes;
+mod report;
 mod resume;
 mod security;
 mod server;

@@ -182,6 +182,9 @@ async fn wait(shared: &Shared, job: JobId, most: Duration) -> Result<Response, E
 
 async fn read(shared: &Shared, query: Query) -> Result<Response, Error> {
     let mut response = shared.with_store(move |store| store.answer(query)).await?;
+    if let Response::Stays(stays) = &mut response {
+        super::sightings::bring_up_to_date(shared, stays);
+    }
     if let Response::Workers(workers) = &mut response {
         let core = shared.core();
         let live: BTreeMap<WorkerId, _> = core.workers().map(|worker| (worker.id, worker)).collect();

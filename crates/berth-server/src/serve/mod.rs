@@ -5,6 +5,7 @@ mod committer;
 mod listen;
 mod look;
 mod peer;
+mod sightings;
 mod workers;
 
 use std::collections::HashMap;
@@ -227,6 +228,7 @@ impl Instance {
             if let Some(worker) = worker {
                 tokio::spawn(workers::converse(ours.clone(), Peer::trusted(worker)?));
             }
+            tokio::spawn(sightings::keep(ours.clone()));
             tokio::spawn(committer::run(ours.clone()));
             tokio::spawn(keep_house(ours.clone(), owner));
             match stops.recv().await {

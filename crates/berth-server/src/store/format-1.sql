@@ -107,6 +107,21 @@ CREATE TABLE workers (
     record BLOB NOT NULL           -- WorkerRecord
 );
 
+-- When each worker was last connected. Apart from `workers`, so that noting it rewrites no record.
+CREATE TABLE sightings (
+    worker INTEGER PRIMARY KEY,
+    seen_ms INTEGER NOT NULL
+);
+
+-- What the jobs that have been forgotten held on each worker, all added up.
+CREATE TABLE forgotten (
+    worker INTEGER PRIMARY KEY,
+    from_ms INTEGER NOT NULL,
+    until_ms INTEGER NOT NULL,
+    core_s REAL NOT NULL,
+    gpu_s REAL NOT NULL
+);
+
 CREATE TABLE loans (
     worker INTEGER NOT NULL,
     loan INTEGER NOT NULL,

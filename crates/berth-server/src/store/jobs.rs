@@ -277,6 +277,7 @@ impl Store {
                 if self.summary(*id)?.counts.unfinished() > 0 {
                     return Err(Error::Refused(format!("job {id} has not finished; cancel it first")));
                 }
+                self.write_off(*id)?;
                 self.remove(*id)?;
             }
             Ok(())

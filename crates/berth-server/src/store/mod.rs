@@ -3,6 +3,7 @@
 mod commit;
 mod database;
 mod jobs;
+mod ledger;
 mod log;
 mod output;
 mod read;

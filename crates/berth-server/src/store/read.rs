@@ -36,13 +36,15 @@ impl Store {
             Query::Tasks(job, from, states) => self.tasks(job, from, &states)?,
             Query::Task(job, index) => Response::Task(Box::new(self.task(job, index)?)),
             Query::Find(job, text) => Response::Indexes(self.find(job, &text)?),
+            Query::Stays(from) => Response::Stays(self.stays(from, None)?),
+            Query::Ledger(cursor) => self.ledger(&cursor).map(|(page, next)| Response::Ledger(page, next))?,
             Query::Output(query) => Response::Output(self.output(&query)?),
             Query::Workers(from) => Response::Workers(self.workers(from)?),
         })
     }
 
     /// Whether what the store calls running has died: the tasks of a `berth run` end with it.
-    fn is_dead_run(&self) -> Result<bool, Error> {
+    pub(super) fn is_dead_run(&self) -> Result<bool, Error> {
         Ok(self.owner.is_none() && self.unended_workers()?.iter().any(|(_, record)| record.profile.of_run))
     }
 

@@ -66,6 +66,8 @@ impl Store {
             ("jobs", "job"),
             ("job_specs", "job"),
             ("job_order", "earlier"),
+            ("sightings", "worker"),
+            ("forgotten", "worker"),
             ("output", "position"),
             ("workers", "worker"),
         ] {

@@ -1,6 +1,6 @@
 //! `berth job info`
 
-use berth_core::job::{Job, Step};
+use berth_core::job::{Job, Plan, Step};
 use berth_core::{Counts, JobId};
 use berth_wire::api::{JobSummary, Query, Response};
 use bstr::ByteSlice;
@@ -24,8 +24,12 @@ pub fn steps(folder: &mut Folder, id: JobId) -> Result<(Job, Vec<(Step, Counts)>
 }
 
 pub fn requests(step: &Step) -> String {
-    let each = step.plan.requests.iter().map(ToString::to_string).collect::<Vec<_>>().join("; or ");
-    step.plan.shape.map_or(each.clone(), |shape| format!("{shape}, each with {each}"))
+    requests_of(&step.plan)
+}
+
+pub fn requests_of(plan: &Plan) -> String {
+    let each = plan.requests.iter().map(ToString::to_string).collect::<Vec<_>>().join("; or ");
+    plan.shape.map_or(each.clone(), |shape| format!("{shape}, each with {each}"))
 }
 
 /// As JSON, one id or `last` gives an object, and anything else an array.

@@ -13,7 +13,7 @@ use console::style;
 use serde_json::{Value, json};
 
 use self::info::info;
-pub use self::info::{requests, steps};
+pub use self::info::{requests, requests_of, steps};
 use super::task::{self, state_parser};
 use crate::cli::Global;
 use crate::error::{Result, SUCCESS, TASK_FAILED, refuse};
