@@ -7,6 +7,7 @@ mod limits;
 mod output;
 mod places;
 mod processes;
+mod ranks;
 mod report;
 mod resume;
 mod security;
