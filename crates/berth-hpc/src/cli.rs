@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::commands::{affinity, job, log, report, run, server, submit, task, timeleft, topo, why, worker};
+use crate::commands::{
+    affinity, ids, job, log, report, run, server, setup, snakemake, submit, task, timeleft, topo, why, worker,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -64,8 +66,15 @@ pub enum Command {
     Topo(topo::Topo),
     /// Show how much time this allocation has left, and where each figure came from
     Timeleft(timeleft::Timeleft),
+    /// Show what a nested instance's ranks, cores and GPUs are in the outermost one
+    Ids(ids::Ids),
     /// Show which CPUs and GPUs running tasks, or any other processes, are bound to
     Affinity(affinity::Affinity),
+    /// Let Nextflow, AiiDA, Snakemake or scripts for HyperQueue use Berth
+    #[command(subcommand)]
+    Setup(setup::Command),
+    #[command(subcommand, hide = true)]
+    Snakemake(snakemake::Command),
     /// Print a script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
 }

@@ -2,11 +2,15 @@
 
 pub mod affinity;
 pub mod hidden;
+pub mod ids;
 pub mod job;
 pub mod log;
+mod nest;
 pub mod report;
 pub mod run;
 pub mod server;
+pub mod setup;
+pub mod snakemake;
 pub mod submit;
 pub mod task;
 pub mod timeleft;
@@ -34,7 +38,10 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Report(report) => report.execute(&global),
         Command::Topo(topo) => topo.execute(&global),
         Command::Timeleft(timeleft) => timeleft.execute(&global),
+        Command::Ids(ids) => ids.execute(&global),
         Command::Affinity(affinity) => affinity.execute(&global),
+        Command::Setup(command) => command.execute(&global),
+        Command::Snakemake(command) => command.execute(&global),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "berth", &mut script);

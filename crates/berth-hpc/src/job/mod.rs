@@ -4,7 +4,7 @@
 mod input;
 mod outputs;
 mod placeholders;
-mod script;
+pub mod script;
 mod shell;
 mod spool;
 mod step;
@@ -18,6 +18,7 @@ use std::path::Path;
 use berth_core::job::{Job, Limits, Step, describes_a_place};
 use clap::Args;
 
+pub use self::outputs::check_own_files;
 pub use self::spool::Spool;
 use crate::error::{Error, Result, refuse};
 use crate::options::{Export, Options, Selection};
@@ -47,6 +48,11 @@ pub struct Draft {
 }
 
 impl JobArgs {
+    pub fn new(words: Vec<OsString>, is_script: bool, options: Options) -> Self {
+        let (script, command) = if is_script { (words, Vec::new()) } else { (Vec::new(), words) };
+        Self { script, command, options }
+    }
+
     pub fn has_command(&self) -> bool {
         let Options { task, workflow, .. } = &self.options;
         !self.script.is_empty()

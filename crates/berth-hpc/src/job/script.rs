@@ -28,7 +28,7 @@ pub fn read(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Options)> {
     {
         return Ok((words, Options::default()));
     }
-    let (text, name) = (Input::open(&path)?.head(READ_BYTES)?, path.display());
+    let (text, name) = (head(&path)?, path.display());
     words[0] = std::path::absolute(&path)?.into();
     if text.starts_with(b"\x7fELF") {
         return Ok((words, Options::default()));
@@ -52,17 +52,40 @@ pub fn read(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Options)> {
         refuse!("{name} has Windows line ends, which a shell cannot run; convert it with dos2unix");
     }
 
-    let (mut options, mut in_header) = (Options::default(), true);
+    let mut options = Options::default();
+    each_directive(&text, &path, "#BERTH", |flags| {
+        options = from_words::<Options>(flags)?.over(&options);
+        Ok(())
+    })?;
+    Ok((
+        interpreter.into_iter().map(|word| OsString::from_vec(word.to_vec())).chain(words).collect(),
+        options,
+    ))
+}
+
+pub fn head(path: &Path) -> Result<Vec<u8>> {
+    Input::open(path)?.head(READ_BYTES)
+}
+
+/// Calls `take` with the words of each line that starts with `mark`, among the comments at the top.
+pub fn each_directive(
+    text: &[u8],
+    path: &Path,
+    mark: &str,
+    mut take: impl FnMut(&[OsString]) -> Result<()>,
+) -> Result<()> {
+    let (name, mut in_header) = (path.display(), true);
     for (line, number) in text.lines().map(<[u8]>::trim_ascii).zip(1..) {
         in_header &= line.is_empty() || line.starts_with(b"#");
-        let Some(rest) =
-            line.strip_prefix(b"#BERTH").filter(|rest| rest.first().is_none_or(u8::is_ascii_whitespace))
+        let Some(rest) = line
+            .strip_prefix(mark.as_bytes())
+            .filter(|rest| rest.first().is_none_or(u8::is_ascii_whitespace))
         else {
             continue;
         };
         if !in_header {
             show::warning(&format!(
-                "{name} line {number} is ignored: #BERTH lines must come before the first command"
+                "{name} line {number} is ignored: {mark} lines must come before the first command"
             ));
             continue;
         }
@@ -70,12 +93,7 @@ pub fn read(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Options)> {
             refuse!("{name} line {number} opens a quote that is never closed")
         };
         let flags: Vec<OsString> = flags.into_iter().map(OsString::from_vec).collect();
-        options = from_words::<Options>(&flags)
-            .map_err(|error| error.at(format!("{name} line {number}")))?
-            .over(&options);
+        take(&flags).map_err(|error| error.at(format!("{name} line {number}")))?;
     }
-    Ok((
-        interpreter.into_iter().map(|word| OsString::from_vec(word.to_vec())).chain(words).collect(),
-        options,
-    ))
+    Ok(())
 }

@@ -19,7 +19,7 @@ pub fn variable(value: Value) -> Option<String> {
     match value {
         Value::Entry => Some("BERTH_ENTRY".into()),
         Value::Column(column) => Some(format!("BERTH_FIELD_{}", column + 1)),
-        Value::Task | Value::Job | Value::Attempt => None,
+        Value::Task | Value::Job | Value::Attempt | Value::EarlierAttempts | Value::Cpus => None,
     }
 }
 

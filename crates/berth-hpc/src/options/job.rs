@@ -53,6 +53,9 @@ pub struct TaskOptions {
     /// Threads that the program should run on each core [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024), help_heading = "Each task's place")]
     pub threads_per_core: Option<u32>,
+    /// Run the command in a child instance made of the task's place, to which `berth submit` then goes
+    #[arg(long, help_heading = "Each task's place")]
+    pub nest: bool,
     /// Print the affinity map as each task starts; in a dry run, the planned one
     #[arg(long, help_heading = "Each task's place")]
     pub show_affinity: bool,
@@ -161,7 +164,7 @@ macro_rules! overlay {
         Self { $($option: $own.$option.or_else(|| $base.$option.clone()),)* $($field: $rule),* }
     };
 }
-pub(super) use overlay;
+pub(crate) use overlay;
 
 impl Options {
     pub fn over(self, base: &Self) -> Self {
@@ -172,15 +175,16 @@ impl Options {
 impl TaskOptions {
     pub fn over(self, base: &Self) -> Self {
         overlay!(
-            self, base;
-            shell, bind, threads_per_core, columns, time_request, work, warn, time_limit, grace, mem_limit, retries, max_fails, max_running, max_requeues, priority, cwd, stdout, stderr;
-            source: if self.source == Source::default() { base.source.clone() } else { self.source },
-            no_placeholders: self.no_placeholders || base.no_placeholders,
-            show_affinity: self.show_affinity || base.show_affinity,
-            request: self.request.over(&base.request),
-            ranks: self.ranks.over(&base.ranks),
-            env: [&base.env[..], &self.env].concat()
-        )
+                    self, base;
+                    shell, bind, threads_per_core, columns, time_request, work, warn, time_limit, grace, mem_limit, retries, max_fails, max_running, max_requeues, priority, cwd, stdout, stderr;
+                    source: if self.source == Source::default() { base.source.clone() } else { self.source },
+                    no_placeholders: self.no_placeholders || base.no_placeholders,
+                    nest: self.nest || base.nest,
+        show_affinity: self.show_affinity || base.show_affinity,
+                    request: self.request.over(&base.request),
+                    ranks: self.ranks.over(&base.ranks),
+                    env: [&base.env[..], &self.env].concat()
+                )
     }
 }
 
@@ -203,22 +207,28 @@ impl RequestOptions {
 
 /// Parses options that do not come from the command line.
 pub fn from_words<T: Args + Default>(words: &[OsString]) -> Result<T> {
+    try_from_words(words).map_err(in_one_line)
+}
+
+pub fn try_from_words<T: Args + Default>(words: &[OsString]) -> std::result::Result<T, clap::Error> {
     if words.is_empty() {
         return Ok(T::default());
     }
     let command = T::augment_args(
         clap::Command::new("berth").no_binary_name(true).disable_help_flag(true).args_override_self(true),
     );
-    command.try_get_matches_from(words).and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
-        // Without its advice on `--help` and on the usage of a command that does not exist.
-        let text = error.to_string();
-        let lines = text
-            .trim_start_matches("error: ")
-            .lines()
-            .map(str::trim)
-            .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-        Error::Usage(lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join("; "))
-    })
+    command.try_get_matches_from(words).and_then(|matches| T::from_arg_matches(&matches))
+}
+
+/// Without its advice on `--help` and on the usage of a command that was not typed.
+pub fn in_one_line(error: clap::Error) -> Error {
+    let text = error.to_string();
+    let lines = text
+        .trim_start_matches("error: ")
+        .lines()
+        .map(str::trim)
+        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    Error::Usage(lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join("; "))
 }
 
 pub(super) fn choice<T: Copy + Send + Sync + 'static>(
