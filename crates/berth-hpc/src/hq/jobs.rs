@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::submit::Submit;
 use super::{Context, Mode, Words};
 use crate::commands::job;
-use crate::error::{Result, SUCCESS};
+use crate::error::{Error, Result, SUCCESS};
 use crate::folder::Folder;
 use crate::options::Selection;
 use crate::show;
@@ -104,6 +104,21 @@ fn list(context: &Context, wanted: &[Status]) -> Result<u8> {
     Ok(SUCCESS)
 }
 
+/// Callers do not try again, so an id that names no job must not keep the others alive.
+fn cancel(context: &Context, jobs: Selection) -> Result<u8> {
+    let act = |jobs: &[Selection]| context.act(Words::of("job cancel").selecting(jobs));
+    let outcome = act(std::slice::from_ref(&jobs));
+    if let (Err(Error::Usage(_)), Selection::Ids(ranges)) = (&outcome, jobs) {
+        let folder = &mut Folder::connect(&context.global)?;
+        let mut known: Vec<_> = ranges.into_iter().map(|ids| Selection::Ids(vec![ids])).collect();
+        known.retain(|ids| job::select(folder, std::slice::from_ref(ids)).is_ok());
+        if !known.is_empty() {
+            act(&known)?;
+        }
+    }
+    outcome
+}
+
 impl Command {
     pub(super) fn execute(self, context: &Context) -> Result<u8> {
         match self {
@@ -119,7 +134,7 @@ impl Command {
             }
             Self::Info { jobs } => context.show(Words::of("job info").selecting(&[jobs])),
             Self::Wait { jobs } => context.act(Words::of("job wait").selecting(&[jobs])),
-            Self::Cancel { jobs } => context.act(Words::of("job cancel").selecting(&[jobs])),
+            Self::Cancel { jobs } => cancel(context, jobs),
             Self::Forget { jobs } => context.act(Words::of("job forget").selecting(&[jobs])),
         }
     }

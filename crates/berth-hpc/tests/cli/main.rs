@@ -2,6 +2,7 @@
 
 mod affinity;
 mod graphs;
+mod hq;
 mod isolated;
 mod limits;
 mod nesting;
@@ -13,6 +14,7 @@ mod report;
 mod resume;
 mod security;
 mod server;
+mod snakemake;
 mod sources;
 mod store;
 mod support;

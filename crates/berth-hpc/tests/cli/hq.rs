@@ -1,0 +1,216 @@
+//! Berth under the name `hq`, with the commands that each of its callers sends. AiiDA's own code
+//! runs in `python/tests/test_engines.py`.
+
+use std::collections::BTreeMap;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::support::*;
+
+/// With `./hq` in it.
+fn linked() -> Shell {
+    let sh = Shell::new();
+    sh.out("berth setup hq .");
+    sh
+}
+
+/// Nextflow merges stderr into stdout, and takes the whole for a number.
+fn nextflow_submit(sh: &Shell, folder: &str, directives: &[&str], body: &str) -> u32 {
+    let path = sh.path(folder);
+    std::fs::create_dir_all(&path).unwrap();
+    let (path, more) = (path.display(), String::from_iter(directives.iter().map(|line| format!("#HQ {line}\n"))));
+    let script = format!(
+        "#!/bin/bash\n#HQ --name nf-align_(1)\n#HQ --stream \"{path}/.command.log\"\n#HQ --cwd \"{path}\"\n{more}\
+         ### ---\n### name: 'align (1)'\n### ...\nset -e\ntrap 'printf $? > .exitcode' EXIT\ntrap 'exit 143' TERM\n{body}\n"
+    );
+    sh.write(&format!("{folder}/.command.run"), script);
+    let submit = "~/hq --output-mode=quiet submit --directives=file .command.run";
+    sh.out(&format!("cd '{folder}' && {submit} 2>&1")).trim().parse().unwrap()
+}
+
+fn nextflow_poll(sh: &Shell) -> BTreeMap<u32, String> {
+    let text = sh.out("./hq --output-mode=quiet job list --all 2>&1");
+    let parse = |line: &str| line.split_once(' ').map(|(id, state)| (id.parse().unwrap(), state.to_owned()));
+    text.lines().map(|line| parse(line).unwrap()).collect()
+}
+
+#[test]
+fn nextflow_submits_polls_and_kills() {
+    let sh = linked();
+    let (server, _worker) = (sh.server(), sh.worker(FOUR));
+    assert!(nextflow_poll(&sh).is_empty());
+    let ids = [
+        nextflow_submit(&sh, "work/a b", &["--cpus 2", "--time-limit 600sec"], "echo one; echo two >&2; echo $HQ_CPUS"),
+        nextflow_submit(&sh, "work/fails", &[], "exit 7"),
+        nextflow_submit(&sh, "work/runs", &[], &format!("echo >> ~/started; {GATE}")),
+        // Berth's own `submit` would warn of this one.
+        nextflow_submit(&sh, "work/waits", &["--cpus 64"], "true"),
+    ];
+    let states = |names: [&str; 4]| ids.into_iter().zip(names.map(String::from)).collect::<BTreeMap<_, _>>();
+    sh.await_lines("started", 1);
+    until("each has its state", || nextflow_poll(&sh) == states(["FINISHED", "FAILED", "RUNNING", "WAITING"]));
+    assert_eq!(sh.lines("work/a b/.command.log"), ["one", "two", "0,1"]);
+    assert_eq!(sh.json("berth job info 1 --json")["name"], "nf-align_(1)");
+
+    sh.out("./hq job cancel 2,3,4");
+    let last = states(["FINISHED", "FAILED", "CANCELED", "CANCELED"]);
+    until("they are cancelled", || nextflow_poll(&sh) == last);
+    let codes = ["a b", "fails", "runs"].map(|task| sh.lines(&format!("work/{task}/.exitcode")).concat());
+    assert_eq!(codes, ["0", "7", "143"]);
+
+    // An empty list would tell Nextflow that every job is dead.
+    server.stop_with(Signal::SIGKILL);
+    assert_eq!(sh.run("./hq --output-mode=quiet job list --all").exits(3).stdout, "");
+    let _server = sh.server();
+    assert_eq!(nextflow_poll(&sh), last);
+    assert_eq!(nextflow_submit(&sh, "work/next", &[], "true"), 5);
+}
+
+#[test]
+fn requests_are_those_of_the_same_berth_options() {
+    let sh = linked();
+    let _server = sh.server();
+    let request = |submit: &str| {
+        sh.out(&format!("{submit} -- true"));
+        sh.out("berth job info last | grep -E '^(request|time|priority)'")
+    };
+    let pairs = [
+        ("--cpus 4 --resource mem=8192 --time-limit 60sec", "--cores 4 --mem 8G --time-limit 1m"),
+        ("--resource mem=500MiB --time-request=90s --priority=-3", "--mem 500M --time-request 90s --priority=-3"),
+        ("--resource gpus=2", "--gpus 2"),
+        ("--resource gpus/nvidia=2", "--gpus 2"),
+        ("--resource gpus/amd=0.5", "--gpus 0.5"),
+        ("--resource licence=2 --cpus all", "--resource licence=2 --cores all"),
+        ("--cpus '4 scatter'", "--cores 4 --place spread"),
+        ("--cpus '4 compact!'", "--cores 4 --place numa"),
+    ];
+    let plain = request("./hq submit");
+    for (theirs, ours) in pairs {
+        let translated = request(&format!("./hq submit {theirs}"));
+        assert_eq!(translated, request(&format!("berth submit {ours}")), "{theirs}");
+        assert_ne!(translated, plain, "{theirs}");
+    }
+}
+
+#[test]
+fn the_command_line_wins_over_the_leading_directives() {
+    let sh = linked();
+    let _processes = (sh.server(), sh.worker(FOUR));
+    sh.write("job.sh", "#!/bin/sh\n#HQ --name=\"a b\" --cpus=3\n\n#HQ --env A=1\necho $HQ_CPUS $A $B $1\n#HQ --cpus=4\n");
+    let ran = sh.run("./hq submit --wait --output-mode=json --cpus 2 --env B=2 job.sh --name").exits(0);
+    assert_eq!(ran.says("line 6 is ignored").stdout, "{\"id\":1}\n");
+    assert_eq!(sh.lines("job-1/0.stdout"), ["0,1 1 2 --name"]);
+    let stats = json!({"waiting": 0, "running": 0, "finished": 1, "failed": 0, "canceled": 0});
+    let job = json!({"id": 1, "name": "a b", "task_count": 1, "task_stats": stats});
+    assert_eq!(sh.json("./hq job list --filter finished --output-mode=json"), json!([job]));
+    assert_eq!(sh.json("./hq job info 1 --output-mode json")[0]["info"], job);
+    assert_eq!(sh.json("HQ_OUTPUT_MODE=json ./hq job list"), json!([]));
+
+    sh.out("chmod +x job.sh; ./hq submit --wait --directives off ./job.sh");
+    assert_eq!(sh.lines("job-2/0.stdout"), ["0"]);
+}
+
+#[test]
+fn batchtools_finds_the_id_and_gets_no_files() {
+    let sh = linked();
+    let _processes = (sh.server(), sh.worker(FOUR));
+    let options = "--name=job1 --stdout=none --stderr=none --cpus=1 --resource mem=10MiB --time-limit=3600s";
+    let said = sh.out(&format!("./hq submit {options} -- sh -c 'echo noise; echo {{}} {{task}} > ran'"));
+    assert!(said.ends_with("job ID: 1\n"), "{said}");
+    sh.out("./hq job wait 1");
+    assert_eq!(sh.out("ls; cat ran; berth log 1"), "hq\nran\n{} {task}\n");
+}
+
+#[test]
+fn a_site_script_runs_from_server_start_to_server_stop() {
+    let sh = linked();
+    sh.write("lines", "a b\n$(touch no)\n").write(
+        "task.sh",
+        "#!/bin/sh\necho \"$HQ_JOB_ID $HQ_TASK_ID $HQ_INSTANCE_ID ${HQ_ENTRY-none} $HQ_CPUS\"; echo $HQ_SUBMIT_DIR >&2",
+    );
+    sh.out(
+        r#"set -e; PATH=$PWD:$PATH; export HQ_SERVER_DIR=$PWD/server
+        hq server start & server=$!
+        until hq job list &> /dev/null; do sleep 0.02; done
+        hq worker start --manager slurm --idle-timeout 5m --on-server-lost finish-running --cpus=1 \
+            --resource "mem=sum(300)" --resource 'fpga=range(1-2)' & worker=$!
+        hq worker wait 1
+        hq server info; hq worker list
+        berth worker list --json --dir server > workers
+        hq submit --array=1-20 task.sh
+        hq submit --each-line lines --resource fpga=1 task.sh
+        hq submit --array 7 --cwd 'in-%{JOB_ID}' --stdout '%{CWD}/%{TASK_ID}.%{INSTANCE_ID}' --stderr err pwd
+        hq job wait all
+        hq worker stop all; wait $worker
+        hq server stop; wait $server"#,
+    );
+    sh.run("./hq --server-dir server server info").exits(3);
+    let (worker, home) = (&sh.json("cat workers")[0], sh.path("").canonicalize().unwrap());
+    assert_eq!((&worker["cores"], &worker["memory_bytes"]), (&json!(1), &json!(300 << 20)));
+    let cpus = worker["cpus"].to_string().replace(['[', ']'], "");
+    for task in 1..=20 {
+        assert_eq!(sh.lines(&format!("job-1/{task}.stdout")), [format!("1 {task} 0 none {cpus}")]);
+    }
+    assert_eq!(sh.out("cat job-2/{0,1}.stdout"), format!("2 0 0 a b {cpus}\n2 1 0 $(touch no) {cpus}\n"));
+    assert_eq!(sh.out("cat job-2/1.stderr in-3/7.0 err"), format!("{0}\n{0}/in-3\n", home.display()));
+    assert!(!sh.path(".berth").exists() && !sh.path("no").exists());
+}
+
+#[test]
+fn waiting_reports_failure_and_a_stream_of_many_tasks_goes_to_the_log() {
+    let sh = linked();
+    let _processes = (sh.server(), sh.worker(FOUR));
+    let submit = "./hq submit --wait --array 1-2 --stream out sh -c 'echo $HQ_TASK_ID; [ $HQ_TASK_ID = 1 ]'";
+    sh.run(submit).exits(1).says("`berth log 1 --dir");
+    sh.run("./hq job wait last").exits(1);
+    assert_eq!(sh.out("berth log 1.2"), "2\n");
+}
+
+#[test]
+fn a_job_that_is_gone_does_not_save_the_others_from_a_cancel() {
+    let sh = linked();
+    let _server = sh.server();
+    sh.out("./hq submit true; ./hq submit true; ./hq job cancel 1; ./hq job forget 1");
+    sh.refuses("./hq job cancel 1,2", "there is no job 1");
+    assert_eq!(sh.out("./hq job list --all --output-mode quiet"), "2 CANCELED\n");
+}
+
+#[test]
+fn everything_else_is_refused_by_name() {
+    let sh = linked();
+    let _server = sh.server();
+    sh.write("nodes.sh", "#!/bin/sh\n#HQ --cpus 2\n#HQ --nodes 2\n");
+    let refusals = [
+        ("dashboard", "does not support `dashboard`"),
+        ("job open", "does not support `open`"),
+        ("submit --nodes 2 true", "does not support `--nodes`"),
+        ("submit --from-json=x true", "does not support `--from-json`"),
+        ("submit nodes.sh", "nodes.sh line 3: this `hq` is Berth, which does not support `--nodes`"),
+        ("submit --stdout '%{SERVER_UID}' true", "does not support %{SERVER_UID}"),
+        ("submit --stdout out:rm-if-finished true", "does not support `:rm-if-finished`"),
+        ("submit --array 1-2 --stdout 'o%{INSTANCE_ID}' true", "put %{TASK_ID} into the path"),
+        ("submit --cpus '2 tight' true", "the strategy `tight`"),
+        ("submit --resource mem=8589934592 true", "a bare number is MiB"),
+        ("submit --time-limit soon true", "expected a duration"),
+        ("worker start --group a", "does not support `--group`"),
+        ("worker start --cpus 2x4", "anything but a number"),
+        ("worker start --cpus 100000", "more than the"),
+        ("worker start --resource 'gpus/nvidia=[0,1]'", "it finds GPUs itself"),
+        ("worker list --output-mode json", "--output-mode=json for this command"),
+        ("server start --journal j", "does not support `--journal`"),
+    ];
+    refusals.iter().for_each(|(command, words)| sh.refuses(&format!("./hq {command}"), words));
+    assert_eq!(sh.json("berth job list --json"), json!([]));
+}
+
+#[test]
+fn the_link_replaces_nothing() {
+    let sh = Shell::new();
+    sh.run("berth setup hq bin").exits(0).says("not on your PATH");
+    assert_eq!(sh.run("PATH=$PWD/bin:$PATH berth setup hq bin").exits(0).stderr, "");
+    assert!(sh.out("bin/hq --version").contains("Berth"));
+    sh.write("hq", "#!/bin/sh\n").refuses("berth setup hq .", "is not a link to this berth");
+    assert_eq!(sh.lines("hq"), ["#!/bin/sh"]);
+    sh.run("chmod +x hq; PATH=$PWD:$PWD/bin:$PATH berth setup hq bin").exits(0).says("comes first on your PATH");
+}
