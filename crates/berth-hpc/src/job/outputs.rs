@@ -13,7 +13,9 @@ use crate::options::TaskOptions;
 
 /// For a job of several tasks.
 pub fn check_own_files(program: &Program) -> Result<()> {
-    let varies = |path: &Template| path.values().any(|value| !matches!(value, Value::Job | Value::Attempt | Value::EarlierAttempts));
+    let varies = |path: &Template| {
+        path.values().any(|value| !matches!(value, Value::Job | Value::Attempt | Value::EarlierAttempts))
+    };
     for (flag, sink) in [("--stdout", &program.stdout), ("--stderr", &program.stderr)] {
         if let Sink::File(path) = sink
             && !varies(path)

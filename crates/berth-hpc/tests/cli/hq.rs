@@ -19,7 +19,8 @@ fn linked() -> Shell {
 fn nextflow_submit(sh: &Shell, folder: &str, directives: &[&str], body: &str) -> u32 {
     let path = sh.path(folder);
     std::fs::create_dir_all(&path).unwrap();
-    let (path, more) = (path.display(), String::from_iter(directives.iter().map(|line| format!("#HQ {line}\n"))));
+    let (path, more) =
+        (path.display(), String::from_iter(directives.iter().map(|line| format!("#HQ {line}\n"))));
     let script = format!(
         "#!/bin/bash\n#HQ --name nf-align_(1)\n#HQ --stream \"{path}/.command.log\"\n#HQ --cwd \"{path}\"\n{more}\
          ### ---\n### name: 'align (1)'\n### ...\nset -e\ntrap 'printf $? > .exitcode' EXIT\ntrap 'exit 143' TERM\n{body}\n"
@@ -41,7 +42,12 @@ fn nextflow_submits_polls_and_kills() {
     let (server, _worker) = (sh.server(), sh.worker(FOUR));
     assert!(nextflow_poll(&sh).is_empty());
     let ids = [
-        nextflow_submit(&sh, "work/a b", &["--cpus 2", "--time-limit 600sec"], "echo one; echo two >&2; echo $HQ_CPUS"),
+        nextflow_submit(
+            &sh,
+            "work/a b",
+            &["--cpus 2", "--time-limit 600sec"],
+            "echo one; echo two >&2; echo $HQ_CPUS",
+        ),
         nextflow_submit(&sh, "work/fails", &[], "exit 7"),
         nextflow_submit(&sh, "work/runs", &[], &format!("echo >> ~/started; {GATE}")),
         // Berth's own `submit` would warn of this one.
@@ -49,7 +55,9 @@ fn nextflow_submits_polls_and_kills() {
     ];
     let states = |names: [&str; 4]| ids.into_iter().zip(names.map(String::from)).collect::<BTreeMap<_, _>>();
     sh.await_lines("started", 1);
-    until("each has its state", || nextflow_poll(&sh) == states(["FINISHED", "FAILED", "RUNNING", "WAITING"]));
+    until("each has its state", || {
+        nextflow_poll(&sh) == states(["FINISHED", "FAILED", "RUNNING", "WAITING"])
+    });
     assert_eq!(sh.lines("work/a b/.command.log"), ["one", "two", "0,1"]);
     assert_eq!(sh.json("berth job info 1 --json")["name"], "nf-align_(1)");
 
@@ -77,7 +85,10 @@ fn requests_are_those_of_the_same_berth_options() {
     };
     let pairs = [
         ("--cpus 4 --resource mem=8192 --time-limit 60sec", "--cores 4 --mem 8G --time-limit 1m"),
-        ("--resource mem=500MiB --time-request=90s --priority=-3", "--mem 500M --time-request 90s --priority=-3"),
+        (
+            "--resource mem=500MiB --time-request=90s --priority=-3",
+            "--mem 500M --time-request 90s --priority=-3",
+        ),
         ("--resource gpus=2", "--gpus 2"),
         ("--resource gpus/nvidia=2", "--gpus 2"),
         ("--resource gpus/amd=0.5", "--gpus 0.5"),
@@ -97,7 +108,10 @@ fn requests_are_those_of_the_same_berth_options() {
 fn the_command_line_wins_over_the_leading_directives() {
     let sh = linked();
     let _processes = (sh.server(), sh.worker(FOUR));
-    sh.write("job.sh", "#!/bin/sh\n#HQ --name=\"a b\" --cpus=3\n\n#HQ --env A=1\necho $HQ_CPUS $A $B $1\n#HQ --cpus=4\n");
+    sh.write(
+        "job.sh",
+        "#!/bin/sh\n#HQ --name=\"a b\" --cpus=3\n\n#HQ --env A=1\necho $HQ_CPUS $A $B $1\n#HQ --cpus=4\n",
+    );
     let ran = sh.run("./hq submit --wait --output-mode=json --cpus 2 --env B=2 job.sh --name").exits(0);
     assert_eq!(ran.says("line 6 is ignored").stdout, "{\"id\":1}\n");
     assert_eq!(sh.lines("job-1/0.stdout"), ["0,1 1 2 --name"]);
@@ -212,5 +226,7 @@ fn the_link_replaces_nothing() {
     assert!(sh.out("bin/hq --version").contains("Berth"));
     sh.write("hq", "#!/bin/sh\n").refuses("berth setup hq .", "is not a link to this berth");
     assert_eq!(sh.lines("hq"), ["#!/bin/sh"]);
-    sh.run("chmod +x hq; PATH=$PWD:$PWD/bin:$PATH berth setup hq bin").exits(0).says("comes first on your PATH");
+    sh.run("chmod +x hq; PATH=$PWD:$PWD/bin:$PATH berth setup hq bin")
+        .exits(0)
+        .says("comes first on your PATH");
 }

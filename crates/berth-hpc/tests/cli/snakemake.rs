@@ -18,10 +18,16 @@ fn a_rule_s_resources_become_its_request() {
         (r#""tmpdir": "<TBD>", "mem_mb": 0"#, ""),
         (r#""mem_mb": 2048, "mem_mib": 1954, "gpu": 2"#, "--mem 2G --gpus 2"),
         (r#""nvidia_gpu": "1", "runtime": 90"#, "--gpus 1 --time-request 90m --time-limit 90m"),
-        (r#""runtime": 5, "berth_extra": "--time-limit 1h --place numa""#, "--time-request 5m --time-limit 1h --place numa"),
+        (
+            r#""runtime": 5, "berth_extra": "--time-limit 1h --place numa""#,
+            "--time-request 5m --time-limit 1h --place numa",
+        ),
     ];
     for (resources, options) in pairs {
-        write_job(&sh, &format!(r#"{{"rule": "r", "params": [NaN], "threads": 3, "resources": {{{resources}}}}}"#));
+        write_job(
+            &sh,
+            &format!(r#"{{"rule": "r", "params": [NaN], "threads": 3, "resources": {{{resources}}}}}"#),
+        );
         let expected = request(&format!("berth submit --cores 3 {options} job.sh"));
         assert_eq!(request("berth snakemake submit job.sh"), expected, "{resources}");
     }
