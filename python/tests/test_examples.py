@@ -1,5 +1,6 @@
 """The examples and the README, run as a user would, and what needs a real cluster."""
 
+import json
 import os
 import re
 import shutil
@@ -92,6 +93,14 @@ def test_the_slurm_script():
     isolated("sbatch", EXAMPLES / "slurm/job.sh", needs=["slurmctld"])
     for task in range(1, 41):
         assert re.fullmatch(rf"task {task} ran on n[12]\n", Path(f"slurm-results/{task}.txt").read_text())
+
+
+def test_the_script_for_hyperqueue():
+    isolated("sbatch", EXAMPLES / "hq/job.sh", needs=["slurmctld"])
+    for task in range(1, 41):
+        assert re.fullmatch(rf"task {task} ran on n[12]\n", Path(f"job-1/{task}.stdout").read_text())
+    workers = json.loads(run("berth", "worker", "list", "--all", "--json", "--dir", "hq-server-1"))
+    assert sorted(worker["host"] for worker in workers if worker["deadline"]) == ["n1", "n2"]
 
 
 def test_in_slurm_an_executor_uses_every_node_and_its_ranks_form_one_world():

@@ -211,12 +211,17 @@ fn reach(path: &Path) -> Result<Option<Client>> {
     }
 }
 
-pub fn no_server(path: &Path) -> Error {
+/// What a suggested command needs to reach this folder: nothing, or ` --dir PATH`.
+pub fn flag(path: &Path) -> String {
     let by_default = Global { dir: None, last_run: false, json: false };
-    let dir = match self::path(&by_default).is_ok_and(|usual| usual == path) {
+    match self::path(&by_default).is_ok_and(|usual| usual == path) {
         true => String::new(),
         false => format!(" --dir {}", show::shell_word(path.as_os_str().as_encoded_bytes())),
-    };
+    }
+}
+
+pub fn no_server(path: &Path) -> Error {
+    let dir = flag(path);
     if Store::open_to_read(path).is_ok_and(|store| matches!(store.job_of_run(), Ok(Some(_)))) {
         return Error::System(format!(
             "{} belongs to a `berth run` that has ended; `berth run{dir}` runs what has not succeeded",

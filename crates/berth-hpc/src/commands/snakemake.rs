@@ -11,10 +11,10 @@ use clap::Subcommand;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{job, submit, task};
+use super::{submit, task};
 use crate::cli::Global;
 use crate::error::{Error, Result, SUCCESS, refuse};
-use crate::folder::{Folder, answer};
+use crate::folder::{self, Folder, answer};
 use crate::job::JobArgs;
 use crate::options::from_words;
 use crate::show;
@@ -85,13 +85,14 @@ fn status(folder: &mut Folder, id: JobId) -> Result<&'static str> {
         State::Waiting | State::Running => Ok("running"),
         State::Succeeded => Ok("success"),
         State::Failed | State::Cancelled | State::Skipped => {
-            let name = show::safe(&job.name);
+            // Not the end of its stderr, which is Snakemake's own summary and never the cause.
+            let fate = task::first_in_state(folder, id, State::Failed, 1)?.first().map(task::fate);
             show::say(&format!(
-                "job {id} ({name}): {}; see `berth log {id} --stderr`",
-                show::counts(&job.counts)
+                "job {id} ({}) {}; see `berth log {id} --stderr{}`",
+                show::safe(&job.name),
+                fate.unwrap_or_else(|| format!("was {}", job.counts.state().name())),
+                folder::flag(&folder.path)
             ));
-            let failed = task::first_in_state(folder, id, State::Failed, 1)?;
-            job::report_failures(&failed, &job.counts, &format!("berth task list {id}"));
             Ok("failed")
         }
     }

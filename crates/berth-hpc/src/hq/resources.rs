@@ -73,3 +73,36 @@ pub fn offer(text: &str) -> Result<Vec<OsString>> {
     };
     Ok(Words::default().with("provide", [format!("{name}={supply}")]).0)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_offers_each_of_its_items() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let first = random.u32(..u32::MAX - 9);
+            let items: Vec<String> =
+                (first..=first + random.u32(0..9)).map(|item| item.to_string()).collect();
+            let expected = [OsString::from(format!("--provide=x=[{}]", items.join(",")))];
+            assert_eq!(offer(&format!("x=range({first}-{})", items[items.len() - 1])).unwrap(), expected);
+            assert_eq!(offer(&format!("x = [\"{}\"]", items.join("\",\""))).unwrap(), expected);
+        }
+        assert!(offer("x=range(0-4294967295)").is_err());
+    }
+
+    #[test]
+    fn no_text_becomes_another_flag() {
+        let pieces =
+            ["mem", "cpus", "gpus", "=", "=", " ", "--shell", "sum(", "range(", ")", "[", "-", "7", "é"];
+        let known = ["--cores=", "--place=", "--mem=", "--gpus=", "--resource=", "--use-mem=", "--provide="];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let text: String = (0..random.usize(0..7)).map(|_| random.choice(pieces).unwrap()).collect();
+            for word in [request(&text), offer(&text)].into_iter().flatten().flatten() {
+                assert!(known.iter().any(|flag| word.to_string_lossy().starts_with(flag)), "{text}");
+            }
+        }
+    }
+}

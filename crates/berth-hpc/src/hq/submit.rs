@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{Context, Mode, Words, paths, refusal, resources, unsupported};
 use crate::commands::{job, submit};
 use crate::error::{Result, SUCCESS, refuse};
-use crate::folder::Folder;
+use crate::folder::{self, Folder};
 use crate::job::{Draft, JobArgs, check_own_files, script};
 use crate::options::{self, overlay};
 use crate::show;
@@ -200,10 +200,8 @@ impl Submit {
             show::warning(&format!("tasks ask for {what}; job {id} waits until a worker has that"));
         }
         if is_captured {
-            let dir = show::shell_word(folder.path.as_os_str().as_bytes());
-            show::note(&format!(
-                "--stream writes no files here; `berth log {id} --dir {dir}` prints the output"
-            ));
+            let dir = folder::flag(&folder.path);
+            show::note(&format!("--stream writes no files here; `berth log {id}{dir}` prints the output"));
         }
         show::print(match context.mode {
             Mode::Cli => format!("Job submitted successfully, job ID: {id}"),

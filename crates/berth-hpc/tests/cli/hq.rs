@@ -176,9 +176,38 @@ fn waiting_reports_failure_and_a_stream_of_many_tasks_goes_to_the_log() {
     let sh = linked();
     let _processes = (sh.server(), sh.worker(FOUR));
     let submit = "./hq submit --wait --array 1-2 --stream out sh -c 'echo $HQ_TASK_ID; [ $HQ_TASK_ID = 1 ]'";
-    sh.run(submit).exits(1).says("`berth log 1 --dir");
+    sh.run(submit).exits(1).says("`berth log 1`");
     sh.run("./hq job wait last").exits(1);
     assert_eq!(sh.out("berth log 1.2"), "2\n");
+}
+
+#[test]
+fn tasks_are_bound_only_with_pin() {
+    let sh = linked();
+    let _processes = (sh.server(), sh.worker(""));
+    let place = |options: &str| {
+        let task = "sh -c 'grep Cpus_allowed_list /proc/self/status; echo ${OMP_PLACES+omp}'";
+        sh.out(&format!("./hq submit --wait --stdout out {options} {task} >&2 && cat out"))
+    };
+    let bound = sh.out("berth run -- sh -c 'grep Cpus_allowed_list /proc/self/status'");
+    assert_eq!(place(""), sh.out("grep Cpus_allowed_list /proc/self/status; echo"));
+    assert_eq!([place("--pin taskset"), place("--pin omp")], [format!("{bound}\n"), format!("{bound}omp\n")]);
+}
+
+#[test]
+fn failures_and_crashes_are_counted_as_asked() {
+    let sh = linked();
+    let (_server, worker) = (sh.server(), sh.worker(FOUR));
+    sh.run("./hq submit --wait --array 1-1000 --max-fails 1 false").exits(1);
+    assert!(sh.tasks(1, "state").as_array().unwrap().contains(&json!("cancelled")));
+
+    sh.out(&format!("./hq submit --crash-limit 2 sh -c 'echo $HQ_INSTANCE_ID >> started; {GATE}'"));
+    sh.await_lines("started", 1);
+    signal(worker.inner(), Signal::SIGKILL);
+    let worker = sh.worker(FOUR);
+    assert_eq!(sh.await_lines("started", 2), ["0", "1"]);
+    signal(worker.inner(), Signal::SIGKILL);
+    sh.await_count(2, "failed", 1);
 }
 
 #[test]

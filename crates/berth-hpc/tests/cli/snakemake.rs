@@ -51,6 +51,15 @@ fn what_is_wrong_with_a_rule_is_named() {
 }
 
 #[test]
+fn a_failure_says_how_the_job_ended_and_where_its_output_is() {
+    let sh = Shell::new();
+    let _processes = (sh.server(), sh.worker(FOUR));
+    sh.run("berth submit --wait --name r --time-limit 10ms -- sleep 100").exits(1);
+    let status = sh.run("BERTH_DIR=other berth snakemake status 1 --dir .berth").exits(0);
+    assert_eq!(status.says("job 1 (r) ").says("10ms; see `berth log 1 --stderr --dir ").stdout, "failed\n");
+}
+
+#[test]
 fn a_profile_that_was_edited_is_kept() {
     let sh = Shell::new();
     let config = ".config/snakemake/berth/config.yaml";
