@@ -46,7 +46,7 @@ impl Report {
         let is_narrowed = !self.jobs.is_empty() && !self.jobs.contains(&Selection::All);
         let chosen = is_narrowed.then(|| job::select(folder, &self.jobs)).transpose()?;
         let mut account = Account::new(stays(folder)?, chosen.as_deref());
-        for jobs in chosen.as_deref().map_or(vec![0..u64::MAX], id_ranges) {
+        for jobs in chosen.as_deref().map_or(vec![Range { start: 0, end: u64::MAX }], id_ranges) {
             let mut cursor = Some(Cursor::from(jobs));
             while let Some(from) = cursor {
                 let sheets;
