@@ -19,6 +19,7 @@ mod query;
 mod reading;
 pub mod resource_set;
 mod slurm;
+pub mod submit;
 mod variables;
 
 pub use allocation::{Allocation, System, detect};

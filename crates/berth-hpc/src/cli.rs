@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::commands::{
-    affinity, ids, job, log, report, run, server, setup, snakemake, submit, task, timeleft, topo, why, worker,
+    affinity, alloc, ids, job, log, report, run, server, setup, snakemake, submit, task, timeleft, topo, why,
+    worker,
 };
 
 const EXAMPLES: &str = "\
@@ -50,6 +51,9 @@ pub enum Command {
     /// Start, stop and list workers
     #[command(subcommand)]
     Worker(worker::Command),
+    /// Have Berth ask Slurm or PBS for nodes as the work needs them
+    #[command(subcommand)]
+    Alloc(alloc::Command),
     /// List, await, cancel, retry and forget jobs
     #[command(subcommand)]
     Job(job::Command),

@@ -59,6 +59,8 @@ pub enum Request {
     WorkerDied(#[n(0)] u64),
     #[n(12)]
     Read(#[n(0)] Query),
+    #[n(13)]
+    Alloc(#[n(0)] crate::alloc::Request),
     /// Where running tasks are bound now: these, or else all. A page of their workers, from an id on.
     #[n(14)]
     Look(#[n(0)] Option<(JobId, Range<u64>)>, #[n(1)] WorkerId),
@@ -93,6 +95,8 @@ pub enum Query {
     /// A page of the workers from an id on; an empty one is the last.
     #[n(7)]
     Workers(#[n(0)] WorkerId),
+    #[n(8)]
+    Alloc(#[n(0)] crate::alloc::Query),
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -157,6 +161,8 @@ pub enum Response {
     Workers(#[n(0)] Vec<WorkerSummary>),
     #[n(12)]
     Why(#[n(0)] Option<Obstacle>),
+    #[n(13)]
+    Alloc(#[n(0)] crate::alloc::Response),
     /// With nothing for a worker that did not answer. An empty page is the last.
     #[n(14)]
     Sights(#[n(0)] Vec<(WorkerId, Option<affinity::Host>)>),

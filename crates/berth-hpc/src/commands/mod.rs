@@ -1,6 +1,7 @@
 //! One module for each command. Each gives its exit code.
 
 pub mod affinity;
+pub mod alloc;
 pub mod hidden;
 pub mod ids;
 pub mod job;
@@ -33,6 +34,7 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Submit(submit) => submit.execute(&global),
         Command::Server(command) => command.execute(&global),
         Command::Worker(command) => command.execute(&global),
+        Command::Alloc(command) => command.execute(&global),
         Command::Job(command) => command.execute(&global),
         Command::Task(command) => command.execute(&global),
         Command::Log(log) => log.execute(&global),

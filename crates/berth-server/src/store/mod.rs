@@ -1,5 +1,6 @@
 //! Everything that outlives a process: a SQLite database, and output in a few append-only files.
 
+mod alloc;
 mod commit;
 mod database;
 mod jobs;
@@ -8,6 +9,7 @@ mod log;
 mod output;
 mod read;
 mod salvage;
+mod upload;
 mod wal;
 
 use std::path::{Path, PathBuf};
@@ -18,9 +20,9 @@ use berth_core::job::Job;
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OptionalExtension, Params, Row};
 
-pub use self::jobs::Upload;
 use self::log::Log;
 pub use self::salvage::Salvaged;
+pub use self::upload::Upload;
 use crate::{Error, Owner};
 
 pub struct Store {
