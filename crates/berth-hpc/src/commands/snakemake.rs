@@ -106,14 +106,7 @@ impl Command {
                 let options = properties.flags().and_then(|flags| from_words(&flags));
                 let options = options.map_err(|error| error.at(format!("rule {}", properties.rule)))?;
                 let draft = JobArgs::new(vec![script.into()], true, options).draft()?;
-                let (id, too_large) = submit::queue(&mut Folder::connect(global)?, draft)?;
-                if let Some(what) = too_large {
-                    let rule = properties.rule;
-                    show::warning(&format!(
-                        "rule {rule} asks for {what}; job {id} waits until a worker has that"
-                    ));
-                }
-                show::print(id)?;
+                show::print(submit::queue_and_warn(&mut Folder::connect(global)?, draft)?)?;
             }
             Self::Status { job } => show::print(status(&mut Folder::open(global)?, JobId(job))?)?,
             // Without waiting for the tasks to end: Snakemake allows two seconds.

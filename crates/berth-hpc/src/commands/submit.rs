@@ -46,18 +46,24 @@ impl Submit {
         }
 
         let mut folder = Folder::connect(global)?;
-        let (id, too_large) = queue(&mut folder, draft)?;
-        if let Some(what) = too_large {
-            show::warning(&format!("tasks ask for {what}; job {id} waits until a worker has that"));
-        }
-        // The job is accepted, so its id is due whatever becomes of this question.
-        let _ = alloc::warn_of_wait(&mut folder, id);
+        let id = queue_and_warn(&mut folder, draft)?;
         show::print(if global.json { json!({"job": id.0}) } else { json!(id.0) })?;
         match self.wait {
             true => job::wait(&mut folder, &[id]).map(|jobs| job::exit_code(&jobs)),
             false => Ok(SUCCESS),
         }
     }
+}
+
+/// Also says so if, as things are, the job will never start.
+pub fn queue_and_warn(folder: &mut Folder, draft: Draft) -> Result<JobId> {
+    let (id, too_large) = queue(folder, draft)?;
+    if let Some(what) = too_large {
+        show::warning(&format!("tasks ask for {what}; job {id} waits until a worker has that"));
+    }
+    // The job is accepted, so its id is due whatever becomes of this question.
+    let _ = alloc::warn_of_wait(folder, id);
+    Ok(id)
 }
 
 /// Gives the job's id, and what its tasks ask for if no worker could hold them.

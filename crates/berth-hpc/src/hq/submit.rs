@@ -195,10 +195,7 @@ impl Submit {
             .iter()
             .any(|step| [&step.program.stdout, &step.program.stderr].contains(&&Sink::Capture));
         let folder = &mut Folder::connect(&context.global)?;
-        let (id, too_large) = submit::queue(folder, draft)?;
-        if let Some(what) = too_large {
-            show::warning(&format!("tasks ask for {what}; job {id} waits until a worker has that"));
-        }
+        let id = submit::queue_and_warn(folder, draft)?;
         if is_captured {
             let dir = folder::flag(&folder.path);
             show::note(&format!("--stream writes no files here; `berth log {id}{dir}` prints the output"));

@@ -49,7 +49,7 @@ fn in_pbs_crashes_and_cancels_lose_and_duplicate_nothing() {
 }
 
 /// A server whose `sbatch` passes every test and otherwise does as told, as does its `squeue`.
-fn made_up_slurm(shell: &Shell, sbatch: &str, squeue: &str) -> Process {
+pub fn made_up_slurm(shell: &Shell, sbatch: &str, squeue: &str) -> Process {
     let sbatch = format!("case \"$*\" in *--test-only*) exit;; esac\necho >> submissions\n{sbatch}");
     shell.write("sbatch.sh", sbatch).write("squeue.sh", format!("echo >> queries\n{squeue}"));
     shell.out(

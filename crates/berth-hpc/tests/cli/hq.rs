@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
+use crate::alloc::made_up_slurm;
 use crate::support::*;
 
 /// With `./hq` in it.
@@ -217,6 +218,37 @@ fn a_job_that_is_gone_does_not_save_the_others_from_a_cancel() {
     sh.out("./hq submit true; ./hq submit true; ./hq job cancel 1; ./hq job forget 1");
     sh.refuses("./hq job cancel 1,2", "there is no job 1");
     assert_eq!(sh.out("./hq job list --all --output-mode quiet"), "2 CANCELED\n");
+}
+
+#[test]
+fn aiida_adds_lists_and_removes_a_queue() {
+    let sh = linked();
+    let _server = made_up_slurm(
+        &sh,
+        r#"cp "${@: -1}" script; echo "$*" >> arguments; echo 7"#,
+        "echo '7|PENDING|0:00|name|None'",
+    );
+    let add = "./hq alloc add slurm --backlog 1 --time-limit 30m --name ahq";
+    sh.run(&format!("{add} --no-hyper-threading --workers-per-alloc 3 -- -A mr0 -C mc"))
+        .exits(0)
+        .says("`ahq` is not kept");
+    let queue = sh.json("berth alloc info --json");
+    assert_eq!(
+        json!(["backlog", "lifetime_s", "nodes_per_alloc", "arguments"].map(|field| &queue[field])),
+        json!([1, 1800, 3, ["-A", "mr0", "-C", "mc"]])
+    );
+    assert!(sh.out("./hq alloc list").contains("slurm"));
+    sh.out("./hq alloc remove 1");
+    assert_eq!(sh.json("berth alloc list --json"), json!([]));
+
+    let more = "--max-worker-count 5 --worker-start-cmd 'echo up' --worker-stop-cmd 'echo down' --resource 'a=sum(2)'";
+    sh.out(&format!("{add} {more} --idle-timeout 7m --on-server-lost stop -- -p gpu && ./hq submit true"));
+    assert!(sh.await_lines("arguments", 1)[0].contains("-p gpu"));
+    assert_eq!(sh.json("berth alloc info --json")["max_nodes"], 5);
+    let script = sh.out("cat script");
+    for words in ["echo up", "echo down", "--smt", "--provide=a=2", "--idle-timeout=420s", "--reconnect=30"] {
+        assert!(script.contains(words), "{words} is not in {script}");
+    }
 }
 
 #[test]
