@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::commands::{
-    affinity, alloc, ids, job, log, run, server, submit, task, timeleft, topo, why, worker,
+    affinity, alloc, ids, job, log, report, run, server, setup, snakemake, submit, task, timeleft, topo, why,
+    worker,
 };
 
 const EXAMPLES: &str = "\
@@ -63,6 +64,8 @@ pub enum Command {
     Log(log::Log),
     /// Say why a job or task waits or failed
     Why(why::Why),
+    /// Show where the core-hours and GPU-hours went, and the requests that would have fitted
+    Report(report::Report),
     /// Show this machine, and the part of it that Berth would use
     Topo(topo::Topo),
     /// Show how much time this allocation has left, and where each figure came from
@@ -71,6 +74,11 @@ pub enum Command {
     Ids(ids::Ids),
     /// Show which CPUs and GPUs running tasks, or any other processes, are bound to
     Affinity(affinity::Affinity),
+    /// Let Nextflow, AiiDA, Snakemake or scripts for HyperQueue use Berth
+    #[command(subcommand)]
+    Setup(setup::Command),
+    #[command(subcommand, hide = true)]
+    Snakemake(snakemake::Command),
     /// Print a script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
 }

@@ -1,13 +1,14 @@
 //! The `berth` command.
 //!
 //! [`options`] and [`job`] turn what users type and save into a job, [`commands`] has one module for
-//! each command, and [`show`] writes for people.
+//! each command, and [`show`] writes for people. Under the name `hq`, [`hq`] takes the command line.
 
 mod cli;
 mod commands;
 mod detach;
 mod error;
 mod folder;
+mod hq;
 mod job;
 mod options;
 mod show;
@@ -21,6 +22,7 @@ fn main() -> ExitCode {
     // Before any parsing: these are on the path of every `run` or rank, and they are not for users.
     let result = match commands::hidden::find(&std::env::args_os().nth(1).unwrap_or_default()) {
         Some(command) => command(&std::env::args_os().skip(2).collect::<Vec<_>>()),
+        None if hq::is_our_name() => hq::execute(),
         None => commands::execute(cli::Cli::parse()),
     };
     ExitCode::from(result.unwrap_or_else(error::Error::report))

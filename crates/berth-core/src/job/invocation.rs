@@ -140,6 +140,8 @@ impl Invocation<'_> {
             Value::Task => self.step.array_id(self.id.index).to_string().into(),
             Value::Job => self.id.job.to_string().into(),
             Value::Attempt => self.id.attempt.to_string().into(),
+            Value::EarlierAttempts => self.id.attempt.saturating_sub(1).to_string().into(),
+            Value::Cpus => self.placement.cpus().comma_list().into(),
         }
     }
 
@@ -191,7 +193,7 @@ impl Invocation<'_> {
         if self.entry.is_some() {
             set("BERTH_ENTRY", self.value(Value::Entry));
         }
-        set("BERTH_CPUS", placement.cpus().comma_list().into());
+        set("BERTH_CPUS", self.value(Value::Cpus));
         set("BERTH_GPUS", GpuToken::comma_list(&placement.gpus).into());
         let mut share = site.share.of(placement, program.memory_limit_bytes);
         share.outer_rank = share.outer_rank.or(site.worker.get().map(|worker| worker.rank()));

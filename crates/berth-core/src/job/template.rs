@@ -17,6 +17,12 @@ pub enum Value {
     Attempt,
     #[n(4)]
     Column(#[n(0)] u32),
+    /// The attempt's number, counted from 0. This and the next have no name in Berth's own options.
+    #[n(30)]
+    EarlierAttempts,
+    /// As a comma list.
+    #[n(31)]
+    Cpus,
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]

@@ -9,8 +9,11 @@ pub mod log;
 mod manuals;
 mod nest;
 mod python;
+pub mod report;
 pub mod run;
 pub mod server;
+pub mod setup;
+pub mod snakemake;
 pub mod submit;
 pub mod task;
 pub mod timeleft;
@@ -36,10 +39,13 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Task(command) => command.execute(&global),
         Command::Log(log) => log.execute(&global),
         Command::Why(why) => why.execute(&global),
+        Command::Report(report) => report.execute(&global),
         Command::Topo(topo) => topo.execute(&global),
         Command::Timeleft(timeleft) => timeleft.execute(&global),
         Command::Ids(ids) => ids.execute(&global),
         Command::Affinity(affinity) => affinity.execute(&global),
+        Command::Setup(command) => command.execute(&global),
+        Command::Snakemake(command) => command.execute(&global),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "berth", &mut script);

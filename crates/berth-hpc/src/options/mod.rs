@@ -9,7 +9,10 @@ mod selection;
 mod time;
 
 pub use self::duration::duration;
-pub use self::job::{Export, Options, RequestOptions, Source, TaskOptions, from_words};
+pub(crate) use self::job::overlay;
+pub use self::job::{
+    Export, Options, RequestOptions, Source, TaskOptions, from_words, in_one_line, try_from_words,
+};
 pub use self::machine::MachineOptions;
 pub use self::selection::{Selection, TaskRef};
 pub use self::time::{StayOptions, TimeOptions};

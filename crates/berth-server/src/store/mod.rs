@@ -4,6 +4,7 @@ mod alloc;
 mod commit;
 mod database;
 mod jobs;
+mod ledger;
 mod log;
 mod output;
 mod read;

@@ -70,6 +70,8 @@ impl Store {
             ("jobs", "job"),
             ("job_specs", "job"),
             ("job_order", "earlier"),
+            ("sightings", "worker"),
+            ("forgotten", "worker"),
             ("output", "position"),
             ("queues", "queue"),
             ("workers", "worker"),
