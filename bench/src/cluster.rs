@@ -25,14 +25,14 @@ const COMMIT_TIME: Duration = Duration::from_millis(10);
 
 /// The jobs, all submitted at once: cores, GiB, priority, mean seconds, and tasks for each worker.
 const MIX: [(u64, u64, i32, u64, u64); 8] = [
-    (64, 128, 1, 300, 2),
-    (4, 8, 0, 120, 80),
-    (16, 64, 0, 600, 8),
-    (128, 0, 0, 200, 1),
-    (24, 48, 0, 240, 10),
-    (8, 32, 0, 180, 30),
-    (2, 4, 0, 400, 60),
-    (1, 2, 0, 300, 200),
+    (64, 128, 1, 30, 2),
+    (4, 8, 0, 12, 80),
+    (16, 64, 0, 60, 8),
+    (128, 0, 0, 20, 1),
+    (24, 48, 0, 24, 10),
+    (8, 32, 0, 18, 30),
+    (2, 4, 0, 40, 60),
+    (1, 2, 0, 30, 200),
 ];
 
 pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
@@ -110,7 +110,7 @@ impl Cluster {
         let (mut busy, mut all) = (0, 0);
         while self.server.counts()[State::Waiting] > 0 {
             self.advance()?;
-            (busy, all) = (busy + self.busy_cores, all + self.workers.len() as u64 * CORES);
+(busy, all) = (busy + self.busy_cores, all + self.workers.len() as u64 * CORES);
         }
         while self.server.counts().unfinished() > 0 {
             self.advance()?;
@@ -147,6 +147,9 @@ impl Cluster {
                     )
                 }
             }));
+        }
+        if self.committing.is_some() {
+            return Ok(());
         }
         // By CPU time, which other programs on this machine do not stretch.
         let start = thread_cpu_time()?;
