@@ -13,6 +13,7 @@ pub mod protocol;
 pub mod server;
 mod state;
 pub mod time;
+pub mod watch;
 pub mod worker;
 
 pub use ids::{AttemptId, JobId, LoanId, StepId, WorkerId};

@@ -12,6 +12,7 @@ use minicbor::{Decode, Encode};
 use crate::gang::{Go, Lead, Seat};
 use crate::job::{Entries, Job, Step};
 use crate::time::{Allowance, Budget, Guess};
+use crate::watch::{Findings, Sample};
 use crate::{AttemptId, Bytes, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -27,6 +28,9 @@ pub enum ToServer {
     /// The answer to a [`ToWorker::Look`]. Neither is stored or sent again.
     #[n(3)]
     Sight(#[n(0)] Box<Sight>),
+    /// With the [`ToWorker::Pace`] that it keeps. It is not sent again either.
+    #[n(20)]
+    Sample(#[n(0)] Box<Sample>, #[n(1)] Duration),
 }
 
 /// A question about the tasks that run at this moment.
@@ -185,6 +189,8 @@ pub enum Event {
     /// The masks with which the task's processes on this node have started, to be shown so wide.
     #[n(10)]
     Bound(#[n(0)] Ticket, #[n(1)] Box<affinity::Host>, #[n(2)] u16),
+    #[n(20)]
+    Findings(#[n(0)] Findings),
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -239,6 +245,11 @@ pub enum ToWorker {
     Go(#[n(0)] LoanId, #[n(1)] Box<Go>),
     #[n(14)]
     Look(#[n(0)] Look),
+    /// Let this much time pass between samples.
+    #[n(20)]
+    Pace(#[n(0)] Duration),
+    #[n(21)]
+    SampleNow,
 }
 
 /// From gentle to harsh. A harsher one overrides a gentler one, never the reverse.

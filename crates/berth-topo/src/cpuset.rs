@@ -74,6 +74,11 @@ impl CpuSet {
         self.iter().all(|cpu| other.contains(cpu))
     }
 
+    /// From the bitmap that `sched_getaffinity` gives.
+    pub fn from_words(words: &[u64]) -> Self {
+        Self { words: words[..words.iter().rposition(|word| *word != 0).map_or(0, |last| last + 1)].to_vec() }
+    }
+
     /// The bitmap that `sched_setaffinity` takes.
     pub fn words(&self) -> &[u64] {
         &self.words

@@ -203,7 +203,7 @@ fn tokens(mask: &str) -> Vec<String> {
 }
 
 /// Whether a token means this device or a part of it.
-fn names(token: &str, device: &Device) -> bool {
+pub(crate) fn names(token: &str, device: &Device) -> bool {
     let card = token.trim_start_matches("MIG-").split(['.', '/']).next().unwrap_or(token);
     card.parse() == Ok(device.index)
         || (card.starts_with("GPU-") && device.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(card)))

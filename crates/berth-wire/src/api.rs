@@ -9,6 +9,7 @@ use berth_core::gang::Layout;
 use berth_core::job::{Entries, Job, Step};
 use berth_core::protocol::{Leave, Stream};
 use berth_core::server::{Obstacle, WorkerRecord};
+use berth_core::watch::{Finding, Focus, Point, Sample, Totals};
 use berth_core::{Bytes, Counts, JobId, Outcome, State, Usage, WorkerId};
 use berth_topo::{CpuSet, GpuToken, affinity};
 use minicbor::{Decode, Encode};
@@ -86,6 +87,33 @@ pub enum Query {
     /// A page of the workers from an id on; an empty one is the last.
     #[n(7)]
     Workers(#[n(0)] WorkerId),
+    #[n(20)]
+    History(#[n(0)] HistoryQuery),
+    /// What was found in the tasks of a few jobs.
+    #[n(21)]
+    Findings(#[n(0)] Vec<JobId>),
+    /// The last screens of what an attempt has written: by job, index and attempt.
+    #[n(22)]
+    Tail(#[n(0)] JobId, #[n(1)] u64, #[n(2)] u32, #[n(3)] Stream),
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct HistoryQuery {
+    #[n(0)]
+    pub worker: WorkerId,
+    #[n(1)]
+    pub focus: Option<Focus>,
+    /// The time of the one sample that is wanted whole; by default the last.
+    #[n(2)]
+    pub at_ms: Option<u64>,
+    /// Whether to have a running worker take a sample first.
+    #[n(3)]
+    pub is_fresh: bool,
+}
+
+impl HistoryQuery {
+    /// Stands for the sum over all workers, which knows jobs but neither tasks nor CPUs.
+    pub const ALL_WORKERS: WorkerId = WorkerId(0);
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -148,6 +176,57 @@ pub enum Response {
     /// With nothing for a worker that did not answer. An empty page is the last.
     #[n(14)]
     Sights(#[n(0)] Vec<(WorkerId, Option<affinity::Host>)>),
+    #[n(20)]
+    History(#[n(0)] Box<History>),
+    #[n(21)]
+    Findings(#[n(0)] Vec<Tally>),
+    #[n(22)]
+    Tail(#[n(0)] Bytes),
+}
+
+#[derive(Debug, Default, Encode, Decode)]
+pub struct History {
+    /// Oldest first.
+    #[n(0)]
+    pub points: Vec<Point>,
+    #[n(1)]
+    pub sample: Option<Sample>,
+}
+
+/// A finding, and where it was made.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Found {
+    #[n(0)]
+    pub index: u64,
+    #[n(1)]
+    pub attempt: u32,
+    #[n(2)]
+    pub worker: WorkerId,
+    #[n(3)]
+    pub host: String,
+    #[n(4)]
+    pub finding: Finding,
+}
+
+/// The tasks of one job that have one kind of finding.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Tally {
+    #[n(0)]
+    pub job: JobId,
+    #[n(1)]
+    pub tasks: u64,
+    /// That of the example's task.
+    #[n(2)]
+    pub number: u64,
+    #[n(3)]
+    pub example: Found,
+}
+
+impl Tally {
+    /// Counting stops here, so that asking every second is cheap also for a million tasks.
+    pub const MOST_COUNTED: u64 = 1000;
+    /// The jobs of one query.
+    pub const MOST_JOBS: usize = 32;
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -245,6 +324,10 @@ pub struct TaskDetails {
     /// Of its last attempt, if it has ranks.
     #[n(6)]
     pub layout: Option<Layout>,
+    /// Of its last attempt.
+    #[n(20)]
+    #[cbor(default)]
+    pub findings: Vec<Found>,
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -275,4 +358,6 @@ pub struct WorkerSummary {
     pub running: u64,
     #[n(6)]
     pub queued: u64,
+    #[n(20)]
+    pub totals: Option<Totals>,
 }

@@ -13,6 +13,7 @@ pub mod mpi;
 pub mod observe;
 mod prepare;
 mod process;
+mod sampler;
 mod sight;
 pub mod signals;
 pub mod surroundings;
@@ -133,7 +134,11 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
         thread("lane", move || lane.run())?;
     }
     let pair = if lease.is_none() { Some(inherited_socket(io::stdout().as_fd())?) } else { None };
-    let uplink = uplink::Uplink { hub: hub.clone(), guardian: to_guardian, silence_limit };
+    let (ours, whole, (to_sampler, wishes)) =
+        (hub.clone(), machine.clone(), std::sync::mpsc::sync_channel(sampler::MOST_WISHES));
+    thread("sampler", move || sampler::run(&ours, &whole, &wishes))?;
+    let uplink =
+        uplink::Uplink { hub: hub.clone(), guardian: to_guardian, sampler: to_sampler, silence_limit };
     thread("uplink", move || uplink.run(pair))?;
     let ours = hub.clone();
     thread("guardian", move || {

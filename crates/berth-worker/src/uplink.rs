@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use berth_core::protocol::ToWorker;
@@ -14,6 +15,7 @@ use berth_wire::{Access, Connection, Error, Sender, identity};
 use crate::News;
 use crate::chores::Chore;
 use crate::hub::Hub;
+use crate::sampler::Wish;
 
 /// The pause between tries grows from the first to the second.
 const REDIAL: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
@@ -21,6 +23,7 @@ const REDIAL: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)
 pub struct Uplink {
     pub hub: Arc<Hub>,
     pub guardian: Sender,
+    pub sampler: SyncSender<Wish>,
     pub silence_limit: Option<Duration>,
 }
 
@@ -74,12 +77,16 @@ impl Uplink {
                 receiver.set_timeout(self.silence_limit)?;
                 loop {
                     let message = receiver.receive()?;
-                    if let ToWorker::Look(look) = &message {
-                        hub.ask_for(Chore::Look(look.clone()));
-                    } else if let ToWorker::Welcome(id) = message {
-                        welcomed = true;
-                        // If the guardian is gone, another thread is seeing to that.
-                        let _ = self.guardian.send(&News::Joined(id));
+                    match &message {
+                        ToWorker::Look(look) => hub.ask_for(Chore::Look(look.clone())),
+                        ToWorker::Pace(pace) => _ = self.sampler.try_send(Wish::Pace(*pace)),
+                        ToWorker::SampleNow => _ = self.sampler.try_send(Wish::Now),
+                        ToWorker::Welcome(id) => {
+                            welcomed = true;
+                            // If the guardian is gone, another thread is seeing to that.
+                            let _ = self.guardian.send(&News::Joined(*id));
+                        }
+                        _ => {}
                     }
                     hub.update(|worker, now| worker.handle_message(message, now));
                 }

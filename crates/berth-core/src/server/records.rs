@@ -27,6 +27,7 @@ pub struct Commit {
     pub gangs: Vec<(GangId, Option<GangRecord>)>,
     /// In the order in which things happened; a later record of an attempt replaces an earlier one.
     pub attempts: Vec<AttemptRecord>,
+    pub findings: Vec<(WorkerId, crate::watch::Findings)>,
     pub output: Vec<Output>,
     /// What Berth says of tasks as they start. It counts as their errors, but is shown at once.
     pub announcements: Vec<Output>,

@@ -6,6 +6,7 @@ use super::peer::Peer;
 use super::records::{Outgoing, WorkerEnd, WorkerRecord};
 use super::{MAX_PENDING_BYTES, Server, Session};
 use crate::protocol::{Event, Hello, Leave, Look, Ticket, ToServer, ToWorker};
+use crate::watch::Findings;
 use crate::{LoanId, WorkerId};
 
 impl Server {
@@ -20,7 +21,7 @@ impl Server {
         match message {
             ToServer::Ping(sent_us) => return Some(ToWorker::Pong(sent_us)),
             ToServer::Report(number, events) => self.handle_report(worker, number, events, now),
-            ToServer::Hello(_) | ToServer::Sight(_) => {}
+            ToServer::Hello(_) | ToServer::Sight(_) | ToServer::Sample(..) => {}
         }
         None
     }
@@ -108,6 +109,7 @@ impl Server {
                     self.handle_seated(worker, ticket.loan, placements, lead, now)
                 }
                 Event::Bound(ticket, host, columns) => self.handle_bound(worker, ticket, *host, columns),
+                Event::Findings(findings) => self.handle_findings(worker, findings),
                 Event::Started(ticket, start) => self.handle_started(worker, ticket, start, now),
                 Event::Output(ticket, stream, bytes) => self.handle_output(worker, ticket, stream, bytes),
                 Event::Finished(ticket, outcome, usage) => {
@@ -125,6 +127,20 @@ impl Server {
             };
         }
         self.jobs.propagate();
+    }
+
+    fn handle_findings(&mut self, worker: WorkerId, findings: Findings) -> Option<()> {
+        self.pending_bytes += size_of::<Findings>() + size_of_val(&findings.all[..]);
+        self.pending.findings.push((worker, findings));
+        Some(())
+    }
+
+    pub fn worker_of(&self, session: Session) -> Option<WorkerId> {
+        self.sessions.get(&session).copied()
+    }
+
+    pub fn session_of(&self, worker: WorkerId) -> Option<Session> {
+        self.peers.get(&worker)?.session
     }
 
     /// A closed connection proves nothing: the worker keeps its loans until its lease ends.

@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_topo::{Grant, Machine, Placement, Pool, affinity};
+use berth_topo::{Grant, Machine, Placement, Pool, Resources, affinity};
 
 use self::clock::Clock;
 pub use self::leaving::Exit;
@@ -28,6 +28,7 @@ use crate::protocol::{
     Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToServer, ToWorker,
 };
 use crate::time::{Allowance, Budget, Claim, Epoch, Outlook, Overrides, Power};
+use crate::watch::{Finding, Findings};
 use crate::{AttemptId, Outcome, State, Usage};
 
 /// Tasks that start this soon after a worker's first count as first too, and no guess holds them back.
@@ -221,7 +222,7 @@ impl<B: Backlog> Worker<B> {
             }
             ToWorker::Guess(loan, guess) => self.queue.set_guess(loan, guess),
             // Only the driver sees processes.
-            ToWorker::Look(_) => {}
+            ToWorker::Look(_) | ToWorker::Pace(_) | ToWorker::SampleNow => {}
             ToWorker::Backfill(loan, until_ms) => self.set_backfill(loan, until_ms),
             ToWorker::Go(loan, go) => self.go(loan, *go, now),
             // The server has our last report, and only its acknowledgement was lost.
@@ -303,6 +304,19 @@ impl<B: Backlog> Worker<B> {
         if let Some(columns) = self.running.get(&ticket).and_then(|task| task.batch.step.program.map_columns)
         {
             self.report(Event::Bound(ticket, Box::new(host), columns), now);
+        }
+    }
+
+    /// What a running task holds on this node.
+    pub fn held_by(&self, ticket: Ticket) -> Option<&Resources> {
+        self.running.get(&ticket).map(|task| &task.grant.need)
+    }
+
+    /// They go before the task's result or not at all, so they are on disk when that is.
+    pub fn handle_findings(&mut self, ticket: Ticket, all: Vec<Finding>, now: Instant) {
+        if let Some(loan) = self.running.get(&ticket).map(|task| &task.batch.loan) {
+            let (job, attempt) = (loan.step.job, loan.tries.attempt());
+            self.link.record(Event::Findings(Findings { job, index: ticket.index, attempt, all }), now);
         }
     }
 

@@ -226,6 +226,7 @@ fn details_object(job: JobId, task: &TaskDetails) -> Value {
             (Some(layout), _) => show::ranks::objects(layout),
             (None, last) => last.iter().map(|last| json!({"rank": 0, "host": last.host, "cpus": cpu_numbers(&last.cpus), "gpus": show::ranks::tokens(&last.gpus)})).collect(),
         },
+        "findings": Value::from_iter(task.findings.iter().map(show::findings::object)),
         "history": Value::from_iter(task.attempts.iter().map(|attempt| attempt_object(Some(attempt)))),
     });
     merged(object(job, &task.summary), details)
@@ -286,6 +287,16 @@ fn print_details(job: JobId, task: &TaskDetails) -> Result<()> {
     if let Some(layout) = &task.layout {
         show::print("")?;
         show::ranks::table(layout)?;
+    }
+    if !task.findings.is_empty() {
+        show::print("\nFindings:")?;
+        for found in &task.findings {
+            show::print(format_args!(
+                "    {}\n    {}",
+                show::findings::of_task(task, found),
+                show::findings::advice(&found.finding)
+            ))?;
+        }
     }
     match &show::tail(&task.stderr_tail, TAIL_LINES)[..] {
         [] => Ok(()),

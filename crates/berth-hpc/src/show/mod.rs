@@ -1,5 +1,7 @@
 //! Writing for people. Users' text passes through [`safe`], so it cannot steer their terminal.
 
+pub mod cpus;
+pub mod findings;
 mod progress;
 pub mod ranks;
 mod table;

@@ -1,6 +1,7 @@
 //! The real binary, used as a user would.
 
 mod affinity;
+mod findings;
 mod graphs;
 mod isolated;
 mod limits;

@@ -71,6 +71,9 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
         Request::Look(tasks, from) => {
             return Ok(Response::Sights(super::look::at(shared, tasks, from).await));
         }
+        Request::Read(Query::History(query)) => {
+            return Ok(Response::History(Box::new(super::samples::history(shared, query).await?)));
+        }
         Request::Read(query) => return read(shared, query).await,
         Request::Submit(job, steps) => return submit(shared, job, steps, draft).await,
         Request::Stop(with_workers) => {
@@ -190,6 +193,7 @@ async fn read(shared: &Shared, query: Query) -> Result<Response, Error> {
         {
             (summary.connected, summary.running, summary.queued) =
                 (live.is_connected(), live.running(), live.unstarted());
+            summary.totals = shared.samples.totals(summary.id).filter(|_| summary.connected);
         }
     }
     Ok(response)

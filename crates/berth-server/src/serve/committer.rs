@@ -1,6 +1,7 @@
 //! The loop that takes the state machine's commits to disk and then sends their messages.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use berth_core::State;
@@ -107,6 +108,8 @@ fn announce(
             _ => outbox.post(parcel),
         }
     }
+    let ended = attempts.iter().filter(|attempt| attempt.state.is_final()).count();
+    shared.samples.ended.fetch_add(ended as u64, Ordering::Relaxed);
     for (job, _) in jobs.iter().filter(|(_, counts)| counts.unfinished() == 0) {
         // It fails when nobody waits.
         let _ = shared.ended_jobs.send(*job);

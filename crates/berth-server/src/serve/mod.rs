@@ -5,6 +5,7 @@ mod committer;
 mod listen;
 mod look;
 mod peer;
+mod samples;
 mod workers;
 
 use std::collections::HashMap;
@@ -73,6 +74,7 @@ struct Shared {
     store: Arc<tokio::sync::Mutex<Store>>,
     outboxes: Mutex<HashMap<Session, Outbox>>,
     looks: look::Looks,
+    samples: samples::Samples,
     /// Tells the committer that the state machine has had input.
     stirred: Notify,
     /// How many commits have been begun, and how many have ended.
@@ -212,6 +214,7 @@ impl Instance {
             store: Arc::new(tokio::sync::Mutex::new(store)),
             outboxes: Mutex::default(),
             looks: look::Looks::default(),
+            samples: samples::Samples::default(),
             stirred: Notify::new(),
             commits: watch::Sender::new((0, 0)),
             ended_jobs: broadcast::Sender::new(1024),
@@ -228,6 +231,7 @@ impl Instance {
                 tokio::spawn(workers::converse(ours.clone(), Peer::trusted(worker)?));
             }
             tokio::spawn(committer::run(ours.clone()));
+            tokio::spawn(samples::keep(ours.clone()));
             tokio::spawn(keep_house(ours.clone(), owner));
             match stops.recv().await {
                 Some(Stop::Failed(error)) => return Err(error),
@@ -237,6 +241,7 @@ impl Instance {
                 Some(Stop::KeepingWorkers) | None => {}
             }
             let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, ours.settle()).await;
+            let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, samples::save(&ours, true)).await;
             // Lets the last messages go out.
             tokio::task::yield_now().await;
             Ok(())

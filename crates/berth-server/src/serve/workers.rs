@@ -89,6 +89,14 @@ async fn receive(
                 shared.looks.answer(*sight);
                 continue;
             }
+            ToServer::Sample(sample, pace) => {
+                let worker = shared.core().worker_of(session);
+                let due = worker.map(|worker| shared.samples.receive(worker, *sample));
+                if let Some(due) = due.filter(|due| *due != pace) {
+                    outbox.post(Parcel::Message(ToWorker::Pace(due)));
+                }
+                continue;
+            }
             _ => {}
         }
         if let Some(answer) = shared.tell(|core, now| core.handle_message(session, message, now)) {

@@ -27,6 +27,7 @@ impl Store {
             commit.jobs.iter().try_for_each(|(job, counts)| self.write_counts(*job, counts))?;
             commit.steps.iter().try_for_each(|(step, progress)| self.write_progress(*step, progress))?;
             commit.attempts.iter().try_for_each(|attempt| self.write_attempt(attempt))?;
+            commit.findings.iter().try_for_each(|(worker, findings)| self.write_findings(*worker, findings))?;
             for (worker, record) in &commit.workers {
                 self.db.run(
                     "INSERT INTO workers VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET ended_ms = ?4, record = ?5",

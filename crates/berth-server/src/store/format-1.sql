@@ -120,3 +120,23 @@ CREATE TABLE gangs (
     record BLOB NOT NULL,          -- GangRecord
     UNIQUE (worker, loan)
 );
+
+-- What a worker has found wrong with an attempt's use of its place there.
+CREATE TABLE findings (
+    job INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    idx INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    worker INTEGER NOT NULL,
+    finding BLOB NOT NULL,         -- Finding
+    PRIMARY KEY (job, kind, idx, attempt, worker)
+) WITHOUT ROWID;
+
+CREATE TABLE samples (
+    serial INTEGER PRIMARY KEY,
+    worker INTEGER NOT NULL,       -- 0 for the sum over all
+    end_ms INTEGER NOT NULL,
+    span_ms INTEGER NOT NULL,
+    sample BLOB NOT NULL           -- Sample
+);
+CREATE INDEX samples_by_worker ON samples (worker, serial, end_ms, span_ms);

@@ -289,7 +289,7 @@ impl Store {
     pub(super) fn remove(&self, id: JobId) -> Result<(), Error> {
         self.db.run("DELETE FROM entries WHERE upload = (SELECT upload FROM jobs WHERE job = ?)", [id.0])?;
         self.db.run("DELETE FROM job_order WHERE earlier = ?", [id.0])?;
-        let tables = ["attempts", "layouts", "output", "progress", "steps", "job_specs", "jobs"];
+        let tables = ["attempts", "findings", "layouts", "output", "progress", "steps", "job_specs", "jobs"];
         tables.iter().try_for_each(|table| {
             self.db.run(&format!("DELETE FROM {table} WHERE job = ?"), [id.0]).map(drop)
         })

@@ -2,11 +2,13 @@
 
 mod commit;
 mod database;
+mod findings;
 mod jobs;
 mod log;
 mod output;
 mod read;
 mod salvage;
+mod samples;
 mod wal;
 
 use std::path::{Path, PathBuf};

@@ -1,6 +1,6 @@
 //! Reading tasks' output back.
 
-use berth_core::JobId;
+use berth_core::AttemptId;
 use berth_core::protocol::Stream;
 use berth_wire::api::{OutputOrder, OutputPage, OutputQuery};
 use rusqlite::params;
@@ -10,8 +10,6 @@ use crate::Error;
 
 const PAGE_ROWS: usize = 2_000;
 const PAGE_BYTES: usize = 1 << 20;
-/// A few lines of a traceback.
-const TAIL_BYTES: usize = 2_000;
 
 impl Store {
     pub(super) fn output(
@@ -67,15 +65,19 @@ impl Store {
         Ok(page)
     }
 
-    pub(super) fn stderr_tail(&mut self, job: JobId, index: u64, attempt: u32) -> Result<Vec<u8>, Error> {
+    pub(super) fn tail(
+        &mut self,
+        AttemptId { job, index, attempt }: AttemptId,
+        stream: Stream,
+        most_bytes: usize,
+    ) -> Result<Vec<u8>, Error> {
         let sql = "SELECT position, length FROM output WHERE job = ? AND idx = ? AND attempt = ? AND stream = ? ORDER BY position DESC LIMIT ?";
-        let pieces =
-            self.db.rows(sql, params![job.0, index, attempt, Stream::Stderr as u8, TAIL_BYTES], |row| {
-                <(u64, usize)>::try_from(row)
-            })?;
+        let pieces = self.db.rows(sql, params![job.0, index, attempt, stream as u8, most_bytes], |row| {
+            <(u64, usize)>::try_from(row)
+        })?;
         let mut tail = Vec::new();
         for (position, length) in pieces {
-            let wanted = length.min(TAIL_BYTES - tail.len());
+            let wanted = length.min(most_bytes - tail.len());
             if wanted == 0 {
                 break;
             }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use berth_core::job::Step;
+use berth_core::protocol::Stream;
 use berth_core::server::{Progress, WorkerRecord};
-use berth_core::{Counts, JobId, Outcome, State, Usage, WorkerId};
+use berth_core::{AttemptId, Counts, JobId, Outcome, State, Usage, WorkerId};
 use berth_topo::GpuToken;
-use berth_wire::api::{Attempt, JobSummary, Query, Response, TaskDetails, TaskSummary, WorkerSummary};
+use berth_wire::api::{Attempt, JobSummary, Query, Response, Tally, TaskDetails, TaskSummary, WorkerSummary};
 use rusqlite::{Row, params};
 
 use super::{Cbor, Store, clamped, decoded};
@@ -18,6 +19,9 @@ const PAGE: u64 = 2_000;
 /// Steps are large, and so are the names of a page of jobs.
 const PAGE_BYTES: usize = 1 << 20;
 const ATTEMPTS_SHOWN: u64 = 100;
+/// A few lines of a traceback, and a few screens.
+const STDERR_BYTES: usize = 2_000;
+const TAIL_BYTES: usize = 16 << 10;
 
 const ATTEMPT_COLUMNS: &str = "idx, state, attempt, worker, coalesce((SELECT host FROM workers WHERE worker = attempts.worker), ''), \
     started_ms, cpus, gpus, outcome, exit_code, signal, error, wall_us, cpu_us, max_rss_bytes, nodes";
@@ -38,6 +42,14 @@ impl Store {
             Query::Find(job, text) => Response::Indexes(self.find(job, &text)?),
             Query::Output(query) => Response::Output(self.output(&query)?),
             Query::Workers(from) => Response::Workers(self.workers(from)?),
+            Query::History(query) => Response::History(Box::new(self.history(&query, Vec::new())?)),
+            Query::Findings(jobs) => {
+                let tallies = jobs.into_iter().take(Tally::MOST_JOBS).map(|job| self.tallies(job));
+                Response::Findings(tallies.collect::<Result<Vec<_>, _>>()?.concat())
+            }
+            Query::Tail(job, index, attempt, stream) => {
+                Response::Tail(self.tail(AttemptId { job, index, attempt }, stream, TAIL_BYTES)?.into())
+            }
         })
     }
 
@@ -160,11 +172,13 @@ impl Store {
             .collect();
         let entries = step.plan.entry_bytes.map(|_| self.entries(id, index..index + 1)).transpose()?;
         let last = summary.last.as_ref().map_or(0, |last| last.number);
-        let stderr_tail = self.stderr_tail(id, index, last)?.into();
+        let stderr_tail =
+            self.tail(AttemptId { job: id, index, attempt: last }, Stream::Stderr, STDERR_BYTES)?.into();
         let sql = "SELECT layout FROM layouts WHERE job = ? AND idx = ? AND attempt = ?";
         let layout = self.db.optional(sql, params![id.0, index, last])?.map(|Cbor(layout)| layout);
         let entry = entries.and_then(|entries| Some(entries.get(index)?.to_vec().into()));
-        Ok(TaskDetails { summary, job: self.job(id)?, step, entry, attempts, stderr_tail, layout })
+        let findings = self.findings_of(id, index, last)?;
+        Ok(TaskDetails { summary, job: self.job(id)?, step, entry, attempts, stderr_tail, layout, findings })
     }
 
     fn find(&self, job: JobId, text: &str) -> Result<Range<u64>, Error> {
@@ -203,6 +217,7 @@ impl Store {
                 connected: false,
                 running: 0,
                 queued: 0,
+                totals: None,
             })
         })
     }

@@ -68,6 +68,7 @@ impl Store {
             ("job_order", "earlier"),
             ("output", "position"),
             ("workers", "worker"),
+            ("samples", "serial"),
         ] {
             self.copy(old, table, "1", key)?;
         }
@@ -89,9 +90,13 @@ impl Store {
         )?;
         for (job, upload) in jobs {
             let (id, of_job) = (JobId(job), format!("job = {job}"));
-            for (table, key) in
-                [("steps", "idx"), ("progress", "position"), ("attempts", "idx"), ("layouts", "idx")]
-            {
+            for (table, key) in [
+                ("steps", "idx"),
+                ("progress", "position"),
+                ("attempts", "idx"),
+                ("layouts", "idx"),
+                ("findings", "idx"),
+            ] {
                 self.copy(old, table, &of_job, key)?;
             }
             self.copy(old, "entries", &format!("upload = {}", upload.unwrap_or(0)), "idx")?;

@@ -3,11 +3,13 @@
 //! Those files list every GPU of the node, but a runtime numbers only the ones that it may open.
 //! So each vendor's list is filtered by access to the device file first and numbered afterwards.
 
+use std::path::{Path, PathBuf};
+
 use nix::unistd::{AccessFlags, access};
 
 use super::{Root, field};
-use crate::gpu::Device;
-use crate::{CpuSet, Vendor};
+use crate::gpu::{Device, names};
+use crate::{CpuSet, GpuToken, Vendor};
 
 const NVIDIA: &str = "/proc/driver/nvidia/gpus";
 const KFD: &str = "/sys/devices/virtual/kfd/kfd/topology/nodes";
@@ -17,7 +19,8 @@ const DRM: &str = "/sys/class/drm";
 type Found = (Option<String>, CpuSet);
 
 pub(super) fn find(root: &Root) -> Vec<Device> {
-    let lists = [(Vendor::Nvidia, nvidia(root)), (Vendor::Amd, amd(root)), (Vendor::Intel, intel(root))];
+    let amd = amd(root).into_iter().map(|(found, _)| found).collect();
+    let lists = [(Vendor::Nvidia, nvidia(root)), (Vendor::Amd, amd), (Vendor::Intel, intel(root))];
     let numbered = lists.into_iter().flat_map(|(vendor, list)| {
         list.into_iter().enumerate().map(move |(index, (uuid, near_cpus))| Device {
             vendor,
@@ -51,8 +54,16 @@ fn nvidia(root: &Root) -> Vec<Found> {
     addresses.iter().filter_map(gpu).collect()
 }
 
+/// Where the driver shows the use of the AMD GPU with this token. `root` stands for `/`.
+pub fn amd_folder(root: &Path, token: &GpuToken) -> Option<PathBuf> {
+    amd(&Root(root)).into_iter().enumerate().find_map(|(index, ((uuid, near_cpus), folder))| {
+        names(&token.0, &Device { vendor: Vendor::Amd, index, uuid, near_cpus }).then_some(folder)
+    })
+}
+
 /// In the order of the kernel driver's nodes, which ROCm follows and which is not that of the bus.
-fn amd(root: &Root) -> Vec<Found> {
+/// Each comes with its folder.
+fn amd(root: &Root) -> Vec<(Found, PathBuf)> {
     let gpu = |node: u16| {
         let properties = root.text(&format!("{KFD}/{node}/properties"))?;
         let number = |key| field(&properties, key)?.parse::<u64>().ok();
@@ -67,15 +78,11 @@ fn amd(root: &Root) -> Vec<Found> {
                 location >> 8 & 0xff,
                 location >> 3 & 0x1f
             );
-            let near = near_cpus(root, &format!("{DRM}/{render}/device"));
-            (
-                uuid,
-                if near.is_empty() {
-                    near_cpus(root, &format!("/sys/bus/pci/devices/{address}"))
-                } else {
-                    near
-                },
-            )
+            let folder = format!("{DRM}/{render}/device");
+            let near = Some(near_cpus(root, &folder))
+                .filter(|near| !near.is_empty())
+                .unwrap_or_else(|| near_cpus(root, &format!("/sys/bus/pci/devices/{address}")));
+            ((uuid, near), root.path(&folder))
         })
     };
     root.numbered(KFD, "").into_iter().filter_map(gpu).collect()

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 pub use cgroup::OomCounter;
+pub use gpus::amd_folder;
 
 use crate::gpu::Device;
 use crate::{Gpus, Topology};

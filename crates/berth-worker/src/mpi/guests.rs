@@ -36,10 +36,14 @@ struct Guest {
 
 impl Guest {
     /// Nothing once the rank has ended.
+    fn first(&self) -> Option<Pid> {
+        Stat::of(self.pid)
+            .filter(|stat| stat.start_ticks == self.start_ticks && !stat.has_ended)
+            .map(|_| self.pid)
+    }
+
     fn tree(&self) -> Vec<Pid> {
-        let is_there =
-            Stat::of(self.pid).is_some_and(|stat| stat.start_ticks == self.start_ticks && !stat.has_ended);
-        tree::with_descendants(Vec::from_iter(is_there.then_some(self.pid)))
+        tree::with_descendants(Vec::from_iter(self.first()))
     }
 }
 
@@ -77,6 +81,11 @@ impl Guests {
 
     pub fn have_all_come_and_gone(&self) -> bool {
         self.lock().ranks.iter().all(|guest| guest.as_ref().is_some_and(|guest| guest.tree().is_empty()))
+    }
+
+    /// The first process of each rank that runs.
+    pub fn firsts(&self) -> Vec<Pid> {
+        self.lock().ranks.iter().flatten().filter_map(Guest::first).collect()
     }
 
     /// The processes of each rank.

@@ -92,6 +92,15 @@ impl Orphans {
         orphans.filter(is_its).map(|(pid, _)| pid).collect()
     }
 
+    /// The living orphans that have kept their tag, for all tasks at the cost of one.
+    pub fn by_task(&self) -> BTreeMap<Tag, Vec<Pid>> {
+        let mut orphans = BTreeMap::<_, Vec<_>>::new();
+        for (pid, owner) in self.lock().survey() {
+            owner.into_iter().for_each(|tag| orphans.entry(tag).or_default().push(pid));
+        }
+        orphans
+    }
+
     /// Reaps orphans that have ended, and kills those that no running task can have made.
     pub fn tidy(&self) {
         let mut state = self.lock();

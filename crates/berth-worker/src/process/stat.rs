@@ -7,6 +7,9 @@ use nix::unistd::{Pid, SysconfVar, sysconf};
 /// Linux counts in these for user space, whatever its own clock does.
 const TICK_US: u64 = 10_000;
 
+/// The highest number among those that are read.
+const LAST_FIELD: usize = 24;
+
 static PAGE_BYTES: LazyLock<u64> =
     LazyLock::new(|| sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as u64);
 
@@ -19,14 +22,18 @@ pub struct Stat {
     /// With the pid, this names it for all time.
     pub start_ticks: u64,
     pub rss_bytes: u64,
+    pub threads: u64,
 }
 
 impl Stat {
     pub fn of(pid: Pid) -> Option<Self> {
-        let text = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        Self::parse(&std::fs::read(format!("/proc/{pid}/stat")).ok()?)
+    }
+
+    pub fn parse(text: &[u8]) -> Option<Self> {
         // The name comes before these fields, and may hold spaces and parentheses.
-        let text = String::from_utf8_lossy(&text);
-        let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+        let text = String::from_utf8_lossy(text);
+        let fields: Vec<&str> = text.rsplit_once(") ")?.1.splitn(LAST_FIELD, ' ').collect();
         // By their numbers in proc(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         Some(Self {
@@ -36,6 +43,7 @@ impl Stat {
             reaped_cpu_us: (field(16)? + field(17)?) * TICK_US,
             start_ticks: field(22)?,
             rss_bytes: field(24)? * *PAGE_BYTES,
+            threads: field(20)?,
         })
     }
 }

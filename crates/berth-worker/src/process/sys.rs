@@ -23,6 +23,17 @@ pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
     .map(drop)
 }
 
+/// Of any thread. Asking the kernel costs a twentieth of reading `/proc/PID/status`.
+pub fn affinity_of(thread: Pid) -> Option<CpuSet> {
+    // For 8,192 CPUs, the most that Linux can be built for.
+    let mut words = [0u64; 128];
+    // SAFETY: the kernel writes at most as many bytes as `words` has.
+    let bytes = unsafe {
+        libc::syscall(libc::SYS_sched_getaffinity, thread.as_raw(), size_of_val(&words), words.as_mut_ptr())
+    };
+    Some(CpuSet::from_words(words.get(..usize::try_from(bytes).ok()?.div_ceil(8))?))
+}
+
 /// Collects a child that has ended, with what it and the children that it waited for have used.
 pub fn try_reap(pid: Pid) -> io::Result<Option<(ExitStatus, Usage)>> {
     let mut status = 0;

@@ -42,7 +42,6 @@ pub struct Task {
     pub output_bytes: usize,
     presence: Presence,
     pidfd: Option<OwnedFd>,
-    started: Instant,
     time_limit: Option<Instant>,
     memory_limit: Option<(u64, Instant)>,
     /// How the first process ended. Without one, it is set when nothing more is to come.
@@ -72,9 +71,15 @@ impl Task {
             ticket: launch.ticket,
             pipes: [None, None],
             output_bytes: 0,
-            presence: Presence { launch: launch.clone(), first: None, group: None, tag, guests: None },
+            presence: Presence {
+                launch: launch.clone(),
+                started,
+                first: None,
+                group: None,
+                tag,
+                guests: None,
+            },
             pidfd: None,
-            started,
             time_limit: step.plan.timing.limit.and_then(|limit| started.checked_add(limit)),
             memory_limit: step
                 .program
@@ -100,7 +105,7 @@ impl Task {
         lane_cpus: &CpuSet,
         stack: &mut Stack,
     ) -> Result<(), String> {
-        let Presence { launch, first, group, tag, guests } = &mut self.presence;
+        let Presence { launch, first, group, tag, guests, .. } = &mut self.presence;
         let launcher;
         (*guests, launcher) =
             launch.ranks.as_ref().map(|_| Door::open(hub, launch, *tag)).transpose()?.unzip();
@@ -165,7 +170,7 @@ impl Task {
 
     /// From now on, the task only waits for the processes that it has left.
     fn close(&mut self, status: ExitStatus, now: Instant) {
-        self.usage.wall_us = (now - self.started).as_micros() as u64;
+        self.usage.wall_us = (now - self.presence.started).as_micros() as u64;
         (self.status, self.next_look, self.presence.first) = (Some(status), Some(now), None);
         self.terminate_at(now + LINGER, self.grace());
     }
@@ -183,7 +188,7 @@ impl Task {
         self.usage = self.usage.combined(usage);
         self.close(status, now);
         self.doubtful_until =
-            hub.doubt.until(status, now - self.started, now).filter(|_| self.verdict.is_none());
+            hub.doubt.until(status, now - self.presence.started, now).filter(|_| self.verdict.is_none());
         Ok(self.pidfd.take())
     }
 
@@ -241,7 +246,7 @@ impl Task {
         let is_killing = self.send_signals(processes, hub, now);
         self.next_look = match &self.presence.guests {
             Some(_) if self.term_at.is_some() => Some(now + GUEST_POLL[0]),
-            Some(_) => Some(now + ((now - self.started) / 10).clamp(GUEST_POLL[0], GUEST_POLL[1])),
+            Some(_) => Some(now + ((now - self.presence.started) / 10).clamp(GUEST_POLL[0], GUEST_POLL[1])),
             None => (is_killing || self.status.is_some()).then(|| now + STRAY_POLL),
         };
         None

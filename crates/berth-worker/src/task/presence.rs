@@ -1,6 +1,8 @@
 //! Which processes are a running task's.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use berth_core::worker::Launch;
 use nix::unistd::Pid;
@@ -13,6 +15,7 @@ use crate::process::tree;
 #[derive(Clone)]
 pub struct Presence {
     pub launch: Arc<Launch>,
+    pub started: Instant,
     /// The process that we started, until it is reaped. Where a launcher on another node starts
     /// this node's ranks, there is none.
     pub(super) first: Option<Pid>,
@@ -30,6 +33,12 @@ impl Presence {
         );
         add_new(&mut all, self.guests.iter().flat_map(|guests| guests.trees()).flatten());
         all
+    }
+
+    /// Where a walk of its processes starts, given all tasks' orphans; and its ranks, if it has such.
+    pub fn roots(&self, orphans: &BTreeMap<Tag, Vec<Pid>>) -> (Vec<Pid>, Option<Vec<Pid>>) {
+        let own = self.first.iter().chain(orphans.get(&self.tag).into_iter().flatten());
+        (own.copied().collect(), self.guests.as_ref().map(|guests| guests.firsts()))
     }
 
     /// The processes of each rank on this node. A task without ranks counts as one.

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use berth_core::JobId;
 use berth_server::Store;
-use berth_wire::api::{JobSummary, TaskDetails};
+use berth_wire::api::{JobSummary, Tally, TaskDetails};
+use console::style;
 
 use super::supervise::Ending;
 use crate::commands::job::{job_object, report_failures};
@@ -16,6 +17,7 @@ use crate::show;
 pub struct Summary {
     pub job: JobSummary,
     failures: Vec<TaskDetails>,
+    findings: Vec<Tally>,
     /// The most time that a task which is left is known to need.
     longest_need: Duration,
     /// The least that any of them asks for.
@@ -49,13 +51,27 @@ impl Summary {
             .map(|(tries, _)| tries.at_least())
             .max()
             .unwrap_or_default();
-        Ok(Self { job: store.summary(id)?, failures, longest_need, shortest_request })
+        Ok(Self {
+            job: store.summary(id)?,
+            failures,
+            findings: store.tallies(id)?,
+            longest_need,
+            shortest_request,
+        })
     }
 
     /// `flags` are those that a resume needs again. Gives the exit code.
     pub fn conclude(mut self, ending: Ending, elapsed: Duration, folder: &Path, flags: &[String]) -> u8 {
         let (counts, time, on_terminal) =
             (self.job.counts, show::duration(elapsed), std::io::stderr().is_terminal());
+        for tally in &self.findings {
+            let (what, advice) =
+                (show::findings::of_tally(tally), show::findings::advice(&tally.example.finding));
+            show::say(&format!(
+                "{} {what}\n         {advice}",
+                style("finding:").for_stderr().yellow().bold()
+            ));
+        }
         let code = match (ending.error, ending.signal) {
             (Some(error), _) => error.report(),
             _ if counts.all_succeeded() => SUCCESS,

@@ -8,7 +8,7 @@ use berth_core::WorkerId;
 use berth_core::protocol::Leave;
 use berth_core::server::WorkerEnd;
 use berth_topo::{Resources, Size};
-use berth_wire::api::{Query, Request, Response, WorkerSummary};
+use berth_wire::api::{HistoryQuery, Query, Request, Response, WorkerSummary};
 use clap::Subcommand;
 use serde_json::{Value, json};
 
@@ -17,6 +17,7 @@ use crate::cli::Global;
 use crate::error::{Error, Result, SUCCESS, refuse};
 use crate::folder::{Folder, answer};
 use crate::options::{Selection, duration};
+use crate::show::cpus::Classes;
 use crate::show::{self, Listing};
 
 const POLL: Duration = Duration::from_millis(25);
@@ -73,16 +74,17 @@ impl Command {
                 listing.page(&workers, row, object)?;
                 listing.finish("no workers; start one with `berth worker start`")?;
             }
-            Self::Info { worker } => select(&mut Folder::open(global)?, &[worker])?
-                .iter()
-                .try_for_each(|worker| info(worker, global.json))?,
+            Self::Info { worker } => {
+                let folder = &mut Folder::open(global)?;
+                select(folder, &[worker])?.iter().try_for_each(|worker| info(folder, worker, global.json))?
+            }
             Self::Wait { count, timeout } => wait(global, count, timeout)?,
         }
         Ok(SUCCESS)
     }
 }
 
-fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<WorkerSummary>> {
+pub fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<WorkerSummary>> {
     let mut workers: Vec<WorkerSummary> = Vec::new();
     loop {
         let next = WorkerId(workers.last().map_or(0, |last| last.id.0 + 1));
@@ -156,7 +158,7 @@ fn wait(global: &Global, count: u64, timeout: Option<Duration>) -> Result<()> {
     }
 }
 
-fn state(worker: &WorkerSummary) -> &'static str {
+pub fn state(worker: &WorkerSummary) -> &'static str {
     match (worker.record.end, worker.record.leaving) {
         (Some(WorkerEnd::Left), _) => "stopped",
         (Some(_), _) => "lost",
@@ -167,7 +169,7 @@ fn state(worker: &WorkerSummary) -> &'static str {
     }
 }
 
-fn capacity(capacity: &Resources) -> String {
+pub fn capacity(capacity: &Resources) -> String {
     let gpus = Some(capacity.gpus.whole()).filter(|gpus| *gpus > 0).map(|gpus| show::count(gpus, "GPU"));
     let custom = capacity.custom.iter().map(|(name, amount)| format!("{name}={amount}"));
     let parts = [show::count(capacity.cores.whole(), "core")]
@@ -210,11 +212,17 @@ fn object(worker: &WorkerSummary) -> Value {
     })
 }
 
-fn info(worker: &WorkerSummary, json: bool) -> Result<()> {
-    if json {
-        return show::print(object(worker));
-    }
+fn info(folder: &mut Folder, worker: &WorkerSummary, json: bool) -> Result<()> {
     let profile = &worker.record.profile;
+    let query = HistoryQuery { worker: worker.id, focus: None, at_ms: None, is_fresh: true };
+    let sample = answer!(folder.read(Query::History(query))?, Response::History(history) => history.sample);
+    let classes =
+        sample.as_ref().filter(|_| worker.connected).map(|sample| Classes::new(sample, &profile.cpus, None));
+    if json {
+        let mut object = object(worker);
+        object["use"] = classes.as_ref().map(Classes::object).into();
+        return show::print(object);
+    }
     let end = worker.record.end.map(|end| match end {
         WorkerEnd::Left if worker.record.leaving.is_some_and(Leave::is_for_time) => {
             "its time was up, or too short for the tasks that waited"
@@ -249,5 +257,6 @@ fn info(worker: &WorkerSummary, json: bool) -> Result<()> {
                 .map(|(when, why)| format!("{}: {why}", show::time(when)))
                 .unwrap_or_default(),
         ),
-    ])
+    ])?;
+    classes.map_or(Ok(()), |classes| classes.print())
 }

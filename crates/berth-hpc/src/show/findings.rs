@@ -1,0 +1,128 @@
+//! Findings in plain words: what was seen, and what to change.
+
+use berth_core::watch::{Fault, Finding, Kind};
+use berth_topo::{CpuSet, GpuToken, Size};
+use berth_wire::api::{Found, Tally, TaskDetails};
+use serde_json::{Value, json};
+
+use super::{count, number, safe};
+
+/// Room to grow, in a request that is suggested from what one task was seen to use.
+const MEMORY_HEADROOM: f64 = 1.2;
+/// So much of a core may be noise in a measurement.
+const NOISE_CORES: f32 = 0.1;
+
+/// For a table's cell.
+pub fn label(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Outside => "outside",
+        Kind::Memory => "memory",
+        Kind::Crowded => "crowded",
+        Kind::IdleGpus => "idle GPU",
+        Kind::IdleCores => "idle",
+        Kind::ForeignLoad => "disturbed",
+    }
+}
+
+fn cpus(cpus: &CpuSet) -> String {
+    format!("CPU{} {cpus}", if cpus.len() == 1 { "" } else { "s" })
+}
+
+/// Completes "The task …".
+fn seen(finding: &Finding) -> String {
+    let cores = |cores: &u32| count((*cores).into(), "core");
+    match &finding.fault {
+        Fault::Outside { given, strays } => {
+            format!("runs outside its {}: its mask also has {}", cpus(given), cpus(strays))
+        }
+        Fault::Crowded { threads, room, cores: held } if room < held => {
+            format!("has {threads} busy threads pinned to {room} of its {}", cores(held))
+        }
+        Fault::Crowded { threads, cores: held, .. } => {
+            format!("has {threads} busy threads on {}", cores(held))
+        }
+        Fault::IdleCores { held, busy } => {
+            format!("leaves cores idle: it holds {} and keeps {busy:.1} busy", super::cpus::amount(*held))
+        }
+        Fault::IdleGpus { idle, .. } => {
+            format!(
+                "leaves GPU{} {} idle",
+                if idle.len() == 1 { "" } else { "s" },
+                safe(GpuToken::comma_list(idle))
+            )
+        }
+        Fault::ForeignLoad { cpus: own, cores } => {
+            format!("shares its {} with someone else's load of {cores:.1} cores", cpus(own))
+        }
+        Fault::Memory { asked_bytes, used_bytes } => {
+            format!("uses {} of memory, above its request of {}", Size(*used_bytes), Size(*asked_bytes))
+        }
+    }
+}
+
+/// The options that it names are for each rank, as users give them.
+pub fn advice(Finding { fault, ranks }: &Finding) -> String {
+    let ranks = ranks.unwrap_or(1).max(1);
+    match fault {
+        Fault::Outside { .. } => {
+            "Turn off the program's own pinning, or have it use the CPUs in $BERTH_CPUS.".into()
+        }
+        Fault::Crowded { room, cores, .. } if room < cores => {
+            "Turn off the program's own pinning, or try --bind threads.".into()
+        }
+        Fault::Crowded { threads, .. } => {
+            format!(
+                "Ask for --cores {}, or have it start only $OMP_NUM_THREADS threads.",
+                threads.div_ceil(ranks)
+            )
+        }
+        Fault::IdleCores { held, .. } if *held < 2.0 * ranks as f32 => {
+            "It mostly waits; with --cores 0.25, four would share a core.".into()
+        }
+        Fault::IdleCores { busy, .. } => {
+            let enough = (busy / ranks as f32 - NOISE_CORES).ceil().max(1.0);
+            format!("Ask for --cores {enough}, or have it start $OMP_NUM_THREADS threads.")
+        }
+        Fault::IdleGpus { idle, held } => match held.saturating_sub(idle.len() as u32) {
+            0 => "Check that the program was built for GPUs and finds one, or drop --gpus.".into(),
+            used if used < ranks => "Check that each rank uses the GPU in its own mask.".into(),
+            used => format!("Ask for --gpus {}, or have the program use them all.", used.div_ceil(ranks)),
+        },
+        Fault::ForeignLoad { .. } => {
+            "Look for unbound tasks and other users there, or avoid them with --use-cpus.".into()
+        }
+        Fault::Memory { used_bytes, .. } => {
+            let mib =
+                (*used_bytes as f64 * MEMORY_HEADROOM / f64::from(ranks) / f64::from(1 << 20)).ceil() as u64;
+            let size = if mib > 4096 { format!("{}G", mib.div_ceil(1024)) } else { format!("{mib}M") };
+            format!("Ask for --mem {size}, or too many such tasks may share a node.")
+        }
+    }
+}
+
+pub fn of_task(task: &TaskDetails, found: &Found) -> String {
+    match task.summary.last.as_ref().filter(|last| last.nodes > 1) {
+        Some(_) => format!("On {}, it {}.", safe(&found.host), seen(&found.finding)),
+        None => format!("It {}.", seen(&found.finding)),
+    }
+}
+
+pub fn of_tally(Tally { job, tasks, number: task, example }: &Tally) -> String {
+    let others = match tasks.saturating_sub(1) {
+        0 => String::new(),
+        1 => " So does 1 more task.".into(),
+        more if *tasks >= Tally::MOST_COUNTED => format!(" So do at least {} more.", number(more)),
+        more => format!(" So do {} more.", number(more)),
+    };
+    format!("Task {job}.{task} {}.{others}", seen(&example.finding))
+}
+
+pub fn object(Found { worker, host, finding, .. }: &Found) -> Value {
+    json!({
+        "kind": finding.kind().name(),
+        "worker": worker.0,
+        "host": host,
+        "text": format!("It {}.", seen(finding)),
+        "advice": advice(finding),
+    })
+}
