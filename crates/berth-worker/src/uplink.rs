@@ -83,6 +83,7 @@ impl Uplink {
                         ToWorker::SampleNow => _ = self.sampler.try_send(Wish::Now),
                         ToWorker::Welcome(id) => {
                             welcomed = true;
+                            hub.site.worker.get_or_init(|| *id);
                             // If the guardian is gone, another thread is seeing to that.
                             let _ = self.guardian.send(&News::Joined(*id));
                         }

@@ -2,13 +2,16 @@
 
 pub mod affinity;
 pub mod hidden;
+pub mod ids;
 pub mod job;
 pub mod log;
+mod nest;
 pub mod run;
 pub mod server;
 pub mod submit;
 pub mod task;
 pub mod timeleft;
+pub mod top;
 pub mod topo;
 pub mod why;
 pub mod worker;
@@ -30,8 +33,10 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Task(command) => command.execute(&global),
         Command::Log(log) => log.execute(&global),
         Command::Why(why) => why.execute(&global),
+        Command::Top(top) => top.execute(&global),
         Command::Topo(topo) => topo.execute(&global),
         Command::Timeleft(timeleft) => timeleft.execute(&global),
+        Command::Ids(ids) => ids.execute(&global),
         Command::Affinity(affinity) => affinity.execute(&global),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -4,6 +4,7 @@ pub mod cpus;
 pub mod findings;
 mod progress;
 pub mod ranks;
+pub mod resource_set;
 mod table;
 mod words;
 

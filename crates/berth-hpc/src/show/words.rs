@@ -137,13 +137,16 @@ pub fn outcome(outcome: &Outcome, step: &Step) -> String {
     }
 }
 
+/// Of a line that was redrawn with CR, only its last form.
+pub fn output_line(line: &[u8]) -> String {
+    safe(line.rsplit_str("\r").next().unwrap_or(line).replace("\t", "    "))
+}
+
 /// The last few lines, indented.
 pub fn tail(text: &[u8], most_lines: usize) -> Vec<String> {
     let lines: Vec<&[u8]> = text.lines().filter(|line| !line.trim_ascii().is_empty()).collect();
-    // Of a line that was redrawn with CR, only its last form.
-    let shown = |line: &&[u8]| safe(line.rsplit_str("\r").next().unwrap_or(line).replace("\t", "    "));
     lines[lines.len().saturating_sub(most_lines)..]
         .iter()
-        .map(|line| format!("    {}", console::truncate_str(&shown(line), 200, "…")))
+        .map(|line| format!("    {}", console::truncate_str(&output_line(line), 200, "…")))
         .collect()
 }

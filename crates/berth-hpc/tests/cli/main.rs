@@ -5,6 +5,7 @@ mod findings;
 mod graphs;
 mod isolated;
 mod limits;
+mod nesting;
 mod output;
 mod places;
 mod processes;

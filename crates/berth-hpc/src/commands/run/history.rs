@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use berth_server::{Owner, Store};
+use berth_server::{Kind, Owner, Store};
+use berth_worker::observe::Process;
+use nix::unistd::Pid;
 
 use crate::error::{Error, Result};
 use crate::folder;
@@ -40,8 +42,28 @@ pub fn newest() -> Result<PathBuf> {
         .ok_or_else(|| Error::Usage(format!("there is no run in {}", root.display())))
 }
 
+/// Failing that, one on this host that was given a `--dir`.
 pub fn newest_live() -> Option<PathBuf> {
-    newest_first(&root().ok()?).find(|folder| matches!(Owner::current(folder), Ok(Some(_))))
+    let is_run = |folder: &PathBuf| matches!(Owner::current(folder), Ok(Some(holder)) if holder.kind == Kind::Run);
+    newest_first(&root().ok()?).chain(std::iter::once_with(open_on_this_host).flatten()).find(is_run)
+}
+
+/// The state folders that Berth's processes have open, as far as they have our home. Asking the
+/// kernel costs a run nothing, and leaves nothing behind when one is killed.
+fn open_on_this_host() -> Vec<PathBuf> {
+    let (home, name) = (std::env::var("HOME").ok(), fs::read("/proc/self/comm").ok());
+    let is_ours = |process: &PathBuf| {
+        let pid = process.file_name()?.to_str()?.parse().ok().filter(|_| fs::read(process.join("comm")).ok() == name)?;
+        Some(Process::read(Pid::from_raw(pid))?.variable("HOME") == home.as_deref())
+    };
+    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let processes = entries(Path::new("/proc")).filter(|process| is_ours(process) == Some(true));
+    let files = processes.flat_map(|process| entries(&process.join("fd")).filter_map(|link| link.read_link().ok()).collect::<Vec<_>>());
+    let stores = files.filter(|file| file.ends_with("berth.db"));
+    let mut folders: Vec<PathBuf> = stores.filter_map(|file| Some(file.parent()?.to_owned())).collect();
+    // Higher pids are as a rule newer.
+    folders.reverse();
+    folders
 }
 
 /// Marks a run as done if it is one of these, and removes the oldest. That is only housekeeping,

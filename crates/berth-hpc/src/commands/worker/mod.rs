@@ -8,7 +8,7 @@ use berth_core::WorkerId;
 use berth_core::protocol::Leave;
 use berth_core::server::WorkerEnd;
 use berth_topo::{Resources, Size};
-use berth_wire::api::{HistoryQuery, Query, Request, Response, WorkerSummary};
+use berth_wire::api::{History, HistoryQuery, Query, Request, Response, WorkerSummary};
 use clap::Subcommand;
 use serde_json::{Value, json};
 
@@ -106,6 +106,10 @@ pub fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<Worke
     }
     workers.retain(|worker| selections.iter().any(|selection| picks(selection, worker.id)));
     Ok(workers)
+}
+
+pub fn history(folder: &mut Folder, query: HistoryQuery) -> Result<History> {
+    Ok(answer!(folder.read(Query::History(query))?, Response::History(history) => *history))
 }
 
 fn stop(global: &Global, selections: &[Selection], drain: bool, lost: bool) -> Result<()> {
@@ -215,7 +219,7 @@ fn object(worker: &WorkerSummary) -> Value {
 fn info(folder: &mut Folder, worker: &WorkerSummary, json: bool) -> Result<()> {
     let profile = &worker.record.profile;
     let query = HistoryQuery { worker: worker.id, focus: None, at_ms: None, is_fresh: true };
-    let sample = answer!(folder.read(Query::History(query))?, Response::History(history) => history.sample);
+    let sample = history(folder, query)?.sample;
     let classes =
         sample.as_ref().filter(|_| worker.connected).map(|sample| Classes::new(sample, &profile.cpus, None));
     if json {

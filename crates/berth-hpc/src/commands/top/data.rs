@@ -1,0 +1,169 @@
+//! What a page shows, from the server or else from the store.
+
+use std::cmp::Reverse;
+use std::path::PathBuf;
+
+use berth_core::watch::Focus;
+use berth_core::{JobId, State, WorkerId};
+use berth_topo::affinity::Host;
+use berth_wire::api::{
+    History, HistoryQuery, JobSummary, Query, Request, Response, Tally, TaskDetails, TaskSummary, WorkerSummary,
+};
+
+use super::view::{Node, Page};
+use crate::commands::{job, task, worker};
+use crate::error::Result;
+use crate::folder::{Folder, answer};
+use crate::options::Selection;
+use crate::show;
+use crate::show::cpus::Classes;
+
+/// One part of a list of tasks has this many, or what a search of so many of the server's pages finds.
+const PART_TASKS: usize = 500;
+const PART_PAGES: usize = 10;
+
+pub struct Data {
+    /// What it was fetched for.
+    pub page: Page,
+    pub now_ms: u64,
+    pub folder: String,
+    pub is_live: bool,
+    /// Newest first.
+    pub jobs: Vec<JobSummary>,
+    /// Those that have ended come last.
+    pub workers: Vec<WorkerSummary>,
+    /// Of the page's worker, or else of all.
+    pub history: History,
+    pub tallies: Vec<Tally>,
+    pub tasks: Vec<TaskSummary>,
+    /// The index from which the list of tasks goes on.
+    pub more_tasks: Option<u64>,
+    pub task: Option<TaskDetails>,
+    pub output: Vec<u8>,
+    pub hosts: Vec<Host>,
+}
+
+impl Data {
+    pub fn empty(page: Page, folder: String) -> Self {
+        Self {
+            page,
+            now_ms: 0,
+            folder,
+            is_live: false,
+            jobs: Vec::new(),
+            workers: Vec::new(),
+            history: History::default(),
+            tallies: Vec::new(),
+            tasks: Vec::new(),
+            more_tasks: None,
+            task: None,
+            output: Vec::new(),
+            hosts: Vec::new(),
+        }
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&JobSummary> {
+        self.jobs.binary_search_by_key(&Reverse(id), |job| Reverse(job.id)).ok().map(|position| &self.jobs[position])
+    }
+
+    pub fn worker(&self, id: WorkerId) -> Option<&WorkerSummary> {
+        self.workers.iter().find(|worker| worker.id == id)
+    }
+
+    pub fn classes(&self, node: Node) -> Option<Classes<'_>> {
+        Some(Classes::new(self.history.sample.as_ref()?, &self.worker(node.worker)?.record.profile.cpus, node.focus))
+    }
+
+    /// The work at hand: the jobs that have not finished, or else the last, with all that ran beside them.
+    pub fn current_jobs(&self) -> Vec<&JobSummary> {
+        let oldest = self.jobs.iter().rfind(|job| job.finished_ms.is_none()).or(self.jobs.first());
+        let start_ms = oldest.map_or(0, |job| job.submitted_ms);
+        self.jobs.iter().filter(|job| job.finished_ms.is_none_or(|end_ms| end_ms >= start_ms)).collect()
+    }
+}
+
+pub struct Source {
+    path: PathBuf,
+    /// Kept only while it is a server's. A store is opened anew, in case a server has come.
+    folder: Option<Folder>,
+    last_page: Option<Page>,
+}
+
+impl Source {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, folder: None, last_page: None }
+    }
+
+    pub fn name(&self) -> String {
+        let below_home = std::env::home_dir().and_then(|home| self.path.strip_prefix(home).ok());
+        let path = below_home.map_or(self.path.clone(), |rest| PathBuf::from("~").join(rest));
+        show::safe(path.as_os_str().as_encoded_bytes())
+    }
+
+    pub fn fetch(&mut self, page: Page) -> Result<Data> {
+        let mut folder = self.folder.take().map_or_else(|| Folder::glance(self.path.clone()), Ok)?;
+        let is_new = self.last_page.replace(page).is_none_or(|last| !page.is_like(last));
+        let mut data = Data { is_live: folder.is_live(), ..Data::empty(page, self.name()) };
+        data.jobs = job::select(&mut folder, &[Selection::All])?;
+        data.jobs.reverse();
+        data.workers = worker::select(&mut folder, &[Selection::All])?;
+        data.workers.sort_by_key(|worker| worker.record.end.is_some());
+        data.complete(&mut folder, is_new)?;
+        data.now_ms = jiff::Timestamp::now().as_millisecond() as u64;
+        self.folder = Some(folder).filter(Folder::is_live);
+        Ok(data)
+    }
+}
+
+impl Data {
+    /// Adds what only its own page needs.
+    fn complete(&mut self, folder: &mut Folder, is_fresh: bool) -> Result<()> {
+        let mut history = |query| worker::history(folder, query);
+        match self.page {
+            Page::Overview => {
+                let query = HistoryQuery { worker: HistoryQuery::ALL_WORKERS, focus: None, at_ms: None, is_fresh };
+                self.history = history(query)?;
+                // Those that run come first, since only a few can be asked about.
+                let mut jobs = self.current_jobs();
+                jobs.retain(|job| job.counts[State::Waiting] < job.counts.total());
+                jobs.sort_by_key(|job| job.counts[State::Running] == 0);
+                let jobs = jobs.iter().map(|job| job.id).take(Tally::MOST_JOBS).collect();
+                self.tallies = answer!(folder.read(Query::Findings(jobs))?, Response::Findings(all) => all);
+                self.tallies.sort_by_key(|tally| tally.example.finding.kind());
+            }
+            Page::Worker(Node { worker, focus, at_ms, .. }) => {
+                self.history = history(HistoryQuery { worker, focus, at_ms, is_fresh })?
+            }
+            Page::Tasks { job, state, from } => self.search(folder, job, state, from)?,
+            Page::Task { job, index, stream } => {
+                let task = self.task.insert(task::details(folder, job, index)?);
+                let query = Query::Tail(job, index, task.summary.last.as_ref().map_or(0, |last| last.number), stream);
+                self.output = answer!(folder.read(query)?, Response::Tail(bytes) => bytes.into());
+            }
+            Page::Affinity { worker, focus } if self.is_live => {
+                let tasks = focus.map(|Focus(job, index)| (job, index.map_or(0..u64::MAX, |index| index..index + 1)));
+                let request = Request::Look(tasks, worker.unwrap_or_default());
+                let sights = answer!(folder.call(&request)?, Response::Sights(page) => page).into_iter();
+                let hosts = sights.filter(|(id, _)| worker.is_none_or(|worker| worker == *id));
+                self.hosts = hosts.filter_map(|(_, host)| host).filter(|host| !host.ranks.is_empty()).collect();
+            }
+            Page::Jobs | Page::Workers | Page::Affinity { .. } | Page::Help => {}
+        }
+        Ok(())
+    }
+
+    fn search(&mut self, folder: &mut Folder, job: JobId, state: Option<State>, from: u64) -> Result<()> {
+        let there_are = self.job(job).map_or(0, |job| state.map_or(job.counts.total(), |state| job.counts[state]));
+        self.more_tasks = Some(from);
+        for _ in 0..PART_PAGES {
+            self.more_tasks.take_if(|_| self.tasks.len() as u64 >= there_are);
+            let Some(from) = self.more_tasks.filter(|_| self.tasks.len() < PART_TASKS) else { break };
+            let query = Query::Tasks(job, from, Vec::from_iter(state));
+            let (tasks, next) = answer!(folder.read(query)?, Response::Tasks(tasks, next) => (tasks, next));
+            self.tasks.extend(tasks);
+            self.more_tasks = self.tasks.get(PART_TASKS).map(|task| task.index).or(next);
+            self.tasks.truncate(PART_TASKS);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! Jobs, the tasks of one, and one task with its output.
+
+use berth_core::protocol::Stream;
+use berth_core::{JobId, State};
+use berth_topo::Size;
+use berth_wire::api::{Attempt, JobSummary, TaskSummary};
+use bstr::ByteSlice;
+use ratatui::style::Stylize;
+use ratatui::text::Line;
+
+use super::canvas::{Canvas, Column, wrapped};
+use super::look::{self, GREY, WARNING};
+use crate::commands::top::data::Data;
+use crate::commands::top::view::View;
+use crate::commands::{job, task};
+use crate::show::{self, findings};
+
+pub fn list(canvas: &mut Canvas, view: &mut View, data: &Data) {
+    match &data.jobs[..] {
+        [] => canvas.line("There is no job yet; `berth submit` queues one."),
+        jobs => table(canvas, data, &Vec::from_iter(jobs), Some(view.row_among(jobs.len()))),
+    }
+}
+
+pub fn table(canvas: &mut Canvas, data: &Data, jobs: &[&JobSummary], selected: Option<usize>) {
+    let columns = [
+        Column::Figure("JOB"),
+        Column::Rest("NAME"),
+        Column::Text("STATE", usize::MAX),
+        Column::Text("", usize::MAX),
+        Column::Figure("ENDED"),
+        Column::Figure("RUNNING"),
+        Column::Figure("FAILED"),
+        Column::Figure("TIME"),
+    ];
+    let bar_width = canvas.width().saturating_sub(68).clamp(4, 30);
+    canvas.table(&columns, jobs, selected, |JobSummary { id, name, counts, submitted_ms, finished_ms }| {
+        let some = |state: State| Some(counts[state]).filter(|count| *count > 0).map(show::number).unwrap_or_default();
+        vec![
+            id.to_string().into(),
+            show::safe(name).into(),
+            look::state(counts.state()).into(),
+            look::progress(counts, bar_width),
+            format!("{}/{}", show::number(counts.total() - counts.unfinished()), show::number(counts.total())).into(),
+            some(State::Running).into(),
+            some(State::Failed).fg(look::BAD).into(),
+            look::time(finished_ms.unwrap_or(data.now_ms).saturating_sub(*submitted_ms)).into(),
+        ]
+    });
+}
+
+fn wall(attempt: &Attempt, data: &Data) -> String {
+    let so_far = attempt.started_ms.filter(|_| attempt.outcome.is_none() && data.is_live);
+    let so_far = so_far.map(|started_ms| look::time(data.now_ms.saturating_sub(started_ms)));
+    attempt.usage.map(|usage| show::micros(usage.wall_us)).or(so_far).unwrap_or_default()
+}
+
+pub fn tasks(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, state: Option<State>) {
+    let Some(job) = data.job(id) else { return canvas.line(format!("There is no job {id}.")) };
+    canvas.line(vec![format!("Job {id}").bold(), format!("  {}", show::safe(&job.name)).into()]);
+    canvas.line(look::counts(&job.counts));
+    let filter = state.map_or("All tasks".into(), |state| format!("Only {} tasks", state.name()));
+    canvas.heading(filter.bold(), if data.more_tasks.is_some() { "more follow" } else { "" });
+    let columns = [
+        Column::Text("TASK", 24),
+        Column::Text("STATE", usize::MAX),
+        Column::Text("EXIT", usize::MAX),
+        Column::Text("HOST", 16),
+        Column::Rest("CPUS"),
+        Column::Figure("WALL"),
+        Column::Figure("CPU"),
+        Column::Figure("MEMORY"),
+    ];
+    let row = |task: &TaskSummary| {
+        let name = format!("{id}.{}", task.name.as_ref().map_or(task.number.to_string(), show::safe));
+        let tried = task.last.as_ref().map(|last| {
+            [
+                last.outcome.as_ref().map(show::short_outcome).unwrap_or_default(),
+                show::safe(&last.host),
+                last.cpus.to_string(),
+                wall(last, data),
+                last.usage.map(|usage| show::micros(usage.cpu_us)).unwrap_or_default(),
+                last.usage.map(|usage| Size(usage.max_rss_bytes).to_string()).unwrap_or_default(),
+            ]
+        });
+        [name.into(), look::state(task.state).into()].into_iter().chain(tried.unwrap_or_default().map(Line::from)).collect()
+    };
+    canvas.table(&columns, &data.tasks, Some(view.row_among(data.tasks.len())), row);
+}
+
+pub fn task(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, stream: Stream) {
+    let Some(task) = &data.task else { return };
+    let title = format!("Task {id}.{}  ", task::label(task)).bold();
+    canvas.line(vec![title, look::state(task.summary.state), format!("  {}", task::fate(task)).into()]);
+    canvas.field("Command", show::shell_line(&task::invocation(id, task).0));
+    canvas.field("Request", job::requests(&task.step));
+    if let Some(last) = &task.summary.last {
+        let place = format!("{} (worker {}), CPUs {}", show::safe(&last.host), last.worker, last.cpus);
+        canvas.field("Place", place + &if last.nodes > 1 { format!(", and {} more nodes", last.nodes - 1) } else { String::new() });
+        canvas.field("Time", wall(last, data));
+    }
+    // Half of the page is left for the output.
+    let (width, most) = (canvas.width().saturating_sub(2), canvas.height() / 2);
+    let lines = task.findings.iter().flat_map(|found| {
+        let texts = [(findings::of_task(task, found), "! ", WARNING), (findings::advice(&found.finding), "  ", GREY)];
+        texts.into_iter().flat_map(move |(text, mark, colour)| {
+            let marks = [mark].into_iter().chain(std::iter::repeat("  "));
+            wrapped(&text, width).into_iter().zip(marks).map(move |(line, mark)| format!("{mark}{line}").fg(colour))
+        })
+    });
+    lines.take(most).for_each(|line| canvas.line(line));
+
+    let name = if stream == Stream::Stdout { "Stdout" } else { "Stderr" };
+    let option = if stream == Stream::Stdout { "" } else { " --stderr" };
+    canvas.heading(name.bold(), &format!("all of it: berth log {id}.{}{option}", task.summary.number));
+    if data.output.is_empty() {
+        canvas.line("None is stored. A `run` without --dir keeps only that of failed tasks.".fg(GREY));
+    }
+    let lines: Vec<&[u8]> = data.output.lines().collect();
+    let above = lines.len().saturating_sub(canvas.height());
+    for line in &lines[above - view.row_among(above + 1)..] {
+        canvas.line(show::output_line(line));
+    }
+}
