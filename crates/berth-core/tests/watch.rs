@@ -146,3 +146,28 @@ fn a_merged_sample_has_a_bound_and_keeps_the_long_tasks() {
     }
     assert!(merged.tasks.len() < 200 && merged.tasks.iter().any(|task| task.index == 0));
 }
+
+#[test]
+fn a_merged_sample_keeps_the_largest_of_very_many_jobs() {
+    let of_job = |job: u64, held| Sample {
+        jobs: [(JobId(job), Share { held, used: 0.0 })].into(),
+        ..sample(job, 1, &[])
+    };
+    let mut merged = of_job(1, 64.0);
+    for job in 2..1000 {
+        let older = std::mem::replace(&mut merged, of_job(job, 1.0));
+        merged.absorb(older);
+    }
+    assert!(merged.jobs.len() < 300 && merged.jobs.contains_key(&JobId(1)));
+}
+
+#[test]
+fn an_abridged_sample_keeps_the_tasks_with_findings_and_its_sums() {
+    let mut whole = sample(1, 1, &[(0, 1.0), (1, 1.0), (2, 0.0)]);
+    whole.tasks[2].findings.push(Kind::IdleCores);
+    let abridged = whole.clone().abridged(2);
+    assert_eq!(
+        (Vec::from_iter(abridged.tasks.iter().map(|task| task.index)), abridged.jobs),
+        (vec![2, 0], whole.jobs)
+    );
+}

@@ -341,7 +341,7 @@ pub struct OutputPage {
     pub has_more: bool,
 }
 
-#[derive(Debug, Encode, Decode)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub struct WorkerSummary {
     #[n(0)]
     pub id: WorkerId,

@@ -162,6 +162,8 @@ impl Sample {
     pub const MOST_TASKS: usize = 1024;
     /// Of tasks that are over, a merged sample keeps those that it saw for longest.
     const MOST_OVER: usize = 128;
+    /// Of jobs, it keeps those that held most. A workflow engine may submit each task as a job.
+    const MOST_JOBS: usize = 256;
 
     pub fn is_idle(&self) -> bool {
         self.jobs.is_empty() && self.ended == 0
@@ -179,6 +181,15 @@ impl Sample {
             (totals.managed.used, totals.all.used) = (totals.assigned.used, totals.assigned.used);
         }
         Point { end_ms: self.end_ms, span_ms: self.span_ms, totals, ended: self.ended }
+    }
+
+    /// With no more than this many tasks, and those with findings before others. The sums stay whole.
+    pub fn abridged(mut self, tasks: usize) -> Self {
+        if self.tasks.len() > tasks {
+            self.tasks.sort_by_key(|task| (task.findings.is_empty(), task.is_over));
+            self.tasks.truncate(tasks);
+        }
+        self
     }
 
     /// Counts in another worker's sample of the same time.
@@ -200,6 +211,11 @@ impl Sample {
         older.jobs.keys().for_each(|job| _ = self.jobs.entry(*job).or_default());
         for (job, share) in &mut self.jobs {
             *share = share.blend(older.jobs.get(job).copied().unwrap_or_default(), weight);
+        }
+        if self.jobs.len() > Self::MOST_JOBS {
+            let mut jobs = Vec::from_iter(std::mem::take(&mut self.jobs));
+            jobs.sort_by(|(_, a), (_, b)| b.held.total_cmp(&a.held));
+            self.jobs.extend(jobs.into_iter().take(Self::MOST_JOBS));
         }
         let blend = |ours: &mut u8, theirs: u8| {
             *ours = (f32::from(*ours) * (1.0 - weight) + f32::from(theirs) * weight).round() as u8

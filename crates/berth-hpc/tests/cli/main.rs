@@ -18,4 +18,5 @@ mod store;
 mod support;
 mod survival;
 mod time;
+mod top;
 mod topology;

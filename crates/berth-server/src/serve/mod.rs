@@ -252,7 +252,7 @@ impl Instance {
                 Some(Stop::KeepingWorkers) | None => {}
             }
             let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, ours.settle()).await;
-            let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, samples::save(&ours, true)).await;
+            let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, samples::save(&ours, None)).await;
             // Lets the last messages go out.
             tokio::task::yield_now().await;
             Ok(())

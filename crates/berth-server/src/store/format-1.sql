@@ -139,4 +139,4 @@ CREATE TABLE samples (
     span_ms INTEGER NOT NULL,
     sample BLOB NOT NULL           -- Sample
 );
-CREATE INDEX samples_by_worker ON samples (worker, serial, end_ms, span_ms);
+CREATE INDEX samples_by_worker ON samples (worker, serial, end_ms, span_ms, length(sample));

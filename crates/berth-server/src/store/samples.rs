@@ -11,34 +11,54 @@ use crate::Error;
 /// Rows for one worker. With the most, a day's history has a sample for each of its last dozen
 /// seconds, and none longer than a tenth of its age.
 const ROWS_EACH: [usize; 2] = [4, 200];
-/// Beyond this the oldest go, which belong to workers that have ended. Those that run share half.
-const MOST_ROWS: usize = 100_000;
+/// What the workers that run share: rows, and tasks named in them, at some 50 bytes each.
+const MOST_ROWS: usize = 50_000;
+const MOST_TASKS: usize = 1_000_000;
+/// Beyond this, the histories that ended first go.
+const MOST_BYTES: u64 = 256 << 20;
 
 impl Store {
-    /// `workers` is how many there are now.
+    /// `workers` is how many there are now. Only those that have gone make the table grow for good.
     pub(crate) fn add_samples(
         &self,
         samples: &[(WorkerId, Vec<Sample>)],
         workers: usize,
+        have_some_gone: bool,
     ) -> Result<(), Error> {
-        let share = (MOST_ROWS / 2 / workers.max(1)).clamp(ROWS_EACH[0], ROWS_EACH[1]);
+        let rows = (MOST_ROWS / workers.max(1)).clamp(ROWS_EACH[0], ROWS_EACH[1]);
+        let tasks = MOST_TASKS / workers.max(1) / rows;
         self.transaction(|| {
             for (worker, samples) in samples {
                 for sample in samples {
                     self.db.run(
                         "INSERT INTO samples (worker, end_ms, span_ms, sample) VALUES (?, ?, ?, ?)",
-                        params![worker.0, sample.end_ms, sample.span_ms, encode(sample)],
+                        params![
+                            worker.0,
+                            sample.end_ms,
+                            sample.span_ms,
+                            encode(&sample.clone().abridged(tasks))
+                        ],
                     )?;
                 }
-                self.thin(*worker, if *worker == HistoryQuery::ALL_WORKERS { ROWS_EACH[1] } else { share })?;
+                self.thin(
+                    *worker,
+                    if *worker == HistoryQuery::ALL_WORKERS { ROWS_EACH[1] } else { rows },
+                    tasks,
+                )?;
             }
-            let sql = "DELETE FROM samples WHERE serial IN \
-                       (SELECT serial FROM samples ORDER BY serial LIMIT max(0, (SELECT count(*) FROM samples) - ?))";
-            self.db.run(sql, [MOST_ROWS]).map(drop)
+            if have_some_gone { self.drop_histories_beyond(MOST_BYTES) } else { Ok(()) }
         })
     }
 
-    fn thin(&self, worker: WorkerId, most: usize) -> Result<(), Error> {
+    /// The index has the lengths, so no sample is read.
+    fn drop_histories_beyond(&self, most_bytes: u64) -> Result<(), Error> {
+        let sql = "DELETE FROM samples WHERE worker IN (SELECT worker FROM \
+                   (SELECT worker, sum(sum(length(sample))) OVER (ORDER BY max(serial) DESC) AS bytes \
+                   FROM samples WHERE worker > 0 GROUP BY worker) WHERE bytes > ?)";
+        self.db.run(sql, [most_bytes]).map(drop)
+    }
+
+    fn thin(&self, worker: WorkerId, most: usize, tasks: usize) -> Result<(), Error> {
         let sql = "SELECT serial, end_ms, span_ms FROM samples WHERE worker = ? ORDER BY serial";
         let rows: Vec<(u64, _)> =
             self.db.rows(sql, [worker.0], |row| Ok((row.get(0)?, (row.get(1)?, row.get(2)?))))?;
@@ -50,6 +70,7 @@ impl Store {
             };
             let Cbor(mut merged) = read(newer)?;
             merged.absorb(read(older)?.0);
+            let merged = merged.abridged(tasks);
             self.db.run("DELETE FROM samples WHERE serial = ?", [older])?;
             self.db.run(
                 "UPDATE samples SET span_ms = ?, sample = ? WHERE serial = ?",
@@ -98,7 +119,7 @@ mod tests {
         for (worker, workers, rows) in [(1, 1, 200), (2, 10_000, 5)] {
             for start in (1..=2000).step_by(100) {
                 let samples = (start..start + 100).map(sample).collect();
-                store.add_samples(&[(WorkerId(worker), samples)], workers).unwrap();
+                store.add_samples(&[(WorkerId(worker), samples)], workers, true).unwrap();
             }
             let History { points, sample } = history(worker);
             assert_eq!((points.len(), sample.unwrap().end_ms), (rows, points[0].end_ms));
@@ -111,5 +132,9 @@ mod tests {
         assert!(
             history(1).points.iter().all(|point| point.span_ms <= 1000 + (2_000_000 - point.end_ms) / 10)
         );
+
+        // Worker 2 has five rows of some 100 bytes, and was heard of last.
+        store.drop_histories_beyond(1000).unwrap();
+        assert_eq!([1, 2].map(|worker| history(worker).points.len()), [0, 5]);
     }
 }

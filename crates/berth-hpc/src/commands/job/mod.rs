@@ -97,7 +97,7 @@ fn ids(jobs: &[JobSummary]) -> Vec<JobId> {
     jobs.iter().map(|job| job.id).collect()
 }
 
-fn in_range(folder: &mut Folder, mut range: Range<u64>) -> Result<Vec<JobSummary>> {
+pub fn in_range(folder: &mut Folder, mut range: Range<u64>) -> Result<Vec<JobSummary>> {
     let mut jobs = Vec::new();
     while !range.is_empty() {
         let page = answer!(folder.read(Query::Jobs(range.clone()))?, Response::Jobs(page) => page);

@@ -44,7 +44,8 @@ pub fn newest() -> Result<PathBuf> {
 
 /// Failing that, one on this host that was given a `--dir`.
 pub fn newest_live() -> Option<PathBuf> {
-    let is_run = |folder: &PathBuf| matches!(Owner::current(folder), Ok(Some(holder)) if holder.kind == Kind::Run);
+    let is_run =
+        |folder: &PathBuf| matches!(Owner::current(folder), Ok(Some(holder)) if holder.kind == Kind::Run);
     newest_first(&root().ok()?).chain(std::iter::once_with(open_on_this_host).flatten()).find(is_run)
 }
 
@@ -53,12 +54,20 @@ pub fn newest_live() -> Option<PathBuf> {
 fn open_on_this_host() -> Vec<PathBuf> {
     let (home, name) = (std::env::var("HOME").ok(), fs::read("/proc/self/comm").ok());
     let is_ours = |process: &PathBuf| {
-        let pid = process.file_name()?.to_str()?.parse().ok().filter(|_| fs::read(process.join("comm")).ok() == name)?;
+        let pid = process
+            .file_name()?
+            .to_str()?
+            .parse()
+            .ok()
+            .filter(|_| fs::read(process.join("comm")).ok() == name)?;
         Some(Process::read(Pid::from_raw(pid))?.variable("HOME") == home.as_deref())
     };
-    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let entries =
+        |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let processes = entries(Path::new("/proc")).filter(|process| is_ours(process) == Some(true));
-    let files = processes.flat_map(|process| entries(&process.join("fd")).filter_map(|link| link.read_link().ok()).collect::<Vec<_>>());
+    let files = processes.flat_map(|process| {
+        entries(&process.join("fd")).filter_map(|link| link.read_link().ok()).collect::<Vec<_>>()
+    });
     let stores = files.filter(|file| file.ends_with("berth.db"));
     let mut folders: Vec<PathBuf> = stores.filter_map(|file| Some(file.parent()?.to_owned())).collect();
     // Higher pids are as a rule newer.

@@ -2,25 +2,29 @@
 
 use std::cmp::Reverse;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use berth_core::watch::Focus;
 use berth_core::{JobId, State, WorkerId};
 use berth_topo::affinity::Host;
 use berth_wire::api::{
-    History, HistoryQuery, JobSummary, Query, Request, Response, Tally, TaskDetails, TaskSummary, WorkerSummary,
+    History, HistoryQuery, JobSummary, Query, Request, Response, Tally, TaskDetails, TaskSummary,
+    WorkerSummary,
 };
 
 use super::view::{Node, Page};
 use crate::commands::{job, task, worker};
 use crate::error::Result;
 use crate::folder::{Folder, answer};
-use crate::options::Selection;
 use crate::show;
 use crate::show::cpus::Classes;
 
 /// One part of a list of tasks has this many, or what a search of so many of the server's pages finds.
 const PART_TASKS: usize = 500;
 const PART_PAGES: usize = 10;
+/// The whole lists are read again after this many times as long as that took.
+const TRUST: u32 = 100;
+const LONGEST_TRUST: Duration = Duration::from_secs(60);
 
 pub struct Data {
     /// What it was fetched for.
@@ -63,7 +67,10 @@ impl Data {
     }
 
     pub fn job(&self, id: JobId) -> Option<&JobSummary> {
-        self.jobs.binary_search_by_key(&Reverse(id), |job| Reverse(job.id)).ok().map(|position| &self.jobs[position])
+        self.jobs
+            .binary_search_by_key(&Reverse(id), |job| Reverse(job.id))
+            .ok()
+            .map(|position| &self.jobs[position])
     }
 
     pub fn worker(&self, id: WorkerId) -> Option<&WorkerSummary> {
@@ -71,7 +78,11 @@ impl Data {
     }
 
     pub fn classes(&self, node: Node) -> Option<Classes<'_>> {
-        Some(Classes::new(self.history.sample.as_ref()?, &self.worker(node.worker)?.record.profile.cpus, node.focus))
+        Some(Classes::new(
+            self.history.sample.as_ref()?,
+            &self.worker(node.worker)?.record.profile.cpus,
+            node.focus,
+        ))
     }
 
     /// The work at hand: the jobs that have not finished, or else the last, with all that ran beside them.
@@ -87,11 +98,40 @@ pub struct Source {
     /// Kept only while it is a server's. A store is opened anew, in case a server has come.
     folder: Option<Folder>,
     last_page: Option<Page>,
+    lists: Lists,
+}
+
+/// All jobs and workers, by id. What has ended seldom changes, and there may be very much of it.
+#[derive(Default)]
+struct Lists {
+    jobs: Vec<JobSummary>,
+    workers: Vec<WorkerSummary>,
+    /// Until then, they are read only from the first that has not ended.
+    trusted_until: Option<Instant>,
+}
+
+impl Lists {
+    fn update(&mut self, folder: &mut Folder) -> Result<()> {
+        let start = Instant::now();
+        let is_whole = self.trusted_until.is_none_or(|until| until <= start);
+        let jobs = self.jobs.iter().take_while(|job| !is_whole && job.finished_ms.is_some()).count();
+        let workers =
+            self.workers.iter().take_while(|worker| !is_whole && worker.record.end.is_some()).count();
+        self.jobs.truncate(jobs);
+        self.workers.truncate(workers);
+        self.jobs.extend(job::in_range(folder, self.jobs.last().map_or(0, |last| last.id.0 + 1)..u64::MAX)?);
+        self.workers
+            .extend(worker::from_id(folder, WorkerId(self.workers.last().map_or(0, |last| last.id.0 + 1)))?);
+        if is_whole {
+            self.trusted_until = Some(start + (start.elapsed() * TRUST).min(LONGEST_TRUST));
+        }
+        Ok(())
+    }
 }
 
 impl Source {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, folder: None, last_page: None }
+        Self { path, folder: None, last_page: None, lists: Lists::default() }
     }
 
     pub fn name(&self) -> String {
@@ -104,9 +144,9 @@ impl Source {
         let mut folder = self.folder.take().map_or_else(|| Folder::glance(self.path.clone()), Ok)?;
         let is_new = self.last_page.replace(page).is_none_or(|last| !page.is_like(last));
         let mut data = Data { is_live: folder.is_live(), ..Data::empty(page, self.name()) };
-        data.jobs = job::select(&mut folder, &[Selection::All])?;
-        data.jobs.reverse();
-        data.workers = worker::select(&mut folder, &[Selection::All])?;
+        self.lists.update(&mut folder)?;
+        data.jobs = self.lists.jobs.iter().rev().cloned().collect();
+        data.workers = self.lists.workers.clone();
         data.workers.sort_by_key(|worker| worker.record.end.is_some());
         data.complete(&mut folder, is_new)?;
         data.now_ms = jiff::Timestamp::now().as_millisecond() as u64;
@@ -121,7 +161,8 @@ impl Data {
         let mut history = |query| worker::history(folder, query);
         match self.page {
             Page::Overview => {
-                let query = HistoryQuery { worker: HistoryQuery::ALL_WORKERS, focus: None, at_ms: None, is_fresh };
+                let query =
+                    HistoryQuery { worker: HistoryQuery::ALL_WORKERS, focus: None, at_ms: None, is_fresh };
                 self.history = history(query)?;
                 // Those that run come first, since only a few can be asked about.
                 let mut jobs = self.current_jobs();
@@ -137,15 +178,18 @@ impl Data {
             Page::Tasks { job, state, from } => self.search(folder, job, state, from)?,
             Page::Task { job, index, stream } => {
                 let task = self.task.insert(task::details(folder, job, index)?);
-                let query = Query::Tail(job, index, task.summary.last.as_ref().map_or(0, |last| last.number), stream);
+                let query =
+                    Query::Tail(job, index, task.summary.last.as_ref().map_or(0, |last| last.number), stream);
                 self.output = answer!(folder.read(query)?, Response::Tail(bytes) => bytes.into());
             }
             Page::Affinity { worker, focus } if self.is_live => {
-                let tasks = focus.map(|Focus(job, index)| (job, index.map_or(0..u64::MAX, |index| index..index + 1)));
+                let tasks =
+                    focus.map(|Focus(job, index)| (job, index.map_or(0..u64::MAX, |index| index..index + 1)));
                 let request = Request::Look(tasks, worker.unwrap_or_default());
                 let sights = answer!(folder.call(&request)?, Response::Sights(page) => page).into_iter();
                 let hosts = sights.filter(|(id, _)| worker.is_none_or(|worker| worker == *id));
-                self.hosts = hosts.filter_map(|(_, host)| host).filter(|host| !host.ranks.is_empty()).collect();
+                self.hosts =
+                    hosts.filter_map(|(_, host)| host).filter(|host| !host.ranks.is_empty()).collect();
             }
             Page::Jobs | Page::Workers | Page::Affinity { .. } | Page::Help => {}
         }
@@ -153,7 +197,8 @@ impl Data {
     }
 
     fn search(&mut self, folder: &mut Folder, job: JobId, state: Option<State>, from: u64) -> Result<()> {
-        let there_are = self.job(job).map_or(0, |job| state.map_or(job.counts.total(), |state| job.counts[state]));
+        let there_are =
+            self.job(job).map_or(0, |job| state.map_or(job.counts.total(), |state| job.counts[state]));
         self.more_tasks = Some(from);
         for _ in 0..PART_PAGES {
             self.more_tasks.take_if(|_| self.tasks.len() as u64 >= there_are);

@@ -82,8 +82,12 @@ impl Top {
         });
         let workers = self.worker.as_ref().map(|which| worker::select(folder, std::slice::from_ref(which)));
         Ok(match (workers.transpose()?.as_deref(), focus) {
-            (Some([worker]), _) => Page::Worker(Node { worker: worker.id, class: self.cpus, focus, at_ms: None }),
-            (Some(workers), _) => refuse!("--worker names {}; name one", show::count(workers.len() as u64, "worker")),
+            (Some([worker]), _) => {
+                Page::Worker(Node { worker: worker.id, class: self.cpus, focus, at_ms: None })
+            }
+            (Some(workers), _) => {
+                refuse!("--worker names {}; name one", show::count(workers.len() as u64, "worker"))
+            }
             (None, Some(Focus(job, Some(index)))) => Page::Task { job, index, stream: Stream::Stdout },
             (None, Some(Focus(job, None))) => {
                 Page::Tasks { job, state: None, from: tasks.map_or(0, |(_, indexes)| indexes.start) }

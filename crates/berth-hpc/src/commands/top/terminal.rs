@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use berth_core::protocol::Leave;
 use berth_worker::signals::Stops;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, raise};
 use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 use ratatui::crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers};
@@ -39,6 +39,11 @@ enum Event {
     Stopped(Signal),
 }
 
+fn take_over() -> io::Result<()> {
+    terminal::enable_raw_mode()?;
+    execute!(io::stdout(), terminal::EnterAlternateScreen)
+}
+
 fn restore() {
     // If the terminal has gone, there is nothing to restore.
     let _ = terminal::disable_raw_mode();
@@ -58,12 +63,12 @@ pub fn run(view: View, source: Source) -> Result<u8> {
 }
 
 fn converse(mut view: View, source: Source, stops: Stops) -> Result<u8> {
-    terminal::enable_raw_mode()?;
-    execute!(io::stdout(), terminal::EnterAlternateScreen)?;
+    take_over()?;
     // Dropping it would write to a terminal that may have hung up, and panic if that fails.
     let mut screen = ManuallyDrop::new(Terminal::new(CrosstermBackend::new(io::stdout()))?);
 
-    let ((sender, events), (wishes, pages)) = (mpsc::sync_channel(MOST_EVENTS), mpsc::sync_channel(MOST_EVENTS));
+    let ((sender, events), (wishes, pages)) =
+        (mpsc::sync_channel(MOST_EVENTS), mpsc::sync_channel(MOST_EVENTS));
     let (mut data, mut wanted) = (None::<Box<Data>>, view.page());
     let nothing = Data::empty(Page::Help, source.name());
     spawn(&sender, move |sender| fetch(source, wanted, &pages, sender))?;
@@ -75,18 +80,31 @@ fn converse(mut view: View, source: Source, stops: Stops) -> Result<u8> {
         let silence = (heard.elapsed() > SILENCE).then_some("the server does not answer");
         screen.draw(|frame| {
             let buffer = frame.buffer_mut();
-            draw::frame(buffer, &mut view, data.as_deref().unwrap_or(&nothing), trouble.as_deref().or(silence));
+            draw::frame(
+                buffer,
+                &mut view,
+                data.as_deref().unwrap_or(&nothing),
+                trouble.as_deref().or(silence),
+            );
             if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) {
                 buffer.content.iter_mut().for_each(|cell| _ = cell.set_fg(Color::Reset).set_bg(Color::Reset));
             }
         })?;
         match events.recv_timeout(REFRESH) {
-            Ok(Event::Key(KeyEvent { code, modifiers, .. })) => match (code, modifiers == KeyModifiers::CONTROL) {
-                (KeyCode::Char('q'), _) | (KeyCode::Char('c'), true) => return Ok(SUCCESS),
-                (KeyCode::Char('l'), true) => screen.clear()?,
-                (_, true) => {}
-                (_, false) => view.press(code, data.as_deref().unwrap_or(&nothing)),
-            },
+            Ok(Event::Key(KeyEvent { code, modifiers, .. })) => {
+                match (code, modifiers == KeyModifiers::CONTROL) {
+                    (KeyCode::Char('q'), _) | (KeyCode::Char('c'), true) => return Ok(SUCCESS),
+                    (KeyCode::Char('l'), true) => repaint(&mut screen)?,
+                    (KeyCode::Char('z'), true) => {
+                        restore();
+                        raise(Signal::SIGTSTP).map_err(io::Error::from)?;
+                        take_over()?;
+                        repaint(&mut screen)?;
+                    }
+                    (_, true) => {}
+                    (_, false) => view.press(code, data.as_deref().unwrap_or(&nothing)),
+                }
+            }
             Ok(Event::Fetched(Ok(new))) => {
                 view.follow(&new);
                 (data, trouble, heard) = (Some(new), None, Instant::now());
@@ -101,7 +119,16 @@ fn converse(mut view: View, source: Source, stops: Stops) -> Result<u8> {
     }
 }
 
-fn spawn(sender: &SyncSender<Event>, body: impl FnOnce(&SyncSender<Event>) + Send + 'static) -> io::Result<()> {
+/// `Terminal::clear` would ask where the cursor is, and the thread that reads keys would get the answer.
+fn repaint(screen: &mut Terminal<CrosstermBackend<io::Stdout>>) -> io::Result<()> {
+    screen.swap_buffers();
+    execute!(io::stdout(), terminal::Clear(terminal::ClearType::All))
+}
+
+fn spawn(
+    sender: &SyncSender<Event>,
+    body: impl FnOnce(&SyncSender<Event>) + Send + 'static,
+) -> io::Result<()> {
     let sender = sender.clone();
     std::thread::Builder::new().spawn(move || body(&sender)).map(drop)
 }

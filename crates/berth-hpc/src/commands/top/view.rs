@@ -48,11 +48,22 @@ pub enum Page {
     Overview,
     Jobs,
     /// Some of them, from an index on.
-    Tasks { job: JobId, state: Option<State>, from: u64 },
-    Task { job: JobId, index: u64, stream: Stream },
+    Tasks {
+        job: JobId,
+        state: Option<State>,
+        from: u64,
+    },
+    Task {
+        job: JobId,
+        index: u64,
+        stream: Stream,
+    },
     Workers,
     Worker(Node),
-    Affinity { worker: Option<WorkerId>, focus: Option<Focus> },
+    Affinity {
+        worker: Option<WorkerId>,
+        focus: Option<Focus>,
+    },
     Help,
 }
 
@@ -201,7 +212,8 @@ impl View {
             _ => return None,
         };
         let last = task.last.as_ref()?;
-        let at_ms = last.started_ms.zip(last.usage).map(|(started_ms, usage)| started_ms + usage.wall_us / 2000);
+        let at_ms =
+            last.started_ms.zip(last.usage).map(|(started_ms, usage)| started_ms + usage.wall_us / 2000);
         let focus = Some(Focus(job, Some(task.index)));
         Some(Page::Worker(Node { worker: last.worker, class: Class::default(), focus, at_ms }))
     }
@@ -248,7 +260,9 @@ impl View {
             Some(Focus(_, None)) => task.map(|task| Focus(task.job, Some(task.index))),
             Some(_) => None,
         };
-        let row = data.classes(node).and_then(|classes| classes.tasks.iter().position(|other| Some(*other) == task));
+        let row = data
+            .classes(node)
+            .and_then(|classes| classes.tasks.iter().position(|other| Some(*other) == task));
         self.here = Place { page: Page::Worker(node), row: row.unwrap_or(0) };
     }
 }

@@ -84,15 +84,19 @@ impl Command {
     }
 }
 
-pub fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<WorkerSummary>> {
+pub fn from_id(folder: &mut Folder, first: WorkerId) -> Result<Vec<WorkerSummary>> {
     let mut workers: Vec<WorkerSummary> = Vec::new();
     loop {
-        let next = WorkerId(workers.last().map_or(0, |last| last.id.0 + 1));
+        let next = workers.last().map_or(first, |last| WorkerId(last.id.0 + 1));
         match answer!(folder.read(Query::Workers(next))?, Response::Workers(page) => page) {
-            page if page.is_empty() => break,
+            page if page.is_empty() => return Ok(workers),
             page => workers.extend(page),
         }
     }
+}
+
+pub fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<WorkerSummary>> {
+    let mut workers = from_id(folder, WorkerId(0))?;
     let last = workers.last().map(|last| last.id);
     let picks = |selection: &Selection, id: WorkerId| match selection {
         Selection::All => true,

@@ -67,7 +67,8 @@ impl<'a> Canvas<'a> {
     /// A rule with a title, and a remark at its other end.
     pub fn heading<'b>(&mut self, title: impl Into<Line<'b>>, remark: &str) {
         let mut line: Line = title.into();
-        let remark = Some(remark).filter(|remark| !remark.is_empty()).map(|remark| format!(" {remark}").fg(GREY));
+        let remark =
+            Some(remark).filter(|remark| !remark.is_empty()).map(|remark| format!(" {remark}").fg(GREY));
         let remark = remark.filter(|remark| line.width() + remark.width() < self.width()).unwrap_or_default();
         let rule = "─".repeat(self.width().saturating_sub(line.width() + remark.width() + 1));
         line.extend([" ".into(), rule.fg(FAINT), remark]);
@@ -115,7 +116,8 @@ impl<'a> Canvas<'a> {
         let mut state = TableState::new().with_selected(selected.map(|row| row - first + 1));
         StatefulWidget::render(table, area, self.buffer, &mut state);
         if overflows {
-            let [first, last, all] = [first + 1, last, items.len()].map(|row| crate::show::number(row as u64));
+            let [first, last, all] =
+                [first + 1, last, items.len()].map(|row| crate::show::number(row as u64));
             self.line(Line::from(format!("{first} to {last} of {all}")).fg(GREY).right_aligned());
         }
     }

@@ -42,7 +42,8 @@ impl<'a> Chart<'a> {
     fn between(&self, from_ms: f64, to_ms: f64) -> Option<[f32; 2]> {
         let (mut sums, mut known) = ([0.0; 2], 0.0);
         for Point { end_ms, span_ms, totals, .. } in self.points {
-            let overlap = (to_ms.min(*end_ms as f64) - from_ms.max(*end_ms as f64 - *span_ms as f64)).max(0.0) as f32;
+            let overlap =
+                (to_ms.min(*end_ms as f64) - from_ms.max(*end_ms as f64 - *span_ms as f64)).max(0.0) as f32;
             sums = [sums[0] + (self.share)(totals).used * overlap, sums[1] + totals.assigned.held * overlap];
             known += overlap;
         }
@@ -54,27 +55,42 @@ impl<'a> Chart<'a> {
         let (Some(first), Some(last)) = (self.points.first(), self.points.last()) else { return };
         let top = self.points.iter().map(|point| (self.share)(&point.totals).held).fold(0.0, f32::max);
         let (label, rows) = (amount(top), height.saturating_sub(1));
-        let (margin, span_ms) = (label.len(), (last.end_ms.saturating_sub(first.end_ms) + first.span_ms).max(SHORTEST_MS));
+        let (margin, span_ms) =
+            (label.len(), (last.end_ms.saturating_sub(first.end_ms) + first.span_ms).max(SHORTEST_MS));
         let width = canvas.width().saturating_sub(margin + 2);
-        let time_at = |column: usize| last.end_ms as f64 - span_ms as f64 * (1.0 - column as f64 / width as f64);
-        let columns: Vec<_> = (0..width).map(|column| self.between(time_at(column), time_at(column + 1))).collect();
+        let time_at =
+            |column: usize| last.end_ms as f64 - span_ms as f64 * (1.0 - column as f64 / width as f64);
+        let columns: Vec<_> =
+            (0..width).map(|column| self.between(time_at(column), time_at(column + 1))).collect();
         let marked = mark_ms.and_then(|ms| (0..width).rfind(|column| time_at(*column) < ms as f64));
 
         for row in (0..rows).rev() {
             let cell = |(column, figures): (usize, &Option<[f32; 2]>)| {
                 let eighths = |cores: f32| ((cores / top * rows as f32 - row as f32) * 8.0).round() as i32;
                 match figures.unwrap_or_default().map(eighths) {
-                    [busy @ 1.., _] => HEIGHTS[busy.min(8) as usize - 1].fg(if marked == Some(column) { WARNING } else { ACCENT }),
-                    [_, 4..] => "░".fg(FAINT),
+                    [busy, _] if busy > 0 => HEIGHTS[busy.min(8) as usize - 1].fg(if marked == Some(column) {
+                        WARNING
+                    } else {
+                        ACCENT
+                    }),
+                    [_, held] if held >= 4 => "░".fg(FAINT),
                     _ => Span::from(" "),
                 }
             };
-            let scale = if row + 1 == rows { &label } else if row == 0 { "0" } else { "" };
-            let axis = [format!("{scale:>margin$}").fg(GREY), if scale.is_empty() { " │" } else { " ┤" }.fg(FAINT)];
+            let scale = if row + 1 == rows {
+                &label
+            } else if row == 0 {
+                "0"
+            } else {
+                ""
+            };
+            let axis =
+                [format!("{scale:>margin$}").fg(GREY), if scale.is_empty() { " │" } else { " ┤" }.fg(FAINT)];
             canvas.line(Line::from_iter(axis.into_iter().chain(columns.iter().enumerate().map(cell))));
         }
         let start = format!("-{}", look::time(span_ms));
-        let mut axis: Vec<char> = format!("{start}{end:>0$}", width.saturating_sub(start.len())).chars().collect();
+        let mut axis: Vec<char> =
+            format!("{start}{end:>0$}", width.saturating_sub(start.len())).chars().collect();
         marked.and_then(|column| axis.get_mut(column)).into_iter().for_each(|symbol| *symbol = '▲');
         canvas.line(format!("{:margin$}  {}", "", String::from_iter(axis)).fg(GREY));
     }

@@ -68,8 +68,10 @@ impl Grid<'_> {
             (Class::Managed, Kind::Free, free, cpus(free, "free ")),
             (Class::All, Kind::Unmanaged, unmanaged, cpus(unmanaged, "more ") + " on this node"),
         ];
-        let (shown, hidden): (Vec<_>, Vec<_>) =
-            others.into_iter().filter(|(.., cpus, _)| !cpus.is_empty()).partition(|(class, ..)| *class <= self.class);
+        let (shown, hidden): (Vec<_>, Vec<_>) = others
+            .into_iter()
+            .filter(|(.., cpus, _)| !cpus.is_empty())
+            .partition(|(class, ..)| *class <= self.class);
         let first = (Class::Assigned, Kind::Assigned, assigned, cpus(assigned, "assigned "));
         let sections: Vec<_> = [first].into_iter().chain(shown).collect();
 
@@ -93,7 +95,11 @@ impl Grid<'_> {
         }
         let sum = |(_, kind, cpus, title): (Class, Kind, &CpuSet, String)| {
             let load = self.classes.load(cpus).map(|load| format!(" at {}", percent(Some(load))));
-            format!("{title}{}   ", load.unwrap_or_default()).fg(if kind == Kind::Unmanaged { FAINT } else { GREY })
+            format!("{title}{}   ", load.unwrap_or_default()).fg(if kind == Kind::Unmanaged {
+                FAINT
+            } else {
+                GREY
+            })
         };
         if !hidden.is_empty() {
             canvas.line(Line::from_iter(hidden.into_iter().map(sum)));
@@ -131,12 +137,17 @@ impl Grid<'_> {
     fn lines(&self, kind: Kind, cpus: &CpuSet, size: Size, width: usize) -> Vec<Line<'static>> {
         let mut cells: Vec<(Cpu, Vec<&TaskUse>)> = cpus.iter().map(|cpu| (cpu, self.holders(cpu))).collect();
         let digits = self.classes.sample.node.iter().last().map_or(1, |cpu| cpu.to_string().len());
-        let glyph = |(cpu, holders): &(Cpu, Vec<&TaskUse>)| kind.glyph(self.load(*cpu, holders).unwrap_or(0.0));
-        let owner = |(_, holders): &(Cpu, Vec<&TaskUse>)| holders.first().map(|task| (task.cpus.first(), task.job, task.index));
+        let glyph =
+            |(cpu, holders): &(Cpu, Vec<&TaskUse>)| kind.glyph(self.load(*cpu, holders).unwrap_or(0.0));
+        let owner = |(_, holders): &(Cpu, Vec<&TaskUse>)| {
+            holders.first().map(|task| (task.cpus.first(), task.job, task.index))
+        };
         if size == Size::Dense {
             let groups = (width.saturating_sub(digits) / (GROUP + 1)).max(1);
             let line = |cells: &[(Cpu, Vec<&TaskUse>)]| {
-                let glyphs = cells.chunks(GROUP).flat_map(|group| [" ".into()].into_iter().chain(group.iter().map(glyph)));
+                let glyphs = cells
+                    .chunks(GROUP)
+                    .flat_map(|group| [" ".into()].into_iter().chain(group.iter().map(glyph)));
                 Line::from_iter([format!("{:>digits$}", cells[0].0.0).fg(GREY)].into_iter().chain(glyphs))
             };
             return cells.chunks(groups * GROUP).map(line).collect();
@@ -145,13 +156,17 @@ impl Grid<'_> {
         cells.sort_by_key(owner);
         if size == Size::ByTask {
             let groups = cells.chunk_by(|a, b| owner(a) == owner(b));
-            return flow(groups.map(|group| (label(&group[0].1), group.iter().map(glyph).collect())).collect(), width);
+            return flow(
+                groups.map(|group| (label(&group[0].1), group.iter().map(glyph).collect())).collect(),
+                width,
+            );
         }
         let across = (width / BAR_COLUMNS).max(1);
         let bar_width = ((width + 2) / across).saturating_sub(digits + NAME_COLUMNS + 9);
         let bar = |(cpu, holders): &(Cpu, Vec<&TaskUse>)| {
             let (load, label) = (self.load(*cpu, holders), label(holders));
-            let text = format!("{label} {}", holders.first().map(|task| (self.name)(task)).unwrap_or_default());
+            let text =
+                format!("{label} {}", holders.first().map(|task| (self.name)(task)).unwrap_or_default());
             let text = console::pad_str(&text, NAME_COLUMNS, console::Alignment::Left, Some("…"));
             let mut cell = vec![format!("{:>digits$} ", cpu.0).fg(GREY)];
             cell.extend(kind.bar(load.unwrap_or(0.0), bar_width));

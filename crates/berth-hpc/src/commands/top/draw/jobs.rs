@@ -1,5 +1,7 @@
 //! Jobs, the tasks of one, and one task with its output.
 
+use std::path::Path;
+
 use berth_core::protocol::Stream;
 use berth_core::{JobId, State};
 use berth_topo::Size;
@@ -35,13 +37,20 @@ pub fn table(canvas: &mut Canvas, data: &Data, jobs: &[&JobSummary], selected: O
     ];
     let bar_width = canvas.width().saturating_sub(68).clamp(4, 30);
     canvas.table(&columns, jobs, selected, |JobSummary { id, name, counts, submitted_ms, finished_ms }| {
-        let some = |state: State| Some(counts[state]).filter(|count| *count > 0).map(show::number).unwrap_or_default();
+        let some = |state: State| {
+            Some(counts[state]).filter(|count| *count > 0).map(show::number).unwrap_or_default()
+        };
         vec![
             id.to_string().into(),
             show::safe(name).into(),
             look::state(counts.state()).into(),
             look::progress(counts, bar_width),
-            format!("{}/{}", show::number(counts.total() - counts.unfinished()), show::number(counts.total())).into(),
+            format!(
+                "{}/{}",
+                show::number(counts.total() - counts.unfinished()),
+                show::number(counts.total())
+            )
+            .into(),
             some(State::Running).into(),
             some(State::Failed).fg(look::BAD).into(),
             look::time(finished_ms.unwrap_or(data.now_ms).saturating_sub(*submitted_ms)).into(),
@@ -83,7 +92,10 @@ pub fn tasks(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, state
                 last.usage.map(|usage| Size(usage.max_rss_bytes).to_string()).unwrap_or_default(),
             ]
         });
-        [name.into(), look::state(task.state).into()].into_iter().chain(tried.unwrap_or_default().map(Line::from)).collect()
+        [name.into(), look::state(task.state).into()]
+            .into_iter()
+            .chain(tried.unwrap_or_default().map(Line::from))
+            .collect()
     };
     canvas.table(&columns, &data.tasks, Some(view.row_among(data.tasks.len())), row);
 }
@@ -92,20 +104,32 @@ pub fn task(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, stream
     let Some(task) = &data.task else { return };
     let title = format!("Task {id}.{}  ", task::label(task)).bold();
     canvas.line(vec![title, look::state(task.summary.state), format!("  {}", task::fate(task)).into()]);
-    canvas.field("Command", show::shell_line(&task::invocation(id, task).0));
+    canvas.field("Command", show::shell_line(&task::invocation(id, task, Path::new(&data.folder)).0));
     canvas.field("Request", job::requests(&task.step));
     if let Some(last) = &task.summary.last {
         let place = format!("{} (worker {}), CPUs {}", show::safe(&last.host), last.worker, last.cpus);
-        canvas.field("Place", place + &if last.nodes > 1 { format!(", and {} more nodes", last.nodes - 1) } else { String::new() });
+        canvas.field(
+            "Place",
+            place
+                + &if last.nodes > 1 {
+                    format!(", and {} more nodes", last.nodes - 1)
+                } else {
+                    String::new()
+                },
+        );
         canvas.field("Time", wall(last, data));
     }
     // Half of the page is left for the output.
     let (width, most) = (canvas.width().saturating_sub(2), canvas.height() / 2);
     let lines = task.findings.iter().flat_map(|found| {
-        let texts = [(findings::of_task(task, found), "! ", WARNING), (findings::advice(&found.finding), "  ", GREY)];
+        let texts =
+            [(findings::of_task(task, found), "! ", WARNING), (findings::advice(&found.finding), "  ", GREY)];
         texts.into_iter().flat_map(move |(text, mark, colour)| {
             let marks = [mark].into_iter().chain(std::iter::repeat("  "));
-            wrapped(&text, width).into_iter().zip(marks).map(move |(line, mark)| format!("{mark}{line}").fg(colour))
+            wrapped(&text, width)
+                .into_iter()
+                .zip(marks)
+                .map(move |(line, mark)| format!("{mark}{line}").fg(colour))
         })
     });
     lines.take(most).for_each(|line| canvas.line(line));

@@ -67,7 +67,8 @@ pub fn state(state: State) -> Span<'static> {
 
 /// As in "7 succeeded, 1 failed".
 pub fn counts(counts: &Counts) -> Line<'static> {
-    let order = [State::Succeeded, State::Failed, State::Cancelled, State::Skipped, State::Running, State::Waiting];
+    let order =
+        [State::Succeeded, State::Failed, State::Cancelled, State::Skipped, State::Running, State::Waiting];
     let parts = order.into_iter().filter(|state| counts[*state] > 0).flat_map(|state| {
         [", ".into(), format!("{} {}", show::number(counts[state]), state.name()).fg(colour(state))]
     });

@@ -70,7 +70,10 @@ fn header(canvas: &mut Canvas, view: &View, data: &Data) {
     let mut left = Line::from("berth ".fg(ACCENT).bold());
     for (position, name) in TABS.into_iter().enumerate() {
         let tab = Span::from(format!(" {} {name} ", position + 1));
-        left.extend([" ".into(), if position == view.tab() { tab.fg(ACCENT).reversed().bold() } else { tab }]);
+        left.extend([
+            " ".into(),
+            if position == view.tab() { tab.fg(ACCENT).reversed().bold() } else { tab },
+        ]);
     }
     let state = match data.is_live {
         _ if data.now_ms == 0 => Span::default(),
@@ -80,7 +83,11 @@ fn header(canvas: &mut Canvas, view: &View, data: &Data) {
     // The end of a path tells more than its start.
     let room = canvas.width().saturating_sub(left.width() + state.width() + 3);
     let skipped = data.folder.chars().count().saturating_sub(room);
-    let folder = format!("{}{}", if skipped > 0 { "…" } else { "" }, String::from_iter(data.folder.chars().skip(skipped)));
+    let folder = format!(
+        "{}{}",
+        if skipped > 0 { "…" } else { "" },
+        String::from_iter(data.folder.chars().skip(skipped))
+    );
     canvas.ends(left, Line::from(vec![folder.fg(GREY), state]));
 }
 
@@ -88,9 +95,18 @@ fn keys(page: Page) -> Line<'static> {
     let own: &[(&str, &str)] = match page {
         Page::Overview => &[("↑↓", "findings"), ("enter", "open"), ("tab", "next page")],
         Page::Jobs | Page::Workers => &[("↑↓", "select"), ("enter", "open"), ("tab", "next page")],
-        Page::Tasks { .. } => &[("enter", "output"), ("s", "state"), ("w", "worker"), ("a", "affinity"), ("esc", "back")],
+        Page::Tasks { .. } => {
+            &[("enter", "output"), ("s", "state"), ("w", "worker"), ("a", "affinity"), ("esc", "back")]
+        }
         Page::Task { .. } => &[("e", "stderr/stdout"), ("w", "worker"), ("a", "affinity"), ("esc", "back")],
-        Page::Worker(_) => &[("c", "CPUs"), ("f", "narrow"), ("a", "affinity"), ("←→", "time"), ("enter", "task"), ("esc", "back")],
+        Page::Worker(_) => &[
+            ("c", "CPUs"),
+            ("f", "narrow"),
+            ("a", "affinity"),
+            ("←→", "time"),
+            ("enter", "task"),
+            ("esc", "back"),
+        ],
         Page::Affinity { .. } | Page::Help => &[("↑↓", "scroll"), ("esc", "back")],
     };
     let all = own.iter().chain(&[("?", "help"), ("q", "quit")]);

@@ -68,7 +68,9 @@ fn progress(canvas: &mut Canvas, data: &Data, current: &[&JobSummary], counts: &
     let start_ms = current.iter().map(|job| job.submitted_ms).min().unwrap_or(0);
     let end_ms = current.iter().filter_map(|job| job.finished_ms).max().unwrap_or(start_ms);
     let words = match pace::rate(&data.history.points, start_ms) {
-        _ if counts.unfinished() == 0 => format!("finished in {}", look::time(end_ms.saturating_sub(start_ms))),
+        _ if counts.unfinished() == 0 => {
+            format!("finished in {}", look::time(end_ms.saturating_sub(start_ms)))
+        }
         _ if !data.is_live => "nothing is running".into(),
         Some(rate) => {
             let rest = pace::time_for(counts.unfinished(), rate).map(show::duration).unwrap_or_default();
@@ -95,8 +97,13 @@ fn resources(canvas: &mut Canvas, data: &Data, present: &[&WorkerSummary]) {
         gpus += totals.gpus;
     }
     let offers = || present.iter().map(|worker| &worker.record.profile.capacity);
-    let all = [offers().map(|offer| offer.cores.whole()).sum::<u64>(), offers().map(|offer| offer.gpus.whole()).sum()];
-    let words = |Share { held, used }, all: u64| format!("{} of {} assigned, {} busy", amount(held), show::number(all), amount(used));
+    let all = [
+        offers().map(|offer| offer.cores.whole()).sum::<u64>(),
+        offers().map(|offer| offer.gpus.whole()).sum(),
+    ];
+    let words = |Share { held, used }, all: u64| {
+        format!("{} of {} assigned, {} busy", amount(held), show::number(all), amount(used))
+    };
     if all[0] > 0 {
         canvas.field("Cores", words(cores, all[0]));
     }
@@ -116,7 +123,13 @@ fn found(canvas: &mut Canvas, view: &mut View, data: &Data) {
     let (selected, width) = (view.row_among(data.tallies.len()), canvas.width().saturating_sub(2));
     let entry = |(row, tally)| {
         let what = wrapped(&findings::of_tally(tally), width).into_iter().enumerate().map(|(line, text)| {
-            let mark = if line > 0 { "  ".into() } else if row == selected { "▸ ".fg(ACCENT) } else { "! ".fg(WARNING) };
+            let mark = if line > 0 {
+                "  ".into()
+            } else if row == selected {
+                "▸ ".fg(ACCENT)
+            } else {
+                "! ".fg(WARNING)
+            };
             Line::from(vec![mark, text.fg(WARNING)])
         });
         let advice = wrapped(&findings::advice(&tally.example.finding), width).into_iter();

@@ -13,8 +13,8 @@ use super::workers;
 use crate::commands::top::data::Data;
 use crate::commands::top::view::{Class, Node, View};
 use crate::commands::worker;
-use crate::show::cpus::{Classes, gpu_memory, percent, remarks, share};
 use crate::show;
+use crate::show::cpus::{Classes, gpu_memory, percent, remarks, share};
 
 /// With its axis.
 const CHART_LINES: [usize; 2] = [3, 11];
@@ -50,10 +50,19 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data, node: Node) {
     let chart = Chart::new(&data.history.points, &of_class);
     if !chart.is_empty() && canvas.height() > CHART_LINES[0] {
         let now = of_class(&classes.totals);
-        let title = format!("{} {}cores busy", share(now), ["assigned ", "managed ", ""][node.class as usize]);
-        canvas.heading(title.bold(), &format!("now {}, mean {}", percent(now.ratio().or(Some(0.0))), percent(chart.mean())));
+        let title =
+            format!("{} {}cores busy", share(now), ["assigned ", "managed ", ""][node.class as usize]);
+        canvas.heading(
+            title.bold(),
+            &format!("now {}, mean {}", percent(now.ratio().or(Some(0.0))), percent(chart.mean())),
+        );
         let spare = canvas.height().saturating_sub(classes.tasks.len() + 1).max(canvas.height() / 3);
-        chart.draw(canvas, spare.clamp(CHART_LINES[0], CHART_LINES[1]), node.at_ms, if worker.connected { "now" } else { "end" });
+        chart.draw(
+            canvas,
+            spare.clamp(CHART_LINES[0], CHART_LINES[1]),
+            node.at_ms,
+            if worker.connected { "now" } else { "end" },
+        );
     }
     if !classes.tasks.is_empty() {
         tasks(canvas, view.row_among(classes.tasks.len()), &classes.tasks, &name);
@@ -80,12 +89,17 @@ fn choices(node: Node, classes: Option<&Classes>) -> Line<'static> {
 
 /// Free GPUs are shown where free CPUs are.
 fn gpu_lines(classes: &Classes, node: Node, width: usize) -> Vec<Line<'static>> {
-    let is_shown = |gpu: &&GpuUse| node.class > Class::Assigned || classes.tasks.iter().any(|task| task.gpus.contains(&gpu.token));
+    let is_shown = |gpu: &&GpuUse| {
+        node.class > Class::Assigned || classes.tasks.iter().any(|task| task.gpus.contains(&gpu.token))
+    };
     let cell = |gpu: &GpuUse| {
-        let (load, holder) = (gpu.percent.map(|percent| f32::from(percent) / 100.0), classes.holders(gpu).next());
-        let (symbol, colour) = if holder.is_some() { ("█", look::heat(load.unwrap_or(0.0))) } else { ("▒", GREY) };
+        let (load, holder) =
+            (gpu.percent.map(|percent| f32::from(percent) / 100.0), classes.holders(gpu).next());
+        let (symbol, colour) =
+            if holder.is_some() { ("█", look::heat(load.unwrap_or(0.0))) } else { ("▒", GREY) };
         let holder = holder.map_or("free".into(), |task| format!("{}.{}", task.job, task.number));
-        let mut cell = vec![format!("GPU {:<8.8} ", show::safe(gpu.token.0.trim_start_matches("GPU-"))).fg(GREY)];
+        let mut cell =
+            vec![format!("GPU {:<8.8} ", show::safe(gpu.token.0.trim_start_matches("GPU-"))).fg(GREY)];
         cell.extend(look::bar(&[(load.unwrap_or(0.0), symbol, colour), (1.0, "·", FAINT)], 8));
         cell.push(Span::from(format!(" {:>4} {:>20} {holder:<10}", percent(load), gpu_memory(gpu))));
         cell
@@ -107,7 +121,8 @@ fn tasks(canvas: &mut Canvas, selected: usize, tasks: &[&TaskUse], name: &dyn Fn
     canvas.table(&columns, tasks, Some(selected), |task| {
         // A task that has only just begun has not been looked into.
         let known = |figure: String| if task.threads > 0 { figure.into() } else { Line::default() };
-        let strays = if task.strays.is_empty() { String::new() } else { format!(" (may use {})", task.strays) };
+        let strays =
+            if task.strays.is_empty() { String::new() } else { format!(" (may use {})", task.strays) };
         vec![
             format!("{}.{}", task.job, task.number).into(),
             name(task).into(),

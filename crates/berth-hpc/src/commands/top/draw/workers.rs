@@ -10,8 +10,8 @@ use super::look::{self, ACCENT, BAD, FAINT, GOOD, GREY, WARNING};
 use crate::commands::top::data::Data;
 use crate::commands::top::view::View;
 use crate::commands::worker;
-use crate::show::cpus::{amount, percent};
 use crate::show;
+use crate::show::cpus::{amount, percent};
 
 pub fn state(worker: &WorkerSummary) -> Span<'static> {
     let state = worker::state(worker);
@@ -67,7 +67,9 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data) {
             show::safe(&worker.record.profile.host).into(),
             state(worker).into(),
             show::number(worker.running).into(),
-            totals.map_or(cores.to_string(), |totals| format!("{}/{cores}", amount(totals.assigned.held))).into(),
+            totals
+                .map_or(cores.to_string(), |totals| format!("{}/{cores}", amount(totals.assigned.held)))
+                .into(),
             totals.map(bar).unwrap_or_default().into(),
             percent(totals.and_then(|totals| totals.assigned.ratio())).into(),
             percent(totals.and_then(|totals| totals.gpus.ratio())).into(),
