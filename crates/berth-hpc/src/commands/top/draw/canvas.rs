@@ -8,6 +8,8 @@ use ratatui::widgets::{HighlightSpacing, Row, StatefulWidget, Table, TableState,
 
 use super::look::{ACCENT, FAINT, GREY};
 
+const ROOMY_LINES: u16 = 30;
+
 pub struct Canvas<'a> {
     buffer: &'a mut Buffer,
     area: Rect,
@@ -42,7 +44,21 @@ impl<'a> Canvas<'a> {
     }
 
     pub fn line<'b>(&mut self, line: impl Into<Line<'b>>) {
-        line.into().render(self.take(1), self.buffer);
+        let (line, area) = (line.into(), self.take(1));
+        let is_cut = line.to_string().trim_end().chars().count() > area.width.into();
+        line.render(area, self.buffer);
+        if is_cut {
+            Line::from("…").right_aligned().render(area, self.buffer);
+        }
+    }
+
+    /// An empty line between two parts, on a screen that can spare it.
+    pub fn gap(&mut self) {
+        self.take(self.gap_lines());
+    }
+
+    pub fn gap_lines(&self) -> usize {
+        usize::from(self.buffer.area.height >= ROOMY_LINES)
     }
 
     pub fn last_line(&mut self, line: Line) {
@@ -85,7 +101,7 @@ impl<'a> Canvas<'a> {
     ) {
         let overflows = items.len() >= self.height();
         let room = self.height().saturating_sub(if overflows { 2 } else { 1 }).max(1);
-        let first = selected.unwrap_or(0) / room * room;
+        let first = (selected.unwrap_or(0) / room * room).min(items.len().saturating_sub(room));
         let headings = columns.iter().map(|column| {
             let (Column::Text(heading, _) | Column::Figure(heading) | Column::Rest(heading)) = column;
             Line::from(*heading).fg(GREY)

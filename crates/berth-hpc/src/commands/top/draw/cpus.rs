@@ -93,16 +93,20 @@ impl Grid<'_> {
             canvas.heading(title, &self.remark(kind, cpus));
             body.into_iter().for_each(|line| canvas.line(line));
         }
-        let sum = |(_, kind, cpus, title): (Class, Kind, &CpuSet, String)| {
-            let load = self.classes.load(cpus).map(|load| format!(" at {}", percent(Some(load))));
-            format!("{title}{}   ", load.unwrap_or_default()).fg(if kind == Kind::Unmanaged {
-                FAINT
-            } else {
-                GREY
-            })
+        // The loads are left out where the line would not hold them.
+        let sums = |has_loads: bool| {
+            let sum = |(_, kind, cpus, title): &(Class, Kind, &CpuSet, String)| {
+                let load = self.classes.load(cpus).filter(|_| has_loads);
+                let load = load.map(|load| format!(" at {}", percent(Some(load)))).unwrap_or_default();
+                [
+                    "   ".into(),
+                    format!("{title}{load}").fg(if *kind == Kind::Unmanaged { FAINT } else { GREY }),
+                ]
+            };
+            Line::from_iter(hidden.iter().flat_map(sum).skip(1))
         };
         if !hidden.is_empty() {
-            canvas.line(Line::from_iter(hidden.into_iter().map(sum)));
+            canvas.line(sums(sums(true).width() <= canvas.width()));
         }
     }
 

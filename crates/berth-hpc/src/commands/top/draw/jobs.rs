@@ -4,7 +4,7 @@ use std::path::Path;
 
 use berth_core::protocol::Stream;
 use berth_core::{JobId, State};
-use berth_topo::Size;
+use berth_topo::{GpuToken, Size};
 use berth_wire::api::{Attempt, JobSummary, TaskSummary};
 use bstr::ByteSlice;
 use ratatui::style::Stylize;
@@ -107,16 +107,12 @@ pub fn task(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, stream
     canvas.field("Command", show::shell_line(&task::invocation(id, task, Path::new(&data.folder)).0));
     canvas.field("Request", job::requests(&task.step));
     if let Some(last) = &task.summary.last {
-        let place = format!("{} (worker {}), CPUs {}", show::safe(&last.host), last.worker, last.cpus);
-        canvas.field(
-            "Place",
-            place
-                + &if last.nodes > 1 {
-                    format!(", and {} more nodes", last.nodes - 1)
-                } else {
-                    String::new()
-                },
-        );
+        let place = [
+            Some(format!("{} (worker {}), CPUs {}", show::safe(&last.host), last.worker, last.cpus)),
+            (!last.gpus.is_empty()).then(|| format!("GPUs {}", show::safe(GpuToken::comma_list(&last.gpus)))),
+            (last.nodes > 1).then(|| format!("and {}", show::count(u64::from(last.nodes) - 1, "more node"))),
+        ];
+        canvas.field("Place", place.into_iter().flatten().collect::<Vec<_>>().join(", "));
         canvas.field("Time", wall(last, data));
     }
     // Half of the page is left for the output.

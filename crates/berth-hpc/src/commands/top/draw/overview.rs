@@ -45,7 +45,9 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data) {
         let height = (canvas.height() / 3).clamp(CHART_LINES[0], CHART_LINES[1]);
         chart.draw(canvas, height, None, if data.is_live { "now" } else { "end" });
     }
+    canvas.gap();
     found(canvas, view, data);
+    canvas.gap();
     if !current.is_empty() && canvas.height() > 2 {
         canvas.heading("Jobs".bold(), "");
         jobs::table(canvas, data, &current, None);
@@ -71,7 +73,7 @@ fn progress(canvas: &mut Canvas, data: &Data, current: &[&JobSummary], counts: &
         _ if counts.unfinished() == 0 => {
             format!("finished in {}", look::time(end_ms.saturating_sub(start_ms)))
         }
-        _ if !data.is_live => "nothing is running".into(),
+        _ if !data.is_live => "unknown without a server".into(),
         Some(rate) => {
             let rest = pace::time_for(counts.unfinished(), rate).map(show::duration).unwrap_or_default();
             format!("{}, about {rest} to go", pace::in_words(rate))

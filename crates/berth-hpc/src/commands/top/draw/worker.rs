@@ -42,7 +42,8 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data, node: Node) {
         show::safe(name.unwrap_or_default())
     };
     let gpus = gpu_lines(&classes, node, canvas.width());
-    let room = canvas.height().saturating_sub(LINES_BELOW + gpus.len());
+    canvas.gap();
+    let room = canvas.height().saturating_sub(LINES_BELOW + gpus.len() + 2 * canvas.gap_lines());
     Grid { classes: &classes, class: node.class, name: &name }.draw(canvas, room);
     gpus.into_iter().for_each(|line| canvas.line(line));
 
@@ -52,11 +53,14 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data, node: Node) {
         let now = of_class(&classes.totals);
         let title =
             format!("{} {}cores busy", share(now), ["assigned ", "managed ", ""][node.class as usize]);
-        canvas.heading(
-            title.bold(),
-            &format!("now {}, mean {}", percent(now.ratio().or(Some(0.0))), percent(chart.mean())),
-        );
-        let spare = canvas.height().saturating_sub(classes.tasks.len() + 1).max(canvas.height() / 3);
+        let when = if node.at_ms.is_none() && worker.connected { "now" } else { "then" };
+        let (ratio, mean) = (percent(now.ratio().or(Some(0.0))), percent(chart.mean()));
+        canvas.gap();
+        canvas.heading(title.bold(), &format!("░ held but idle  {when} {ratio}, mean {mean}"));
+        let spare = canvas
+            .height()
+            .saturating_sub(classes.tasks.len() + 1 + canvas.gap_lines())
+            .max(canvas.height() / 3);
         chart.draw(
             canvas,
             spare.clamp(CHART_LINES[0], CHART_LINES[1]),
@@ -65,6 +69,7 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data, node: Node) {
         );
     }
     if !classes.tasks.is_empty() {
+        canvas.gap();
         tasks(canvas, view.row_among(classes.tasks.len()), &classes.tasks, &name);
     }
 }

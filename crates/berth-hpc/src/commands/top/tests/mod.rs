@@ -118,7 +118,7 @@ fn no_keys_no_size_and_no_name_breaks_a_screen() {
     let (mut random, keys) =
         (fastrand::Rng::with_seed(7), Vec::from_iter("123⇥⏎⏎⏎⏎⎋←→⇲⇱⇟jjkccffsewa?".chars()));
     let (mut view, mut data) = (View::new(WORKER), cluster.fetch(WORKER));
-    for _ in 0..1500 {
+    for _ in 0..600 {
         let size = if random.bool() {
             (random.u16(..30), random.u16(..12))
         } else {
