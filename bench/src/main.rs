@@ -6,6 +6,7 @@ mod launch;
 mod measure;
 mod placement;
 mod pressure;
+mod samples;
 mod sham;
 mod site;
 mod submit;
@@ -58,6 +59,8 @@ enum Part {
     Cluster,
     /// A task that prints without pause, and a slow reader
     Pressure,
+    /// The samples of 1,000 busy workers, and `berth top` on them
+    Samples,
 }
 
 fn run(options: Options) -> Result<()> {
@@ -73,6 +76,7 @@ fn run(options: Options) -> Result<()> {
             Part::Placement => placement::measure(site, table),
             Part::Cluster => cluster::measure(site, table),
             Part::Pressure => pressure::chatter(site, table),
+            Part::Samples => samples::measure(site, table),
         }?;
     }
     Ok(())
