@@ -54,7 +54,7 @@ pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
 }
 
 fn full_node(cpus: &CpuSet) -> Sample {
-    let task = |(index, cpu)| TaskUse {
+    let task = |(index, cpu): (u64, _)| TaskUse {
         job: JobId(1),
         index: 1_000_000 + index,
         number: 1_000_001 + index,
