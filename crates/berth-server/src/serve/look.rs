@@ -30,7 +30,9 @@ pub(super) struct Looks {
 impl Looks {
     pub fn answer(&self, Sight { serial, host }: Sight) {
         // The client may have gone.
-        let _ = locked(&self.waiting).remove(&serial).map(|asker| asker.send(host));
+        if let Some(asker) = locked(&self.waiting).remove(&serial) {
+            let _ = asker.send(host);
+        }
     }
 }
 

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
+use berth_core::alloc::QueueId;
+use berth_core::job::Outline;
 use berth_core::server::WorkerEnd;
 use berth_core::{JobId, State};
 use rusqlite::types::Value;
@@ -21,6 +23,7 @@ pub struct Salvaged {
     pub jobs_lost: Vec<JobId>,
     /// Jobs in which every task that is not known to have succeeded waits again.
     pub jobs_reopened: Vec<JobId>,
+    pub queues_paused: Vec<QueueId>,
 }
 
 impl Store {
@@ -35,6 +38,7 @@ impl Store {
             jobs_kept: 0,
             jobs_lost: Vec::new(),
             jobs_reopened: Vec::new(),
+            queues_paused: Vec::new(),
         };
         // With its first page gone, nothing says where the tables are.
         match database::connect_to_read(folder).and_then(|old| database::check_format(&old).map(|()| old)) {
@@ -67,11 +71,13 @@ impl Store {
             ("job_specs", "job"),
             ("job_order", "earlier"),
             ("output", "position"),
+            ("queues", "queue"),
             ("workers", "worker"),
             ("samples", "serial"),
         ] {
             self.copy(old, table, "1", key)?;
         }
+        salvaged.queues_paused = self.pause_salvaged_queues()?;
         let count = |sql| old.query_row(sql, (), |row| row.get::<_, u64>(0)).unwrap_or(0);
         let last_job = count("SELECT seq FROM sqlite_sequence")
             .max(self.db.value("SELECT coalesce(max(job), 0) FROM jobs", ())?);
@@ -90,16 +96,12 @@ impl Store {
         )?;
         for (job, upload) in jobs {
             let (id, of_job) = (JobId(job), format!("job = {job}"));
-            for (table, key) in [
-                ("steps", "idx"),
-                ("progress", "position"),
-                ("attempts", "idx"),
-                ("layouts", "idx"),
-                ("findings", "idx"),
-            ] {
+            for (table, key) in [("progress", "position"), ("attempts", "idx"), ("layouts", "idx"), ("findings", "idx")] {
                 self.copy(old, table, &of_job, key)?;
             }
-            self.copy(old, "entries", &format!("upload = {}", upload.unwrap_or(0)), "idx")?;
+            for table in ["step_specs", "entries"] {
+                self.copy(old, table, &format!("upload = {}", upload.unwrap_or(0)), "idx")?;
+            }
             if self.is_runnable(id).is_err() {
                 self.remove(id)?;
                 salvaged.jobs_lost.push(id);
@@ -124,8 +126,8 @@ impl Store {
 
     fn is_runnable(&self, id: JobId) -> Result<(), Error> {
         let (steps, total) = (self.job(id).and_then(|_| self.steps(id))?, self.summary(id)?.counts.total());
-        berth_core::job::check(&steps)
-            .and_then(|()| steps.last().filter(|step| step.plan.indexes.end == total).ok_or(String::new()))
+        Outline::of(&steps)
+            .and_then(|outline| (outline.task_count() == total).then_some(()).ok_or(String::new()))
             .map_err(Error::Damaged)?;
         for indexes in
             steps.into_iter().filter(|step| step.plan.entry_bytes.is_some()).map(|step| step.plan.indexes)
