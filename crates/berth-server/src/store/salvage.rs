@@ -96,7 +96,9 @@ impl Store {
         )?;
         for (job, upload) in jobs {
             let (id, of_job) = (JobId(job), format!("job = {job}"));
-            for (table, key) in [("progress", "position"), ("attempts", "idx"), ("layouts", "idx"), ("findings", "idx")] {
+            for (table, key) in
+                [("progress", "position"), ("attempts", "idx"), ("layouts", "idx"), ("findings", "idx")]
+            {
                 self.copy(old, table, &of_job, key)?;
             }
             for table in ["step_specs", "entries"] {

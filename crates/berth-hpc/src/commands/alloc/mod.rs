@@ -102,6 +102,11 @@ impl Command {
     }
 }
 
+/// Each queue that has not been removed, in a line.
+pub fn in_brief(folder: &mut Folder) -> Result<Vec<String>> {
+    Ok(select(folder, &[Selection::All])?.iter().map(|queue| view::line(queue, folder)).collect())
+}
+
 fn queues(folder: &mut Folder) -> Result<Vec<Queue>> {
     let mut queues: Vec<Queue> = Vec::new();
     loop {

@@ -22,6 +22,12 @@ fn status(queue: &Queue, folder: &Folder) -> String {
     }
 }
 
+pub fn line(queue: &Queue, folder: &Folder) -> String {
+    let ([running, pending], id, most) = (nodes(queue), queue.id, queue.spec.max_nodes);
+    let most = show::count(most.into(), "node");
+    format!("{id} has {running} of {most}, {pending} pending, and {}", status(queue, folder))
+}
+
 pub fn list(queues: &[Queue], folder: &Folder, json: bool) -> Result<()> {
     let row = |queue: &Queue| {
         let [running, pending] = nodes(queue);

@@ -46,7 +46,13 @@ impl Summary {
         let unlent = || jobs.iter().flat_map(|job| job.unlent());
         let shortest_request = unlent().map(|(terms, ..)| terms.timing.request).min().flatten();
         let longest_need = unlent().map(|(_, tries, _)| tries.at_least()).max().unwrap_or_default();
-        Ok(Self { job: store.summary(id)?, failures, findings: store.tallies(id)?, longest_need, shortest_request })
+        Ok(Self {
+            job: store.summary(id)?,
+            failures,
+            findings: store.tallies(id)?,
+            longest_need,
+            shortest_request,
+        })
     }
 
     /// `flags` are those that a resume needs again. Gives the exit code.

@@ -13,7 +13,7 @@ use berth_wire::api::{
 };
 
 use super::view::{Node, Page};
-use crate::commands::{job, task, worker};
+use crate::commands::{alloc, job, task, worker};
 use crate::error::Result;
 use crate::folder::{Folder, answer};
 use crate::show;
@@ -39,6 +39,8 @@ pub struct Data {
     /// Of the page's worker, or else of all.
     pub history: History,
     pub tallies: Vec<Tally>,
+    /// Allocation queues, in words.
+    pub queues: Vec<String>,
     pub tasks: Vec<TaskSummary>,
     /// The index from which the list of tasks goes on.
     pub more_tasks: Option<u64>,
@@ -58,6 +60,7 @@ impl Data {
             workers: Vec::new(),
             history: History::default(),
             tallies: Vec::new(),
+            queues: Vec::new(),
             tasks: Vec::new(),
             more_tasks: None,
             task: None,
@@ -164,6 +167,7 @@ impl Data {
                 let query =
                     HistoryQuery { worker: HistoryQuery::ALL_WORKERS, focus: None, at_ms: None, is_fresh };
                 self.history = history(query)?;
+                self.queues = alloc::in_brief(folder)?;
                 // Those that run come first, since only a few can be asked about.
                 let mut jobs = self.current_jobs();
                 jobs.retain(|job| job.counts[State::Waiting] < job.counts.total());

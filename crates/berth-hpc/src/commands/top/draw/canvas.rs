@@ -6,7 +6,7 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{HighlightSpacing, Row, StatefulWidget, Table, TableState, Widget};
 
-use super::look::{ACCENT, FAINT, GREY};
+use super::look::{self, ACCENT, FAINT, GREY};
 
 const ROOMY_LINES: u16 = 30;
 
@@ -65,6 +65,7 @@ impl<'a> Canvas<'a> {
         let height = self.area.height.min(1);
         self.area.height -= height;
         line.render(Rect { y: self.area.bottom(), height, ..self.area }, self.buffer);
+        self.area.height = self.area.height.saturating_sub(self.gap_lines() as u16);
     }
 
     /// The right one gives way.
@@ -83,11 +84,11 @@ impl<'a> Canvas<'a> {
     /// A rule with a title, and a remark at its other end.
     pub fn heading<'b>(&mut self, title: impl Into<Line<'b>>, remark: &str) {
         let mut line: Line = title.into();
-        let remark =
-            Some(remark).filter(|remark| !remark.is_empty()).map(|remark| format!(" {remark}").fg(GREY));
-        let remark = remark.filter(|remark| line.width() + remark.width() < self.width()).unwrap_or_default();
+        let remark = Line::from_iter(look::legend(&format!(" {remark}")));
+        let fits = remark.width() > 1 && line.width() + remark.width() < self.width();
+        let remark = if fits { remark } else { Line::default() };
         let rule = "─".repeat(self.width().saturating_sub(line.width() + remark.width() + 1));
-        line.extend([" ".into(), rule.fg(FAINT), remark]);
+        line.extend([" ".into(), rule.fg(FAINT)].into_iter().chain(remark));
         self.line(line);
     }
 

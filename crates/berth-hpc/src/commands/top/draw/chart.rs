@@ -68,9 +68,12 @@ impl<'a> Chart<'a> {
             let cell = |(column, figures): (usize, &Option<[f32; 2]>)| {
                 let eighths = |cores: f32| ((cores / top * rows as f32 - row as f32) * 8.0).round() as i32;
                 match figures.unwrap_or_default().map(eighths) {
-                    [busy, _] if busy > 0 => HEIGHTS[busy.min(8) as usize - 1]
-                        .fg(if marked == Some(column) { WARNING } else { ACCENT }),
-                    [_, held] if held >= 4 => "░".fg(FAINT),
+                    [busy, held] if busy > 0 => {
+                        let colour = if marked == Some(column) { WARNING } else { ACCENT };
+                        let top = HEIGHTS[busy.min(8) as usize - 1].fg(colour);
+                        if busy < 8 && held >= 8 { top.bg(look::SHADE) } else { top }
+                    }
+                    [_, held] if held >= 4 => look::held(),
                     _ => Span::from(" "),
                 }
             };

@@ -37,18 +37,14 @@ enum Kind {
 }
 
 impl Kind {
-    fn colour(self, load: f32) -> Color {
-        [look::heat(load), GREY, FAINT][self as usize]
-    }
-
-    fn glyph(self, load: f32) -> Span<'static> {
+    fn glyph(self, load: f32, colour: Color) -> Span<'static> {
         let grades: [&[&'static str]; 3] = [&HEIGHTS, &["░", "▒", "▓"], &["·", "+", "#"]];
-        look::graded(grades[self as usize], load).fg(self.colour(load))
+        look::graded(grades[self as usize], load).fg(colour)
     }
 
-    fn bar(self, load: f32, width: usize) -> Vec<Span<'static>> {
+    fn bar(self, load: f32, colour: Color, width: usize) -> Vec<Span<'static>> {
         let (full, empty) = [("■", "─"), ("▓", "░"), ("#", "·")][self as usize];
-        look::bar(&[(load, full, self.colour(load)), (1.0, empty, FAINT)], width)
+        look::bar(&[(load, full, colour), (1.0, empty, FAINT)], width)
     }
 }
 
@@ -129,6 +125,16 @@ impl Grid<'_> {
         self.classes.sample.tasks.iter().filter(|task| !task.is_over && task.cpus.contains(cpu)).collect()
     }
 
+    /// A task that may be what keeps a CPU busy which no task holds.
+    fn suspect(&self, kind: Kind, cpu: Cpu) -> Option<&TaskUse> {
+        let is_busy = kind != Kind::Assigned && self.classes.percent(cpu) >= Some(BUSY_PERCENT);
+        self.classes.tasks.iter().copied().find(|task| is_busy && task.strays.contains(cpu))
+    }
+
+    fn colour(&self, kind: Kind, cpu: Cpu, load: f32) -> Color {
+        self.suspect(kind, cpu).map_or([look::heat(load), GREY, FAINT][kind as usize], |_| WARNING)
+    }
+
     /// What runs on the CPUs of a task that is not bound says nothing of it, so its own use stands in.
     fn load(&self, cpu: Cpu, holders: &[&TaskUse]) -> Option<f32> {
         let of_task = |task: &&TaskUse| task.cores.used / task.cores.held.max(1.0);
@@ -141,8 +147,10 @@ impl Grid<'_> {
     fn lines(&self, kind: Kind, cpus: &CpuSet, size: Size, width: usize) -> Vec<Line<'static>> {
         let mut cells: Vec<(Cpu, Vec<&TaskUse>)> = cpus.iter().map(|cpu| (cpu, self.holders(cpu))).collect();
         let digits = self.classes.sample.node.iter().last().map_or(1, |cpu| cpu.to_string().len());
-        let glyph =
-            |(cpu, holders): &(Cpu, Vec<&TaskUse>)| kind.glyph(self.load(*cpu, holders).unwrap_or(0.0));
+        let glyph = |(cpu, holders): &(Cpu, Vec<&TaskUse>)| {
+            let load = self.load(*cpu, holders).unwrap_or(0.0);
+            kind.glyph(load, self.colour(kind, *cpu, load))
+        };
         let owner = |(_, holders): &(Cpu, Vec<&TaskUse>)| {
             holders.first().map(|task| (task.cpus.first(), task.job, task.index))
         };
@@ -168,13 +176,16 @@ impl Grid<'_> {
         let across = (width / BAR_COLUMNS).max(1);
         let bar_width = ((width + 2) / across).saturating_sub(digits + NAME_COLUMNS + 9);
         let bar = |(cpu, holders): &(Cpu, Vec<&TaskUse>)| {
-            let (load, label) = (self.load(*cpu, holders), label(holders));
-            let text =
-                format!("{label} {}", holders.first().map(|task| (self.name)(task)).unwrap_or_default());
+            let (load, suspect) = (self.load(*cpu, holders), self.suspect(kind, *cpu));
+            let colour = self.colour(kind, *cpu, load.unwrap_or(0.0));
+            let label =
+                suspect.map_or(label(holders), |task| format!("{}.{}?", task.job, task.number).fg(colour));
+            let name = suspect.or(holders.first().copied()).map(self.name).unwrap_or_default();
+            let text = format!("{label} {name}");
             let text = console::pad_str(&text, NAME_COLUMNS, console::Alignment::Left, Some("…"));
             let mut cell = vec![format!("{:>digits$} ", cpu.0).fg(GREY)];
-            cell.extend(kind.bar(load.unwrap_or(0.0), bar_width));
-            cell.push(format!(" {:>4} ", percent(load)).fg(kind.colour(load.unwrap_or(0.0))));
+            cell.extend(kind.bar(load.unwrap_or(0.0), colour, bar_width));
+            cell.push(format!(" {:>4} ", percent(load)).fg(colour));
             cell.push(Span::styled(format!("{text}  "), label.style));
             cell
         };

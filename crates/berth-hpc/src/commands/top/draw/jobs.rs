@@ -134,7 +134,7 @@ pub fn task(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, stream
     let option = if stream == Stream::Stdout { "" } else { " --stderr" };
     canvas.heading(name.bold(), &format!("all of it: berth log {id}.{}{option}", task.summary.number));
     if data.output.is_empty() {
-        canvas.line("None is stored. A `run` without --dir keeps only that of failed tasks.".fg(GREY));
+        canvas.line("None so far, or none kept: a `run` without --dir keeps only failed tasks'.".fg(GREY));
     }
     let lines: Vec<&[u8]> = data.output.lines().collect();
     let above = lines.len().saturating_sub(canvas.height());

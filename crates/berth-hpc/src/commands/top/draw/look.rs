@@ -16,6 +16,9 @@ pub const BAD: Color = Color::Indexed(167);
 pub const GREY: Color = Color::Indexed(246);
 pub const FAINT: Color = Color::Indexed(240);
 
+/// Behind cores that are held but idle.
+pub const SHADE: Color = Color::Indexed(238);
+
 /// From green to red.
 const HEAT: [u8; 7] = [71, 107, 143, 179, 215, 209, 203];
 pub const HEIGHTS: [&str; 8] = ["▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
@@ -23,6 +26,20 @@ pub const HEIGHTS: [&str; 8] = ["▁", "▂", "▃", "▄", "▅", "▆", "▇",
 /// The one of these that stands for a ratio from 0 to 1.
 pub fn graded<T: Copy>(grades: &[T], ratio: f32) -> T {
     grades[((ratio * grades.len() as f32) as usize).min(grades.len() - 1)]
+}
+
+/// A plain area where there is colour, which the top of a bar can join without a gap.
+pub fn held() -> Span<'static> {
+    "░".fg(SHADE).bg(SHADE)
+}
+
+/// A key to a chart, with its characters as they are drawn there.
+pub fn legend(text: &str) -> impl Iterator<Item = Span<'static>> {
+    text.chars().map(|symbol| match symbol {
+        '█' => "█".fg(ACCENT),
+        '░' => held(),
+        other => other.to_string().fg(GREY),
+    })
 }
 
 pub fn heat(load: f32) -> Color {

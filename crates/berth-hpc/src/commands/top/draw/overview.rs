@@ -18,6 +18,7 @@ use crate::show::{self, count, findings};
 
 /// With its axis. It gets a third of the room, within these bounds.
 const CHART_LINES: [usize; 2] = [4, 11];
+const MOST_QUEUES: usize = 3;
 
 pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data) {
     let current = data.current_jobs();
@@ -29,7 +30,13 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data) {
         progress(canvas, data, &current, &counts);
     }
     if counts[State::Waiting] > 0 {
-        canvas.field("Queue", queue(&current, &counts, &present));
+        canvas.field("Waiting", waiting(&current, &counts, &present));
+    }
+    for queue in data.queues.iter().take(MOST_QUEUES) {
+        canvas.field("Queue", show::safe(queue));
+    }
+    if data.queues.len() > MOST_QUEUES {
+        canvas.field("", format!("and {} more; see `berth alloc list`", data.queues.len() - MOST_QUEUES));
     }
     if data.is_live {
         canvas.field("Workers", workers::summary(&data.workers));
@@ -83,7 +90,7 @@ fn progress(canvas: &mut Canvas, data: &Data, current: &[&JobSummary], counts: &
     canvas.field("Rate", words);
 }
 
-fn queue(current: &[&JobSummary], counts: &Counts, present: &[&WorkerSummary]) -> String {
+fn waiting(current: &[&JobSummary], counts: &Counts, present: &[&WorkerSummary]) -> String {
     let jobs = current.iter().filter(|job| job.counts[State::Waiting] > 0).count() as u64;
     let lent = match present.iter().map(|worker| worker.queued).sum::<u64>().min(counts[State::Waiting]) {
         0 => String::new(),

@@ -58,7 +58,10 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data) {
     let bar_width = canvas.width().saturating_sub(66).clamp(4, 40);
     let bar = |Totals { assigned, managed, .. }: Totals| {
         let [busy, held] = [assigned.used, assigned.held].map(|cores| cores / managed.held.max(1.0));
-        look::bar(&[(busy, "█", ACCENT), (held, "░", GREY), (1.0, "·", FAINT)], bar_width)
+        let parts = [(busy, "█", ACCENT), (held, "░", look::SHADE), (1.0, "·", FAINT)];
+        let mut bar = look::bar(&parts, bar_width);
+        bar[1].style = look::held().style;
+        bar
     };
     let row = |worker: &WorkerSummary| {
         let (totals, cores) = (worker.totals, worker.record.profile.capacity.cores.whole());

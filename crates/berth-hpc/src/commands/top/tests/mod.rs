@@ -78,6 +78,16 @@ fn assigned_cpus_go_from_green_to_red_and_the_others_are_grey() {
 }
 
 #[test]
+fn a_busy_cpu_onto_which_a_task_strays_is_marked() {
+    let mut cluster = Cluster::with(vec![task(2, 1, "180-183", 0.0)]);
+    // Only CPUs 0 to 7 are busy.
+    cluster.tasks[0].strays = cluster::cpus("6-9");
+    let buffer = after(|page| cluster.fetch(page), WORKER, "cc", (80, 24));
+    let busy = buffer.content.iter().filter(|cell| cell.symbol() == "#").map(|cell| cell.fg.to_string());
+    assert_eq!(Vec::from_iter(busy), [["240"; 6].as_slice(), &["178"; 2]].concat());
+}
+
+#[test]
 fn a_full_worker_is_narrowed_to_a_job_and_a_task_and_looked_at_in_the_past() {
     let cluster = Cluster::busy();
     assert_snapshot!("full", screen(&cluster, WORKER, ""));
