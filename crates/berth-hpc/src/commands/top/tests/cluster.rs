@@ -115,7 +115,7 @@ impl Cluster {
     }
 
     fn worker(&self, id: u64, totals: Totals, mut worker: WorkerSummary) -> WorkerSummary {
-        let (is_lost, profile) = (id % 500 == 0, &mut worker.record.profile);
+        let (is_lost, profile) = (id.is_multiple_of(500), &mut worker.record.profile);
         (profile.host, profile.cpus) = (self.text.map_or(format!("n{id:04}"), String::from), cpus("64-191"));
         profile.capacity.cores = Amount::units(128);
         profile.capacity.gpus = Amount::units(self.gpus.len() as u64);

@@ -69,7 +69,7 @@ fn assigned_cpus_go_from_green_to_red_and_the_others_are_grey() {
     let cluster = Cluster::with(vec![task(2, 1, "180-183", 2.1)]);
     let buffer = after(|page| cluster.fetch(page), WORKER, "cc", (80, 24));
     let colours = |symbol: &str| {
-        let cells = buffer.content[..80 * 14].iter().filter(|cell| cell.symbol() == symbol);
+        let cells = buffer.content[..80 * 13].iter().filter(|cell| cell.symbol() == symbol);
         let mut colours: Vec<String> = cells.map(|cell| cell.fg.to_string()).collect();
         colours.dedup();
         colours
