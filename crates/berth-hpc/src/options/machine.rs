@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use berth_topo::{CpuSet, Machine, Prefer, Supply, discover};
+use berth_topo::{CpuSet, Machine, Prefer, Size, Supply, discover};
 use clap::Args;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
@@ -16,6 +16,9 @@ pub struct MachineOptions {
     /// Manage only these CPUs, such as 0-15,32-47
     #[arg(long, value_name = "LIST")]
     use_cpus: Option<CpuSet>,
+    /// Manage at most this much memory, such as 64G
+    #[arg(long, value_name = "SIZE")]
+    use_mem: Option<Size>,
     /// Count each hardware thread as a core
     #[arg(long)]
     smt: bool,
@@ -87,6 +90,9 @@ impl MachineOptions {
             }
             topology.allowed = wanted.clone();
         }
+        if let Some(Size(bytes)) = self.use_mem {
+            topology.memory_limit_bytes = Some(bytes.min(topology.memory_bytes()));
+        }
         if topology.allowed.is_empty() {
             refuse!("there is no CPU that may be used");
         }
@@ -133,13 +139,14 @@ impl MachineOptions {
 
     /// The flags that say the same again.
     pub fn flags(&self) -> Vec<String> {
-        let Self { use_cpus, smt, provide, prefer, topology: _, resource_set } = self;
+        let Self { use_cpus, use_mem, smt, provide, prefer, topology: _, resource_set } = self;
         let supplies = provide.iter().map(|(name, supply)| match supply {
             Supply::Amount(amount) => ("provide", format!("{name}={amount}")),
             Supply::Items(items) => ("provide", format!("{name}=[{}]", items.join(","))),
         });
         let others = [
             use_cpus.as_ref().map(|cpus| ("use-cpus", cpus.to_string())),
+            use_mem.map(|Size(bytes)| ("use-mem", format!("{bytes}B"))),
             prefer.clone().map(|prefer| ("prefer", prefer)),
             self.source().map(|source| ("topology", source)),
             resource_set.as_ref().map(|set| ("resource-set", set.path.display().to_string())),

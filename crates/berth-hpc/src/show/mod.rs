@@ -5,10 +5,12 @@ pub mod findings;
 mod progress;
 pub mod ranks;
 pub mod resource_set;
+pub mod spreadsheet;
 mod table;
 mod words;
 
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use console::style;
 use serde_json::Value;
@@ -31,12 +33,25 @@ pub fn error(message: &str) {
     say(&format!("{} {}", style("error:").for_stderr().red().bold(), safe(message)));
 }
 
+static IS_HUSHED: AtomicBool = AtomicBool::new(false);
+
+/// Drops all later warnings and notes, for a caller that cannot tell them from the result.
+pub fn hush() {
+    IS_HUSHED.store(true, Ordering::Relaxed);
+}
+
+fn remark(line: &str) {
+    if !IS_HUSHED.load(Ordering::Relaxed) {
+        say(line);
+    }
+}
+
 pub fn warning(message: &str) {
-    say(&format!("{} {}", style("warning:").for_stderr().yellow().bold(), safe(message)));
+    remark(&format!("{} {}", style("warning:").for_stderr().yellow().bold(), safe(message)));
 }
 
 pub fn note(message: &str) {
-    say(&format!("{} {}", style("note:").for_stderr().bold(), safe(message)));
+    remark(&format!("{} {}", style("note:").for_stderr().bold(), safe(message)));
 }
 
 /// A result. Unlike `println!`, a closed pipe is an error here and not a panic.

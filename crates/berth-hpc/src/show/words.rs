@@ -35,6 +35,8 @@ pub fn command(step: &Step) -> Vec<Vec<u8>> {
             Value::Task => "{task}".into(),
             Value::Job => "{job}".into(),
             Value::Attempt => "{attempt}".into(),
+            Value::EarlierAttempts => "{attempt - 1}".into(),
+            Value::Cpus => "{cpus}".into(),
             Value::Column(column) => format!("{{#{}}}", column + 1).into(),
         },
     };

@@ -7,6 +7,7 @@ mod listen;
 mod look;
 mod peer;
 mod samples;
+mod sightings;
 mod workers;
 
 use std::collections::HashMap;
@@ -245,6 +246,7 @@ impl Instance {
             if let Some(worker) = worker {
                 tokio::spawn(workers::converse(ours.clone(), Peer::trusted(worker)?));
             }
+            tokio::spawn(sightings::keep(ours.clone()));
             tokio::spawn(committer::run(ours.clone()));
             tokio::spawn(samples::keep(ours.clone()));
             tokio::spawn(keep_house(ours.clone(), owner));

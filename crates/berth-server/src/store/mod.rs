@@ -5,6 +5,7 @@ mod commit;
 mod database;
 mod findings;
 mod jobs;
+mod ledger;
 mod log;
 mod output;
 mod read;
