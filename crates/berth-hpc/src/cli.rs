@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::commands::{
-    affinity, alloc, ids, job, log, report, run, server, setup, snakemake, submit, task, timeleft, topo, why,
-    worker,
+    affinity, alloc, ids, job, log, report, run, server, setup, snakemake, submit, task, timeleft, top, topo,
+    why, worker,
 };
 
 const EXAMPLES: &str = "\
@@ -64,6 +64,8 @@ pub enum Command {
     Log(log::Log),
     /// Say why a job or task waits or failed
     Why(why::Why),
+    /// Watch jobs, workers and the use of their CPUs on a dashboard
+    Top(top::Top),
     /// Show where the core-hours and GPU-hours went, and the requests that would have fitted
     Report(report::Report),
     /// Show this machine, and the part of it that Berth would use

@@ -64,6 +64,8 @@ enum Source {
 pub struct Folder {
     pub path: PathBuf,
     source: Source,
+    /// Whether it waits for a server that has gone.
+    is_patient: bool,
 }
 
 impl Folder {
@@ -74,14 +76,14 @@ impl Folder {
 
     pub fn connect_to(path: PathBuf) -> Result<Self> {
         let client = reach(&path)?.ok_or_else(|| no_server(&path))?;
-        Ok(Self { path, source: Source::Server(client) })
+        Ok(Self { path, source: Source::Server(client), is_patient: true })
     }
 
     /// For commands that only read.
     pub fn open(global: &Global) -> Result<Self> {
         let path = path(global)?;
         match reach(&path) {
-            Ok(Some(client)) => return Ok(Self { path, source: Source::Server(client) }),
+            Ok(Some(client)) => return Ok(Self { path, source: Source::Server(client), is_patient: true }),
             Ok(None) if !Store::exists(&path) => return Err(no_server(&path)),
             Ok(None) => {}
             Err(Error::System(why)) if Store::exists(&path) => {
@@ -93,7 +95,17 @@ impl Folder {
         if store.unended_workers()?.iter().any(|(_, worker)| !worker.profile.of_run) {
             show::note("no server is running, so this is what the last one knew");
         }
-        Ok(Self { source: Source::Store(Box::new(store)), path })
+        Ok(Self { source: Source::Store(Box::new(store)), path, is_patient: true })
+    }
+
+    /// For a command that has the whole screen, and tries again by itself: it neither prints nor waits.
+    pub fn glance(path: PathBuf) -> Result<Self> {
+        let source = match reach(&path)? {
+            Some(client) => Source::Server(client),
+            None if Store::exists(&path) => Source::Store(Box::new(Store::open_to_read(&path)?)),
+            None => return Err(no_server(&path)),
+        };
+        Ok(Self { path, source, is_patient: false })
     }
 
     pub fn is_live(&self) -> bool {
@@ -124,7 +136,7 @@ impl Folder {
         while let Source::Server(client) = &mut self.source {
             match client.call(request) {
                 Ok(response) => return accepted(response).map(Some),
-                Err(berth_wire::Error::Io(_) | berth_wire::Error::Closed) => {
+                Err(berth_wire::Error::Io(_) | berth_wire::Error::Closed) if self.is_patient => {
                     self.source = self.outlast_outage()?
                 }
                 Err(error) => return Err(error.into()),

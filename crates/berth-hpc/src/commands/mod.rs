@@ -17,6 +17,7 @@ pub mod snakemake;
 pub mod submit;
 pub mod task;
 pub mod timeleft;
+pub mod top;
 pub mod topo;
 pub mod why;
 pub mod worker;
@@ -39,6 +40,7 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Task(command) => command.execute(&global),
         Command::Log(log) => log.execute(&global),
         Command::Why(why) => why.execute(&global),
+        Command::Top(top) => top.execute(&global),
         Command::Report(report) => report.execute(&global),
         Command::Topo(topo) => topo.execute(&global),
         Command::Timeleft(timeleft) => timeleft.execute(&global),

@@ -2,6 +2,7 @@
 
 mod affinity;
 mod alloc;
+mod findings;
 mod graphs;
 mod hq;
 mod isolated;
@@ -21,4 +22,5 @@ mod store;
 mod support;
 mod survival;
 mod time;
+mod top;
 mod topology;

@@ -6,6 +6,7 @@ mod committer;
 mod listen;
 mod look;
 mod peer;
+mod samples;
 mod sightings;
 mod workers;
 
@@ -86,6 +87,7 @@ struct Shared {
     store: Arc<tokio::sync::Mutex<Store>>,
     outboxes: Mutex<HashMap<Session, Outbox>>,
     looks: look::Looks,
+    samples: samples::Samples,
     /// Tells the committer that the state machine has had input.
     stirred: Notify,
     /// How many commits have been begun, and how many have ended.
@@ -227,6 +229,7 @@ impl Instance {
             store: Arc::new(tokio::sync::Mutex::new(store)),
             outboxes: Mutex::default(),
             looks: look::Looks::default(),
+            samples: samples::Samples::default(),
             stirred: Notify::new(),
             commits: watch::Sender::new((0, 0)),
             ended_jobs: broadcast::Sender::new(1024),
@@ -245,6 +248,7 @@ impl Instance {
             }
             tokio::spawn(sightings::keep(ours.clone()));
             tokio::spawn(committer::run(ours.clone()));
+            tokio::spawn(samples::keep(ours.clone()));
             tokio::spawn(keep_house(ours.clone(), owner));
             tokio::spawn(alloc::run(ours.clone()));
             match stops.recv().await {
@@ -256,6 +260,7 @@ impl Instance {
                 Some(Stop::KeepingWorkers) | None => {}
             }
             let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, ours.settle()).await;
+            let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, samples::save(&ours, None)).await;
             // Lets the last messages go out.
             tokio::task::yield_now().await;
             Ok(())

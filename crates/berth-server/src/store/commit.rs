@@ -29,6 +29,7 @@ impl Store {
             commit.jobs.iter().try_for_each(|(job, counts)| self.write_counts(*job, counts))?;
             commit.steps.iter().try_for_each(|(step, progress)| self.write_progress(*step, progress))?;
             self.write_attempts(&commit.attempts)?;
+            commit.findings.iter().try_for_each(|(worker, findings)| self.write_findings(*worker, findings))?;
             for (worker, Marks { last_report, last_loan }) in &commit.marks {
                 self.db.run("REPLACE INTO worker_marks VALUES (?, ?, ?)", [worker.0, *last_report, last_loan.0])?;
             }

@@ -239,7 +239,7 @@ impl Store {
     pub(super) fn remove(&self, id: JobId) -> Result<(), Error> {
         self.upload_of(id)?.into_iter().try_for_each(|upload| self.remove_upload(upload))?;
         self.db.run("DELETE FROM job_order WHERE earlier = ?", [id.0])?;
-        let tables = ["attempts", "layouts", "output", "progress", "job_specs", "jobs"];
+        let tables = ["attempts", "findings", "layouts", "output", "progress", "job_specs", "jobs"];
         tables.iter().try_for_each(|table| {
             self.db.run(&format!("DELETE FROM {table} WHERE job = ?"), [id.0]).map(drop)
         })

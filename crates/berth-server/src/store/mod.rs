@@ -3,12 +3,14 @@
 mod alloc;
 mod commit;
 mod database;
+mod findings;
 mod jobs;
 mod ledger;
 mod log;
 mod output;
 mod read;
 mod salvage;
+mod samples;
 mod upload;
 mod wal;
 

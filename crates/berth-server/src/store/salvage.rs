@@ -75,6 +75,7 @@ impl Store {
             ("output", "position"),
             ("queues", "queue"),
             ("workers", "worker"),
+            ("samples", "serial"),
         ] {
             self.copy(old, table, "1", key)?;
         }
@@ -97,7 +98,9 @@ impl Store {
         )?;
         for (job, upload) in jobs {
             let (id, of_job) = (JobId(job), format!("job = {job}"));
-            for (table, key) in [("progress", "position"), ("attempts", "idx"), ("layouts", "idx")] {
+            for (table, key) in
+                [("progress", "position"), ("attempts", "idx"), ("layouts", "idx"), ("findings", "idx")]
+            {
                 self.copy(old, table, &of_job, key)?;
             }
             for table in ["step_specs", "entries"] {

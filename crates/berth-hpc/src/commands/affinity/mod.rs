@@ -81,6 +81,10 @@ pub fn show(hosts: &[Host], columns: usize, json: bool) -> Result<()> {
         array.extend(hosts.iter().map(json::host))?;
         return array.finish();
     }
+    show::print(page(hosts, columns).trim_end())
+}
+
+pub fn page(hosts: &[Host], columns: usize) -> String {
     let mut page = affinity::render(hosts, columns);
     let threads = affinity::render_threads(hosts, columns);
     if !threads.is_empty() {
@@ -92,5 +96,5 @@ pub fn show(hosts: &[Host], columns: usize, json: bool) -> Result<()> {
             differences => format!("\nNot as planned:\n{differences}"),
         };
     }
-    show::print(page.trim_end())
+    page
 }
