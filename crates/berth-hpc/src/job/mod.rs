@@ -15,13 +15,14 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use berth_core::job::{Job, Limits, Step, describes_a_place};
+use berth_core::job::{Job, LauncherWishes, Limits, Step, describes_a_place};
 use clap::Args;
 
 pub use self::outputs::check_own_files;
 pub use self::spool::Spool;
 use crate::error::{Error, Result, refuse};
 use crate::options::{Export, Options, Selection};
+use crate::show;
 
 /// Names are shown in tables, a page of them at a time.
 const MAX_NAME_BYTES: usize = 256;
@@ -116,7 +117,16 @@ impl JobArgs {
             limits: Limits { max_running: options.task.max_running, max_fails: options.task.max_fails },
         };
         berth_core::job::Outline::of(&steps).map_err(Error::Usage)?;
+        point_out_unused_launcher(&steps);
         Ok(Draft { job, steps, entries, after: options.after })
+    }
+}
+
+/// In a workflow, a launcher may be a default that is meant for only some of the tasks.
+fn point_out_unused_launcher(steps: &[Step]) {
+    let names_one = |step: &Step| !step.program.nests && step.program.launcher != LauncherWishes::default();
+    if steps.iter().any(names_one) && steps.iter().all(|step| step.plan.shape.is_none()) {
+        show::warning("no launcher is used, since tasks have no ranks; add --ranks N or --nodes K");
     }
 }
 

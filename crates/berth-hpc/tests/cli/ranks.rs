@@ -119,3 +119,24 @@ fn the_map_is_shown_at_launch_and_differences_from_the_plan_later() {
     sh.write("go", "");
     run.finish().exits(0);
 }
+
+#[test]
+fn ranks_that_end_at_once_have_their_map_shown() {
+    let ranks = format!("{FOUR} --ranks 2 --launcher none --show-affinity");
+    let ran = Shell::new().run(&format!("berth run {ranks} --array 1-100 -- true")).exits(0);
+    assert_eq!(ran.stderr.matches("Affinity per host").count(), 100);
+}
+
+#[test]
+fn a_launcher_without_ranks_is_pointed_out() {
+    let sh = Shell::new();
+    for option in ["--launcher openmpi", "--launcher-arg=-v", "--launcher-command mpiexec"] {
+        sh.run(&format!("berth run {option} -- true")).exits(0).says("no launcher is used");
+    }
+    let task = |name: &str| format!("[[task]]\nname = '{name}'\ncommand = 'true'\n");
+    sh.write("mixed.toml", format!("launcher = 'none'\n{}{}ranks = 1\n", task("plain"), task("ranked")));
+    for options in ["--workflow mixed.toml", "--nest -- true", "--launcher auto -- true"] {
+        let ran = sh.run(&format!("berth run {options}")).exits(0);
+        assert!(!ran.stderr.contains("no launcher is used"), "{options}");
+    }
+}

@@ -141,7 +141,10 @@ impl Porter {
     fn serve(&self, listeners: Vec<UnixListener>) -> Option<()> {
         let mut masks = vec![CpuSet::default(); listeners.len()];
         let mut waiting: Vec<(usize, UnixListener)> = listeners.into_iter().enumerate().collect();
+        // The last rank to come waits on this until the map is recorded. A brief task could else end first.
+        let mut last_caller = None;
         while !waiting.is_empty() {
+            last_caller = None;
             let mut polled: Vec<PollFd> = waiting
                 .iter()
                 .map(|(_, listener)| PollFd::new(listener.as_fd(), PollFlags::POLLIN))
@@ -155,18 +158,19 @@ impl Porter {
                     calling.next().filter(|is_calling| *is_calling).and_then(|_| listener.accept().ok());
                 stream
                     .and_then(|(stream, _)| self.admit(*local, stream))
-                    .map(|mask| masks[*local] = mask)
+                    .map(|(mask, connection)| (masks[*local], last_caller) = (mask, Some(connection)))
                     .is_none()
             });
         }
         self.launch.batch.step.program.map_columns?;
         let host = crate::sight::at_launch(&self.hub, &self.launch, masks);
         self.hub.update(|worker, now| worker.handle_bound(self.launch.ticket, host, now));
+        drop(last_caller);
         Some(())
     }
 
     /// Gives the rank's mask, if that is to be shown.
-    fn admit(&self, local: usize, stream: UnixStream) -> Option<CpuSet> {
+    fn admit(&self, local: usize, stream: UnixStream) -> Option<(CpuSet, Connection)> {
         let orders = self.orders(local).ok()?;
         self.guests.admit(local, step::peer(&stream)?)?;
         stream.set_write_timeout(Some(ANSWER_TIME)).and(stream.set_read_timeout(Some(ANSWER_TIME))).ok()?;
@@ -174,7 +178,7 @@ impl Porter {
         // If the rank has died, its launcher will say so.
         let answer =
             sender.send(&orders).ok().filter(|()| orders.reports).and_then(|()| receiver.receive().ok());
-        Some(answer.unwrap_or_default())
+        Some((answer.unwrap_or_default(), Connection { sender, receiver }))
     }
 
     fn orders(&self, local: usize) -> Result<Orders, String> {

@@ -135,6 +135,8 @@ pub fn become_rank(arguments: &[OsString]) -> Result<std::convert::Infallible, S
     if orders.reports {
         // The map is not worth failing for.
         let _ = connection.sender.send(&crate::observe::rank(&[getpid()], None).cpus);
+        // The worker hangs up when it no longer needs the task to be running.
+        let _ = connection.receiver.receive::<()>();
     }
 
     let unescaped = |word: &OsString| {
