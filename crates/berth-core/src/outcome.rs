@@ -81,6 +81,9 @@ pub struct Usage {
     pub cpu_us: u64,
     #[n(2)]
     pub max_rss_bytes: u64,
+    /// How long its GPUs were busy, all added up. Missing if it has none, or no sample saw them.
+    #[n(3)]
+    pub gpu_busy_us: Option<u64>,
 }
 
 impl Usage {
@@ -90,6 +93,28 @@ impl Usage {
             wall_us: self.wall_us.max(other.wall_us),
             cpu_us: self.cpu_us + other.cpu_us,
             max_rss_bytes: self.max_rss_bytes.max(other.max_rss_bytes),
+            // A sum that left out a node would call that node's GPUs idle.
+            gpu_busy_us: match (self.wall_us, other.wall_us) {
+                (0, _) => other.gpu_busy_us,
+                (_, 0) => self.gpu_busy_us,
+                _ => self.gpu_busy_us.zip(other.gpu_busy_us).map(|(own, other)| own.saturating_add(other)),
+            },
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gpu_time_is_known_only_if_every_node_has_measured_it() {
+        let sum = |nodes: [Option<u64>; 3]| {
+            let parts = nodes.map(|gpu_busy_us| Usage { wall_us: 10, gpu_busy_us, ..Usage::default() });
+            parts.into_iter().fold(Usage::default(), Usage::combined).gpu_busy_us
+        };
+        assert_eq!(sum([Some(3), Some(0), Some(4)]), Some(7));
+        assert_eq!(sum([None, Some(1), Some(4)]), None);
+        assert_eq!(sum([Some(3), Some(1), None]), None);
     }
 }

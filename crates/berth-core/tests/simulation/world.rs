@@ -379,7 +379,7 @@ impl World {
             self.checker.ended(token, &process.launch, Some(&process.outcome), now);
             node.machine.handle_output(ticket, Stream::Stdout, words(process.launch.invocation().id), now);
             let wall_us = (now - process.started).as_micros() as u64;
-            let usage = Usage { wall_us, cpu_us: wall_us, max_rss_bytes: 0 };
+            let usage = Usage { wall_us, cpu_us: wall_us, ..Usage::default() };
             node.machine.handle_end(ticket, process.outcome, usage, now);
         }
         while let Some(action) = node.machine.poll_action(now) {

@@ -114,7 +114,7 @@ fn no_request_is_named_for_what_was_killed_at_its_limit() {
 }
 
 #[test]
-fn gpus_are_reported_as_held_and_not_as_used() {
+fn gpus_that_were_never_sampled_are_neither_used_nor_idle() {
     let sh = Shell::new();
     drop(known_run(
         &sh,
@@ -124,6 +124,30 @@ fn gpus_are_reported_as_held_and_not_as_used() {
     assert_eq!([&gpus["unmeasured"], &gpus["used"], &gpus["idle"]], [4.0, 0.0, 0.0]);
     let text = sh.out("berth report");
     assert!(text.contains("held, use unknown") && text.contains("--cores 1 --gpus 0.5 --mem"), "{text}");
+}
+
+#[test]
+fn gpu_hours_are_divided_by_the_sampled_load() {
+    let sh = Shell::new();
+    sh.out(&format!("cc -shared -fPIC -o libnvidia-ml.so.1 {}", crate_file("tests/data/nvml.c").display()));
+    let _server = sh.server();
+    // The first is 93 % busy, and the second idle.
+    let _worker = sh.start("env LD_LIBRARY_PATH=$PWD CUDA_VISIBLE_DEVICES=0,1 berth worker start");
+    let requests =
+        [("--gpus 2", 0.465), ("--gpus 0.25", 0.93), ("--gpus 0.5 --ranks 3 --launcher none", 0.62)];
+    for (job, (request, share)) in (1..).zip(requests) {
+        sh.out(&format!("rm -f go; berth submit --cores 0.25 {request} --shell '{GATE}'"));
+        until("a sample has measured it", || {
+            let worker = sh.run("berth worker info 1 --json").stdout;
+            let task = &serde_json::from_str::<Value>(&worker).unwrap_or_default()["use"]["tasks"][0];
+            task["job"] == job && task["threads"].as_u64() > Some(0)
+        });
+        sh.out(&format!("touch go; berth job wait {job}"));
+        let gpus = &sh.json(&format!("berth report {job} --json"))["gpu_hours"];
+        let [used, idle] =
+            ["used", "idle"].map(|part| gpus[part].as_f64().unwrap() / gpus["total"].as_f64().unwrap());
+        assert!((used - share).abs() < 0.01 && (used + idle - 1.0).abs() < 0.01, "{request}: {gpus}");
+    }
 }
 
 #[test]

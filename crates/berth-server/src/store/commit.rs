@@ -77,9 +77,9 @@ impl Store {
 
     fn write_attempts(&self, attempts: &[AttemptRecord]) -> Result<(), Error> {
         // The columns of the start stay as the record of the running attempt has set them.
-        let sql = "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) \
+        let sql = "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) \
                    ON CONFLICT DO UPDATE SET state = ?4, outcome = ?9, exit_code = ?10, signal = ?11, error = ?12, \
-                   wall_us = ?13, cpu_us = ?14, max_rss_bytes = ?15";
+                   wall_us = ?13, cpu_us = ?14, max_rss_bytes = ?15, gpu_busy_us = ?20";
         let mut statement = self.db.0.prepare_cached(sql)?;
         for AttemptRecord { id, worker, start, state, outcome, usage, held, layout } in attempts {
             let (start, outcome) = (start.as_ref(), outcome.as_ref());
@@ -103,6 +103,7 @@ impl Store {
                 held.gpus.as_f64(),
                 layout.as_ref().map_or(1, |layout| layout.members.len()),
                 start.map(|start| start.request),
+                usage.and_then(|usage| usage.gpu_busy_us),
             ];
             if let Some(layout) = layout {
                 self.db.run(

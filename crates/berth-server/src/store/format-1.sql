@@ -80,6 +80,7 @@ CREATE TABLE attempts (
     gpus_held REAL NOT NULL,
     nodes INTEGER NOT NULL,        -- with several, `worker`, `cpus` and `gpus` are those of the first
     request INTEGER,               -- which of its step's requests it got
+    gpu_busy_us INTEGER,           -- of all its GPUs together; NULL if they were never sampled
     PRIMARY KEY (job, idx, attempt)
 ) WITHOUT ROWID;
 

@@ -22,10 +22,8 @@ const BYTES_PER_EFFORT: usize = 200;
 /// A worker's record is far larger than an attempt's.
 const STAYS_PAGE: u64 = 1_000;
 
-/// The store has no figure for the time that an attempt's GPUs were busy, so `gpu_busy_us` is NULL.
-/// Given one, the report divides the held GPU-hours into used and idle.
 const ENTRIES: &str = "SELECT job, idx, attempt, worker, started_ms, outcome, exit_code, wall_us, cpu_us, max_rss_bytes, \
-    cores_held, gpus_held, nodes, NULL AS gpu_busy_us \
+    cores_held, gpus_held, nodes, gpu_busy_us \
     FROM attempts WHERE (job, idx, attempt) >= (?, ?, ?) AND job < ? ORDER BY job, idx, attempt";
 
 impl Store {

@@ -24,7 +24,7 @@ const STDERR_BYTES: usize = 2_000;
 const TAIL_BYTES: usize = 16 << 10;
 
 const ATTEMPT_COLUMNS: &str = "idx, state, attempt, worker, coalesce((SELECT host FROM workers WHERE worker = attempts.worker), ''), \
-    started_ms, cpus, gpus, outcome, exit_code, signal, error, wall_us, cpu_us, max_rss_bytes, nodes";
+    started_ms, cpus, gpus, outcome, exit_code, signal, error, wall_us, cpu_us, max_rss_bytes, nodes, gpu_busy_us";
 
 impl Store {
     pub fn answer(&mut self, query: Query) -> Result<Response, Error> {
@@ -239,7 +239,12 @@ pub(super) fn counts(row: &Row) -> rusqlite::Result<Counts> {
 fn attempt(row: &Row) -> rusqlite::Result<(u64, (State, Attempt))> {
     let text = |column| row.get::<_, Option<String>>(column).map(Option::unwrap_or_default);
     let usage = match row.get(12)? {
-        Some(wall_us) => Some(Usage { wall_us, cpu_us: row.get(13)?, max_rss_bytes: row.get(14)? }),
+        Some(wall_us) => Some(Usage {
+            wall_us,
+            cpu_us: row.get(13)?,
+            max_rss_bytes: row.get(14)?,
+            gpu_busy_us: row.get(16)?,
+        }),
         None => None,
     };
     let attempt = Attempt {

@@ -47,6 +47,7 @@ pub fn try_reap(pid: Pid) -> io::Result<Option<(ExitStatus, Usage)>> {
         wall_us: 0,
         cpu_us: micros(used.ru_utime) + micros(used.ru_stime),
         max_rss_bytes: used.ru_maxrss as u64 * 1024,
+        gpu_busy_us: None,
     };
     Ok((Errno::result(reaped)? != 0).then(|| (ExitStatus::from_raw(status), usage)))
 }

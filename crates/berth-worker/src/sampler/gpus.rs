@@ -78,10 +78,13 @@ fn amd(folder: &Path) -> Figures {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use super::super::GpuTime;
     use super::*;
 
-    #[test]
-    fn an_amd_gpu_is_read_from_the_folder_of_its_render_node() {
+    /// Two AMD GPUs, 97 % and 3 % busy.
+    fn amd_sysfs() -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         let write = |path: String, text: &str| {
             let path = root.path().join(path);
@@ -100,10 +103,37 @@ mod tests {
         }
         write("sys/class/drm/renderD130/device/mem_info_vram_used".into(), "5\n");
         write("sys/class/drm/renderD130/device/mem_info_vram_total".into(), "64\n");
+        root
+    }
+
+    #[test]
+    fn an_amd_gpu_is_read_from_the_folder_of_its_render_node() {
+        let root = amd_sysfs();
         let read =
             |token: &str| discover::amd_folder(root.path(), &GpuToken(token.into())).map(|at| amd(&at));
         assert_eq!(read("0"), Some((Some(97), Some((5, 64)))));
         assert_eq!(read("GPU-0000000000000002"), Some((Some(3), None)));
         assert_eq!(read("2"), None);
+    }
+
+    #[test]
+    fn a_tasks_gpu_time_is_its_share_of_the_load_over_time() {
+        let (root, tokens) = (amd_sysfs(), ["0", "1", "2"].map(|token| GpuToken(token.into())));
+        let gpu =
+            |token: &GpuToken| (token.clone(), discover::amd_folder(root.path(), token).map(Source::Amd));
+        let meter = GpuMeter { nvml: None, gpus: tokens.iter().map(gpu).collect() };
+        let tasks = [(1.0, 0..1), (0.25, 0..1), (2.0, 0..2), (2.0, 1..3)]
+            .map(|(held, own)| (GpuTime::default(), held, &tokens[own]));
+        let busy_us = || tasks.each_ref().map(|(time, ..)| time.busy_us(10_000_000));
+        assert_eq!(busy_us(), [None; 4]);
+        // The first GPU's mean is 40 %; its unreadable seconds do not count.
+        for (seconds, load) in [(1, "97"), (2, "N/A"), (3, "21")] {
+            std::fs::write(root.path().join("sys/class/drm/renderD130/device/gpu_busy_percent"), load)
+                .unwrap();
+            for (time, held, own) in &tasks {
+                time.add(Duration::from_secs(seconds), *held, own, &meter.read());
+            }
+        }
+        assert_eq!(busy_us(), [Some(4_000_000), Some(1_000_000), Some(4_300_000), None]);
     }
 }

@@ -4,6 +4,7 @@
 //! task that falls between two rounds costs nothing.
 
 mod cpus;
+mod gpu_time;
 mod gpus;
 mod task;
 mod tree;
@@ -19,6 +20,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
 use self::cpus::{CpuClock, Loads};
+pub use self::gpu_time::GpuTime;
 use self::gpus::GpuMeter;
 use self::task::{Round, Watched};
 use self::tree::Reader;

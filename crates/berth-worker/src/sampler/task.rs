@@ -35,6 +35,9 @@ pub struct Round<'a> {
 pub struct Watched {
     judge: Judge,
     is_bound: bool,
+    gpus_held: f64,
+    /// A device that several ranks share is here once for each.
+    gpu_shares: Vec<GpuToken>,
     last_look: Instant,
     cpu_us: u64,
     has_dipped: bool,
@@ -56,7 +59,11 @@ impl Watched {
             ranks: launch.ranks.as_ref().map(|ranks| ranks.placements.len() as u32),
             is_real,
         };
+        let placements =
+            launch.ranks.as_ref().map_or(std::slice::from_ref(&launch.placement), |ranks| &ranks.placements);
         Self {
+            gpus_held: held.gpus.as_f64(),
+            gpu_shares: placements.iter().flat_map(|placement| placement.gpus.clone()).collect(),
             judge: Judge::new(given),
             is_bound: is_real && program.bind != Bind::None,
             last_look: *started,
@@ -107,6 +114,9 @@ impl Watched {
         reading.memory_bytes = self.memory_bytes(&tree);
         let percent = |token: &GpuToken| round.gpus.iter().find(|gpu| gpu.token == *token)?.percent;
         reading.gpu_percents = used.gpus.iter().map(percent).collect();
+        if let Some(time) = &task.gpu_time {
+            time.add(span, self.gpus_held, &self.gpu_shares, round.gpus);
+        }
 
         let findings = self.judge.hear(&reading);
         (used.cores.used, used.threads) = (ran_cores, tree.threads.len() as u32);

@@ -74,6 +74,7 @@ impl Task {
             presence: Presence {
                 launch: launch.clone(),
                 started,
+                gpu_time: (!launch.placement.gpus.is_empty()).then(Arc::default),
                 first: None,
                 group: None,
                 tag,
@@ -124,8 +125,9 @@ impl Task {
     fn release(&self, hub: &Hub) -> Usage {
         let waited_for = self.usage.combined(hub.orphans.dismiss(self.presence.tag));
         let seen = self.presence.guests.as_ref().map(|guests| guests.finish()).unwrap_or_default();
+        let gpu_busy_us = self.presence.gpu_time.as_ref().and_then(|time| time.busy_us(self.usage.wall_us));
         // Ranks below our own launcher are in both figures.
-        Usage { cpu_us: waited_for.cpu_us.max(seen.cpu_us), ..waited_for.combined(seen) }
+        Usage { cpu_us: waited_for.cpu_us.max(seen.cpu_us), gpu_busy_us, ..waited_for.combined(seen) }
     }
 
     pub fn pidfd(&self) -> Option<&OwnedFd> {

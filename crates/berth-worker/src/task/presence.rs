@@ -11,11 +11,14 @@ use crate::hub::Hub;
 use crate::mpi::guests::Guests;
 use crate::process::orphans::Tag;
 use crate::process::tree;
+use crate::sampler::GpuTime;
 
 #[derive(Clone)]
 pub struct Presence {
     pub launch: Arc<Launch>,
     pub started: Instant,
+    /// Only for a task with GPUs.
+    pub gpu_time: Option<Arc<GpuTime>>,
     /// The process that we started, until it is reaped. Where a launcher on another node starts
     /// this node's ranks, there is none.
     pub(super) first: Option<Pid>,

@@ -35,7 +35,9 @@ impl Part {
         match self {
             Self::Used => ["used", "used", "busy in attempts that succeeded"],
             Self::Idle => ["idle", "held but idle", "held by those attempts, and not busy"],
-            Self::Unmeasured => ["unmeasured", "held, use unknown", "held by attempts that succeeded"],
+            Self::Unmeasured => {
+                ["unmeasured", "held, use unknown", "held by attempts that succeeded, and not measured"]
+            }
             Self::Running => ["running", "still running", "held by attempts that have not ended"],
             Self::Failed => ["failed", "failed", "held by attempts that failed"],
             Self::CutOff => ["cut_off", "cut off", "held by attempts that lost their worker"],
