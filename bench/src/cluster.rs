@@ -23,12 +23,15 @@ const CORES: u64 = 128;
 const LATENCY: Duration = Duration::from_millis(1);
 const COMMIT_TIME: Duration = Duration::from_millis(10);
 
-/// The jobs, all submitted at once: cores, GiB, priority, mean seconds, and tasks for each worker.
-const MIX: [(u64, u64, i32, u64, u64); 8] = [
+/// A job: cores, GiB, priority, mean seconds, and tasks for each worker.
+type Kind = (u64, u64, i32, u64, u64);
+
+/// All submitted at once, in this order.
+const MIX: [Kind; 8] = [
     (64, 128, 1, 30, 2),
     (4, 8, 0, 12, 80),
     (16, 64, 0, 60, 8),
-    (128, 0, 0, 20, 1),
+    (CORES, 0, 0, 20, 1),
     (24, 48, 0, 24, 10),
     (8, 32, 0, 18, 30),
     (2, 4, 0, 40, 60),
@@ -37,7 +40,7 @@ const MIX: [(u64, u64, i32, u64, u64); 8] = [
 
 pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
     let workers = site.size(10_000);
-    let (tenth, whole) = (Cluster::new(workers / 10)?.run()?, Cluster::new(workers)?.run()?);
+    let (tenth, whole) = (Cluster::new(workers / 10, &MIX)?.run()?, Cluster::new(workers, &MIX)?.run()?);
     let what = format!(
         "Simulated, {} workers × {CORES} cores, mixed requests: cores busy while work waits",
         grouped(workers)
@@ -46,6 +49,11 @@ pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
     table.add(
         Row::new("… the longest scheduling step", whole.1, "ms").target(Target::AtMost(50.0)).tenth(tenth.1),
     );
+    // Shows what is owed to nodes that must drain.
+    let narrower: Vec<Kind> = MIX.into_iter().filter(|(cores, ..)| *cores < CORES).collect();
+    let what =
+        format!("… cores busy without the job that needs whole nodes, on {} workers", grouped(workers / 10));
+    table.add(Row::new(what, Cluster::new(workers / 10, &narrower)?.run()?.0, "%"));
     Ok(())
 }
 
@@ -67,10 +75,10 @@ struct Cluster {
 }
 
 impl Cluster {
-    fn new(count: u64) -> Result<Self> {
+    fn new(count: u64, mix: &[Kind]) -> Result<Self> {
         let (machine, now) = (sham::machine(SHAPE)?, Instant::now());
         let epoch = Epoch { instant: now, unix_ms: 1 << 40 };
-        let steps = MIX.map(|(cores, gib, priority, seconds, tasks)| {
+        let steps = mix.iter().map(|&(cores, gib, priority, seconds, tasks)| {
             let request = Request {
                 cores: Want::Exactly(Amount::units(cores)),
                 memory_bytes: Want::Exactly(gib << 30),
@@ -92,7 +100,7 @@ impl Cluster {
             up: Vec::new(),
             down: Vec::new(),
             committing: None,
-            steps: steps.into(),
+            steps: steps.collect(),
             busy_cores: 0,
             longest_step: Duration::ZERO,
         })
@@ -110,7 +118,7 @@ impl Cluster {
         let (mut busy, mut all) = (0, 0);
         while self.server.counts()[State::Waiting] > 0 {
             self.advance()?;
-(busy, all) = (busy + self.busy_cores, all + self.workers.len() as u64 * CORES);
+            (busy, all) = (busy + self.busy_cores, all + self.workers.len() as u64 * CORES);
         }
         while self.server.counts().unfinished() > 0 {
             self.advance()?;

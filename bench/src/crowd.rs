@@ -1,17 +1,18 @@
 //! A real server with a crowd of workers that skip only the spawn. Each has its own encrypted TCP connection.
 
 use std::io::ErrorKind;
+use std::process::Command;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
 use berth_core::time::Epoch;
 use berth_wire::api::Role;
-use berth_wire::{Connection, Error};
+use berth_wire::{Access, Connection, Error};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, gettid};
 
-use crate::measure::{cpu_time, memory, ms, us};
+use crate::measure::{cpu_time, memory, ms, timed, us};
 use crate::sham::{self, Sham};
 use crate::site::{Server, Site};
 use crate::table::{Row, Table, Target, grouped};
@@ -24,6 +25,7 @@ const PACED_MS: u64 = 10_000;
 
 struct Figures {
     cpu_us: f64,
+    losses: u64,
     memory_mib: f64,
     peak_mib: f64,
     restart_ms: f64,
@@ -42,6 +44,7 @@ pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
     };
     let what = format!("Server CPU per task, with {} workers that skip only the spawn", grouped(workers));
     add(what, "µs", Target::AtMost(8.0), |figures| figures.cpu_us);
+    add("… connections lost under that load".into(), "", Target::None, |figures| figures.losses as f64);
     let what = format!("Server memory after {} finished tasks", grouped(tasks));
     add(what, "MiB", Target::AtMost(100.0), |figures| figures.memory_mib);
     add("… at its peak".into(), "MiB", Target::None, |figures| figures.peak_mib);
@@ -61,7 +64,7 @@ fn at_full_speed(site: &Site, workers: u64, tasks: u64) -> Result<Figures> {
     let (pid, crowd) = (server.pid()?, Crowd::gather(&server, workers)?);
     let cpu_us = cpu_us_per_task(&server, tasks, 0)?;
     let memory = memory(pid)?;
-    crowd.disperse(&server)?;
+    let losses = crowd.disperse(&server)?;
 
     kill(Pid::from_raw(pid as i32), Signal::SIGKILL)?;
     while std::fs::read_link(format!("/proc/{pid}/exe")).is_ok() {
@@ -70,6 +73,7 @@ fn at_full_speed(site: &Site, workers: u64, tasks: u64) -> Result<Figures> {
     let restart = server.run("server start --detach")? + server.run("job list")?;
     let (time, listing) = pressure::watch(&server, || server.run("task list 1"))?;
     Ok(Figures {
+        losses,
         cpu_us,
         memory_mib: memory.now,
         peak_mib: memory.peak,
@@ -83,7 +87,7 @@ fn paced(site: &Site, workers: u64) -> Result<f64> {
     let server = site.server()?;
     let crowd = Crowd::gather(&server, workers)?;
     let cpu_us = cpu_us_per_task(&server, 2 * workers * CORES, PACED_MS)?;
-    crowd.disperse(&server).map(|()| cpu_us)
+    crowd.disperse(&server).map(|_| cpu_us)
 }
 
 fn cpu_us_per_task(server: &Server, tasks: u64, mean_ms: u64) -> Result<f64> {
@@ -93,30 +97,46 @@ fn cpu_us_per_task(server: &Server, tasks: u64, mean_ms: u64) -> Result<f64> {
     Ok(us(cpu_time(pid)? - before) / tasks as f64)
 }
 
-struct Crowd(Vec<JoinHandle<Result<()>>>);
+/// Each thread gives the number of times that it lost its connection.
+struct Crowd(Vec<JoinHandle<Result<u64>>>);
 
 impl Crowd {
     fn gather(server: &Server, count: u64) -> Result<Self> {
         let (machine, access) = (sham::machine(SHAPE)?, server.access()?);
         let unix_ms = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
         let epoch = Epoch { instant: Instant::now(), unix_ms };
-        let join = |token| {
-            let (sham, connection) =
-                (Sham::new(&machine, token, epoch), Connection::dial(&access, Role::Worker)?);
-            Ok(std::thread::Builder::new().spawn(move || converse(sham, connection))?)
+        let join = move |token| {
+            let (sham, access) = (Sham::new(&machine, token, epoch), access.clone());
+            let connection = Connection::dial(&access, Role::Worker)?;
+            Ok(std::thread::Builder::new().spawn(move || live(sham, connection, &access))?)
         };
-        let threads = (1..=count).map(join).collect::<Result<_>>()?;
+        // Real workers have nodes of their own. As equals here, they would leave the server a thousandth.
+        let humbly = move || -> Result<Vec<_>> {
+            timed(Command::new("renice").args(["-n", "19", "-p", &gettid().to_string()]))?;
+            (1..=count).map(join).collect()
+        };
+        let threads = std::thread::spawn(humbly).join().map_err(|_| "a worker has panicked")??;
         server.run(&format!("worker wait {count}"))?;
         Ok(Self(threads))
     }
 
-    fn disperse(self, server: &Server) -> Result<()> {
+    fn disperse(self, server: &Server) -> Result<u64> {
         server.run("worker stop all")?;
-        self.0.into_iter().try_for_each(|thread| thread.join().map_err(|_| "a worker has panicked")?)
+        self.0.into_iter().map(|thread| thread.join().map_err(|_| "a worker has panicked")?).sum()
     }
 }
 
-fn converse(mut sham: Sham, Connection { mut sender, mut receiver }: Connection) -> Result<()> {
+fn live(mut sham: Sham, mut connection: Connection, access: &Access) -> Result<u64> {
+    let mut losses = 0;
+    while converse(&mut sham, connection).is_err() {
+        losses += 1;
+        connection = Connection::dial(access, Role::Worker)?;
+        sham.worker.handle_connected();
+    }
+    Ok(losses)
+}
+
+fn converse(sham: &mut Sham, Connection { mut sender, mut receiver }: Connection) -> Result<()> {
     while sham.worker.poll_exit().is_none() {
         let now = Instant::now();
         sham.work(now);

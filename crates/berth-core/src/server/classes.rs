@@ -35,6 +35,8 @@ pub(super) struct Class {
     pub holders: BTreeSet<WorkerId>,
     /// Workers from which tasks of it may be on their way back.
     pub victims: BTreeSet<WorkerId>,
+    /// The next search among its holders goes on after this one, so that all are looked at in time.
+    pub last_examined: WorkerId,
     /// A running mean of how long its tasks take.
     pub wall_us: Option<u64>,
     /// Whether it has been moved to the front for lack of anything in flight.
@@ -93,6 +95,7 @@ impl Classes {
                 lent: BTreeMap::new(),
                 holders: BTreeSet::new(),
                 victims: BTreeSet::new(),
+                last_examined: WorkerId(0),
                 wall_us: None,
                 had_turn: false,
                 moves: 0,

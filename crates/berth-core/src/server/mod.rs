@@ -209,8 +209,11 @@ impl Server {
 
     fn send_cancellations(&mut self) {
         let closed = std::mem::take(&mut self.jobs.closed_on_loan);
+        if closed.is_empty() {
+            return;
+        }
         self.cancel_gangs(&closed);
-        for peer in self.peers.values().filter(|_| !closed.is_empty()) {
+        for peer in self.peers.values() {
             let loans = peer.loans.iter().filter(|(_, loan)| closed.contains(&loan.record.step));
             let loans: Vec<LoanId> = loans.map(|(id, _)| *id).collect();
             if let Some(session) = peer.session.filter(|_| !loans.is_empty()) {

@@ -13,6 +13,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::time::{Duration, Instant};
 
 use berth_topo::Resources;
@@ -35,8 +36,8 @@ const MAX_STOCK_BYTES: u64 = 4 << 20;
 /// A queue that has not moved for this long is stuck, and a recall this old is not waited for.
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 /// To find a queue to take from, so many are looked at, or until so many have tasks to spare.
-const VICTIMS_EXAMINED: usize = SLICE;
-const VICTIMS_COMPARED: usize = 16;
+const VICTIMS_EXAMINED: usize = 64;
+const VICTIMS_COMPARED: usize = 8;
 
 struct Round {
     now: Instant,
@@ -232,12 +233,14 @@ impl Server {
     }
 
     /// The worker with the most tasks of the class that it cannot start now, and how many.
-    fn find_victim(&self, class: ClassId, taker: WorkerId, now: Instant) -> Option<(WorkerId, u64)> {
+    fn find_victim(&mut self, class: ClassId, taker: WorkerId, now: Instant) -> Option<(WorkerId, u64)> {
         let classes = &self.jobs.classes;
-        // Each taker starts at another place, so all are looked at in time.
-        let holders = &classes[class].holders;
-        let others = holders.range(taker..).chain(holders.range(..taker)).filter(|holder| **holder != taker);
-        let spare = others.take(VICTIMS_EXAMINED).filter_map(|holder| {
+        let (holders, from) = (&classes[class].holders, classes[class].last_examined);
+        let others = holders.range((Excluded(from), Unbounded)).chain(holders.range(..=from));
+        let examined: Vec<WorkerId> = others.take(VICTIMS_EXAMINED).copied().collect();
+        self.jobs.classes[class].last_examined = examined.last().copied().unwrap_or(from);
+        let classes = &self.jobs.classes;
+        let spare = examined.iter().filter(|holder| **holder != taker).filter_map(|holder| {
             let peer = Some(&self.peers[holder]).filter(|peer| peer.session.is_some())?;
             let holding = &peer.holdings[&class];
             if peer

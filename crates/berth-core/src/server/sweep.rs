@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::WorkerId;
 
 /// Lending to so many workers takes a few milliseconds.
-pub(super) const SLICE: usize = 256;
+pub(super) const SLICE: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Sweep {

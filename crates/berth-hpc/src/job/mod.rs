@@ -3,6 +3,7 @@
 
 mod input;
 mod outputs;
+mod pieces;
 mod placeholders;
 pub mod script;
 mod shell;

@@ -11,12 +11,13 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::input::Input;
+use super::pieces::Pieces;
 use super::spool::Spool;
 use super::step;
 use crate::error::{Error, Result, refuse};
 use crate::options::{Options, RequestOptions, Source, TaskOptions, from_words};
 
-/// The parsed file is in memory, at several times this size.
+/// The file and its steps are in memory, at about ten times this size.
 const MAX_BYTES: u64 = 512 << 20;
 /// A worker says by one byte which it has chosen.
 const MAX_ALTERNATIVES: usize = 100;
@@ -42,65 +43,106 @@ pub fn read(path: &Path, options: &mut Options, spool: &mut Spool) -> Result<Vec
         let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
         Error::Usage(format!("{} line {line} is not UTF-8, which TOML requires", input.name))
     })?;
-    let file = File { name: &input.name, text: &text };
-    let top = DeTable::parse(&text)
-        .map_err(|error| file.error(error.span().unwrap_or(0..0), error.message()))?
-        .into_inner();
-    *options = options.clone().over(&file.options(&top, &["task"])?);
-    if options.task.source != Source::default() || options.task.shell.is_some() {
-        refuse!("{}: commands and their sources belong in a [[task]] table", file.name);
-    }
-    let tables = top.get("task").map(|tasks| file.tables(tasks, "task")).transpose()?.unwrap_or_default();
-    if !(1..=MAX_STEPS).contains(&tables.len()) {
-        refuse!("{} must have from 1 to {MAX_STEPS} [[task]] tables", file.name);
-    }
-
-    let mut positions: HashMap<&str, u32> = HashMap::new();
-    for ((span, table), position) in tables.iter().zip(0..) {
-        let name = file.name_of(span, table)?;
-        if let Some(earlier) = positions.insert(name, position) {
-            return Err(file.error(
-                span.clone(),
-                &format!(
-                    "the name `{name}` is taken by the task on line {}",
-                    file.line(&tables[earlier as usize].0)
-                ),
-            ));
+    let (whole, pieces) = (File { name: &input.name, text: &text, start: 0 }, Pieces::of(&text));
+    let (mut graph, mut parsed, mut start) = (Graph::default(), Parsed::new(), 0);
+    loop {
+        let (file, piece) = (File { start, ..whole }, pieces.from(start));
+        let parse = |end: usize| DeTable::parse(&text[start..end]).map(|top| (top.into_inner(), end));
+        let (top, end) = parse(piece.end)
+            .or_else(|_| parse(text.len()))
+            .map_err(|error| file.error(error.span().unwrap_or(0..0), error.message()))?;
+        if start == 0 {
+            *options = options.clone().over(&file.options(&top, &["task"])?);
+            if options.task.source != Source::default() || options.task.shell.is_some() {
+                refuse!("{}: commands and their sources belong in a [[task]] table", file.name);
+            }
+        }
+        for (span, table) in
+            top.get("task").map(|tasks| file.tables(tasks, "task")).transpose()?.unwrap_or_default()
+        {
+            let first = graph.steps.last().map_or(0, |last| last.plan.indexes.end);
+            graph.name(&file, &span, table)?;
+            graph.add(
+                &file,
+                &span,
+                table,
+                file.step(&span, table, &options.task, &mut parsed, first, spool)?,
+            )?;
+        }
+        start = end;
+        if graph.steps.len() > MAX_STEPS || (start == text.len() && graph.steps.is_empty()) {
+            refuse!("{} must have from 1 to {MAX_STEPS} [[task]] tables", file.name);
+        } else if start == text.len() {
+            return graph.finish(&whole);
         }
     }
-    let (mut steps, mut parsed) = (Vec::<Step>::with_capacity(tables.len()), Parsed::new());
-    for (span, table) in &tables {
-        let mut step = file.step(
-            span,
-            table,
-            &options.task,
-            &mut parsed,
-            steps.last().map_or(0, |last| last.plan.indexes.end),
-            spool,
-        )?;
-        step.plan.needs =
-            table.get("needs").map(|needs| file.needs(needs, &positions)).transpose()?.unwrap_or_default();
-        steps.push(step);
+}
+
+/// The tasks that have been read so far. Places are offsets in the whole file.
+#[derive(Default)]
+struct Graph {
+    steps: Vec<Step>,
+    /// Of each step's table, and of its `needs`.
+    places: Vec<(usize, usize)>,
+    positions: HashMap<String, u32>,
+    /// Needs of tasks that come further down: the step, which of its needs, the name, and its place.
+    ahead: Vec<(usize, usize, String, usize)>,
+}
+
+impl Graph {
+    fn name(&mut self, file: &File, span: &Range<usize>, table: &DeTable) -> Result<()> {
+        let name = file.name_of(span, table)?;
+        let Some(earlier) = self.positions.insert(name.to_owned(), self.steps.len() as u32) else {
+            return Ok(());
+        };
+        let line = file.line_at(self.places[earlier as usize].0);
+        Err(file.error(span.clone(), &format!("the name `{name}` is taken by the task on line {line}")))
     }
-    if let Some(cycle) = find_cycle(steps.len(), |step| &steps[step].plan.needs) {
+
+    fn add(&mut self, file: &File, span: &Range<usize>, table: &DeTable, mut step: Step) -> Result<()> {
+        let needs = table.get("needs");
+        for (which, need) in needs.map_or(&[][..], each).iter().enumerate() {
+            let name = file.word(need)?;
+            let known = self.positions.get(&name).copied();
+            step.plan.needs.push(known.unwrap_or_default());
+            if known.is_none() {
+                self.ahead.push((self.steps.len(), which, name, file.start + need.span().start));
+            }
+        }
+        self.places.push((
+            file.start + span.start,
+            file.start + needs.map_or(span.start, |needs| needs.span().start),
+        ));
+        self.steps.push(step);
+        Ok(())
+    }
+
+    fn finish(self, whole: &File) -> Result<Vec<Step>> {
+        let Self { mut steps, places, positions, ahead } = self;
+        for (step, which, name, place) in ahead {
+            steps[step].plan.needs[which] = *positions.get(&name).ok_or_else(|| {
+                let advice = suggestion(&name, positions.keys().map(String::as_str));
+                whole.error(place..place, &format!("there is no task named `{name}`{advice}"))
+            })?;
+        }
+        let Some(cycle) = find_cycle(steps.len(), |step| &steps[step].plan.needs) else { return Ok(steps) };
         let names: Vec<&str> = cycle
             .iter()
             .take(20)
             .chain(cycle.first())
             .filter_map(|step| steps[*step].name.as_deref())
             .collect();
-        let (span, table) = &tables[cycle[0]];
-        return Err(file.error(
-            table.get("needs").map_or(span.clone(), Spanned::span),
-            &format!("there is a cycle: {}", names.join(" needs ")),
-        ));
+        let (_, place) = places[cycle[0]];
+        Err(whole.error(place..place, &format!("there is a cycle: {}", names.join(" needs "))))
     }
-    Ok(steps)
 }
 
+#[derive(Clone, Copy)]
 struct File<'a> {
     name: &'a str,
     text: &'a str,
+    /// Of the piece from which spans are counted.
+    start: usize,
 }
 
 /// A value, or each of a list.
@@ -109,12 +151,12 @@ fn each<'a, 'b>(value: &'a Value<'b>) -> &'a [Value<'b>] {
 }
 
 impl File<'_> {
-    fn line(&self, span: &Range<usize>) -> usize {
-        self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1
+    fn line_at(&self, offset: usize) -> usize {
+        self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1
     }
 
     fn place(&self, span: &Range<usize>) -> String {
-        format!("{} line {}", self.name, self.line(span))
+        format!("{} line {}", self.name, self.line_at(self.start + span.start))
     }
 
     fn error(&self, span: Range<usize>, what: &str) -> Error {
@@ -141,7 +183,7 @@ impl File<'_> {
             DeValue::Array(_) | DeValue::Table(_) => {
                 Err(self.error(value.span(), "expected a string or a number"))
             }
-            _ => Ok(self.text[value.span()].replace('_', "")),
+            _ => Ok(self.text[self.start..][value.span()].replace('_', "")),
         }
     }
 
@@ -275,23 +317,6 @@ impl File<'_> {
             }
         }
         Ok(step)
-    }
-
-    fn needs(&self, needs: &Value, positions: &HashMap<&str, u32>) -> Result<Vec<u32>> {
-        let position = |need: &Value| {
-            let name = self.word(need)?;
-            let unknown = || {
-                self.error(
-                    need.span(),
-                    &format!(
-                        "there is no task named `{name}`{}",
-                        suggestion(&name, positions.keys().copied())
-                    ),
-                )
-            };
-            positions.get(name.as_str()).copied().ok_or_else(unknown)
-        };
-        each(needs).iter().map(position).collect()
     }
 }
 

@@ -131,3 +131,54 @@ fn running_tasks_may_submit_more() {
     sh.out("berth submit --dir d --wait --shell 'berth submit --after $BERTH_JOB --array 1-2 -- echo child'");
     assert_eq!(sh.out("berth job wait 2 --dir d; berth log 2 --dir d"), "child\nchild\n");
 }
+
+#[test]
+fn a_large_workflow_reads_the_same_wherever_it_is_cut() {
+    let sh = Shell::new();
+    let many: String = (0..4000)
+        .map(|n| {
+            format!("[[task]]\nname = 't{n}'\nshell = 'echo {n}'\nneeds = 'last'\ncores = {}\n", 1 + n % 2)
+        })
+        .collect();
+    let lookalikes = format!(
+        "[[task]]\nname = 'doc'\nneeds = 'last'\nshell = '''\n{}'''\n",
+        format!("[[task]]\n{}\n", "#".repeat(200)).repeat(300)
+    );
+    let last = "[[task]]\nname = 'last'\nshell = 'echo $WHO'\n";
+    let _server = sh.server();
+    for (text, job, count) in [
+        (format!("env = {{ WHO = 'me' }}\n{many}{last}"), 1, 4001),
+        (format!("{many}{last}[env]\nWHO = 'me'\n"), 2, 4001),
+        (
+            format!(
+                "env = {{ WHO = 'me' }}\n{}{lookalikes}{last}",
+                &many[..many.find("[[task]]\nname = 't1500'").unwrap()]
+            ),
+            3,
+            1502,
+        ),
+    ] {
+        std::fs::write(sh.path("flow.toml"), text).unwrap();
+        sh.out("berth submit --workflow flow.toml");
+        assert_eq!(sh.json("berth job list --json")[job - 1]["counts"]["waiting"], count);
+        assert!(sh.out(&format!("berth task info {job}.t1499")).contains("echo 1499"));
+        assert!(sh.out(&format!("berth why {job}.t1499")).contains("last"));
+        let plan = sh.json(&format!("berth submit --dry-run --json {FOUR} --workflow flow.toml"));
+        assert_eq!(plan[0]["env"]["WHO"], "me");
+    }
+    for (fault, complaint) in [
+        (
+            "[[task]]\nname = 't7'\nshell = 'true'\n",
+            "line 20004: the name `t7` is taken by the task on line 36",
+        ),
+        (
+            "[[task]]\nname = 'x'\nshell = 'true'\nneeds = 'lasd'\n",
+            "line 20007: there is no task named `lasd`",
+        ),
+        ("[[task]]\nname = 'x'\nshell = 'true'\ncores = -1\n", "line 20007"),
+        ("[[task]]\nname = \n", "line 20005"),
+    ] {
+        std::fs::write(sh.path("flow.toml"), format!("{many}{last}{fault}")).unwrap();
+        sh.run("berth submit --workflow flow.toml").exits(2).says(complaint);
+    }
+}
