@@ -110,7 +110,7 @@ impl Sham {
         while let Some(Reverse(Task { ticket, wall_us, cores, .. })) =
             self.tasks.peek().is_some_and(|task| task.0.ends <= now).then(|| self.tasks.pop()).flatten()
         {
-            let usage = Usage { wall_us, cpu_us: wall_us * cores, max_rss_bytes: 7 << 20 };
+            let usage = Usage { wall_us, cpu_us: wall_us * cores, max_rss_bytes: 7 << 20, gpu_busy_us: None };
             self.worker.handle_end(ticket, Outcome::Exited(0), usage, now);
             self.busy_cores -= cores;
         }
