@@ -41,6 +41,7 @@ class CommandOptions(Request, total=False):
     launcher: Literal["auto", "openmpi", "hydra", "srun", "pals", "none"] | None
     launcher_command: File | None
     launcher_arg: Iterable[str] | None
+    nest: bool
     time_request: Duration | None
     work: float | None
     warn: str | None
@@ -79,7 +80,9 @@ class JobOptions(TaskOptions, CallOptions, total=False):
 class WorkerOptions(TypedDict, total=False):
     hosts: str | Iterable[str] | None
     local: bool
+    resource_set: File | None
     use_cpus: str | Iterable[int] | None
+    use_mem: str | None
     smt: bool
     provide: Mapping[str, float | Iterable[Word]] | None
     prefer: Literal["low", "high"] | None

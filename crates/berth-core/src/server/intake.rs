@@ -7,7 +7,7 @@
 use super::{Server, Session};
 
 /// What may wait in memory for the next commit.
-const MAX_PENDING_BYTES: usize = 8 << 20;
+const MAX_PENDING_BYTES: usize = 4 << 20;
 /// Events take about this many times their size on the wire once they are in memory.
 const SWELLING: usize = 4;
 

@@ -168,7 +168,9 @@ impl Server {
             let quota =
                 class.key.throttle.map_or(u64::MAX, |throttle| self.quotas.available(throttle, worker));
             let slots = left.clone().fill(&needs, quota);
-            if let Some(step) = class.ready.first().filter(|_| slots > 0) {
+            // The workers that have not been offered new work yet may be idle.
+            let is_spare = class.ready_tasks > slots.saturating_mul(self.offering.left());
+            if let Some(step) = class.ready.first().filter(|_| slots > 0 && is_spare) {
                 let waves =
                     class.wall_us.map_or(UNTIMED_WAVES, |wall_us| (STOCK_US / wall_us.max(1)).max(MIN_WAVES));
                 let most = self.jobs[*step]

@@ -27,6 +27,10 @@ impl Sweep {
         self.left == 0
     }
 
+    pub fn left(&self) -> u64 {
+        self.left as u64
+    }
+
     pub fn end(&mut self) {
         self.left = 0;
     }

@@ -54,7 +54,7 @@ fn a_crowd_of_reports_is_taken_in_turn_and_seldom_sent_again() {
         now += ms(50);
         let commit = server.poll_commit(now).expect("the server has forgotten a worker");
         let bytes: usize = commit.output.iter().map(|output| output.bytes.len()).sum();
-        assert!(bytes <= 9 << 20);
+        assert!(bytes <= 5 << 20);
         stored += bytes;
         server.handle_committed();
         for (Session(worker), outgoing) in commit.messages {

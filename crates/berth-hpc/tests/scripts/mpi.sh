@@ -14,16 +14,20 @@ as_placed() {
     same "$(wc -l <<<"$recorded")" "$2"
     same "$(berth log "$1" | sort)" "$(while read -r place; do echo "$2 $(($2 * ($2 - 1) / 2)) $place"; done <<<"$recorded")"
 }
+stuck() {
+    { berth why last; berth log last --stderr; berth worker list; ps -eo pid,stat,args f; } >&2 || true
+    fail "the last job did not end as it should"
+}
 # works RANKS OPTIONS...
 works() {
-    berth submit --wait --ranks "$@" >/dev/null
+    timeout 60 berth submit --wait --ranks "$@" >/dev/null || stuck
     as_placed last "$1"
 }
 # holding RANKS OPTIONS...: starts a task that waits for the file `go`, and sets $job.
 holding() {
     local ranks=$1
     job=$(berth submit --ranks "$@" go)
-    await '(($(berth log "$job" | wc -l) == ranks))'
+    await '(($(berth log "$job" | wc -l) == '"$ranks))"
 }
 probes() { pgrep -cx 'openmpi|mpich' || true; }
 info() { berth task info "$1" --json | grep -o "\"$2\":[^,}]*" | cut -d: -f2 | tr -d '"'; }
@@ -34,10 +38,11 @@ cancelled() {
     same "$(probes)" "$1"
     berth affinity "$job" | grep -q 'All is as planned'
     berth job cancel "$job"
-    berth job wait "$job" >/dev/null 2>&1 || true
+    timeout 60 berth job wait "$job" >/dev/null 2>&1 || (($? == 1)) || stuck
     same "$(info "$job" state) $(probes)" "cancelled 0"
 }
 
+# in_slurm NODES WORKER_OPTIONS...
 in_slurm() {
     rig=$(dirname "$0")/../../../../rigs/slurm-cluster
     cluster=$(mktemp -d /tmp/berth-slurm.XXXXXX)
@@ -46,7 +51,7 @@ in_slurm() {
     eval "$("$rig" env "$cluster")"
     # These nodes share their folders, which real ones do not.
     export OMPI_MCA_btl=self,tcp
-    sbatch "-N$1" --exclusive --no-kill --wrap 'berth worker start --all-nodes --reconnect 5s'
+    sbatch "-N$1" --exclusive --no-kill --wrap "berth worker start --all-nodes ${*:2}"
     berth worker wait "$1"
 }
 
@@ -97,7 +102,7 @@ slurm)
     same "$(berth log last | sort | paste -sd,)" n1,n2
     ;;
 crash)
-    in_slurm 3
+    in_slurm 3 --reconnect 5s
     holding 4 -- ./mpich
     lost=$(info "$job" host | sort -u | grep -v n1 | tail -n 1)
     kill -KILL "$(cat "$cluster/$lost.pid")"

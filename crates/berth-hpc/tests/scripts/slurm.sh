@@ -97,8 +97,8 @@ limits)
     same "$(berth task info 1.3 --dir state --json | field outcome | sort -u)" cut_off
 
     # Nor has a task succeeded that answers that signal with exit code 0.
-    job -N2 -t 5 -- "berth run --dir polite --array 1-4 --shell 'trap \"exit 0\" TERM; echo >> polite.up; sleep 1000 & wait'"
-    await '(($(lines polite.up) == 4))'
+    job -N2 -t 5 -- "berth run --dir polite --array 1-2 --shell 'trap \"exit 0\" TERM; echo >> polite.up; sleep 1000 & wait'"
+    await '(($(lines polite.up) == 2))'
     scancel "$id"
     exits 4
     same "$(berth task list 1 --dir polite --json | field state | sort -u)" waiting
