@@ -3,12 +3,10 @@
 use std::io::ErrorKind;
 use std::process::Command;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use berth_core::time::Epoch;
 use berth_wire::api::Role;
 use berth_wire::{Access, Connection, Error};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, gettid};
 
@@ -34,8 +32,7 @@ struct Figures {
 }
 
 pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    sham::allow_many_connections()?;
     let (workers, tasks) = (site.size(1000), site.size(10_000_000));
     let (tenth, whole) =
         (at_full_speed(site, workers / 10, tasks / 10)?, at_full_speed(site, workers, tasks)?);
@@ -103,8 +100,7 @@ struct Crowd(Vec<JoinHandle<Result<u64>>>);
 impl Crowd {
     fn gather(server: &Server, count: u64) -> Result<Self> {
         let (machine, access) = (sham::machine(SHAPE)?, server.access()?);
-        let unix_ms = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
-        let epoch = Epoch { instant: Instant::now(), unix_ms };
+        let epoch = sham::epoch()?;
         let join = move |token| {
             let (sham, access) = (Sham::new(&machine, token, epoch), access.clone());
             let connection = Connection::dial(&access, Role::Worker)?;

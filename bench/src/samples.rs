@@ -2,16 +2,14 @@
 //! What sampling costs a worker is measured by `bench/sampling`.
 
 use std::io::ErrorKind;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use berth_core::JobId;
 use berth_core::protocol::{ToServer, ToWorker};
-use berth_core::time::Epoch;
 use berth_core::watch::{Sample, Share, TaskUse, Totals};
 use berth_topo::CpuSet;
 use berth_wire::api::Role;
 use berth_wire::{Connection, Error};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::Result;
 use crate::measure::{Spread, cpu_time, memory, ms};
@@ -27,11 +25,9 @@ const WATCH: Duration = Duration::from_secs(100);
 const ROUND: Duration = Duration::from_secs(1);
 
 pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    sham::allow_many_connections()?;
     let (workers, server, machine) = (site.size(1000), site.server()?, sham::machine("core:128 pu:1")?);
-    let epoch =
-        Epoch { instant: Instant::now(), unix_ms: SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64 };
+    let epoch = sham::epoch()?;
     let mut threads = Vec::new();
     for token in 1..=workers {
         let (sham, sample) = (Sham::new(&machine, token, epoch), full_node(&machine.topology.cpus()));

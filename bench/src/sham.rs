@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use berth_core::job::{Array, Job, Limits, Plan, Program, Step, Template};
 use berth_core::protocol::{Profile, Ticket};
@@ -11,6 +11,7 @@ use berth_core::worker::{Action, Backlog, Setup, Worker};
 use berth_core::{Outcome, Usage};
 use berth_topo::ids::Inventory;
 use berth_topo::{Machine, discover};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::Result;
 
@@ -30,6 +31,17 @@ pub fn step(plan: Plan, mean_ms: u64) -> Step {
 
 fn mean_ms(step: &Step) -> Option<u64> {
     str::from_utf8(step.program.argv.last()?.as_literal()?).ok()?.parse().ok()
+}
+
+/// For workers that talk to a real server.
+pub fn epoch() -> Result<Epoch> {
+    Ok(Epoch { instant: Instant::now(), unix_ms: SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64 })
+}
+
+/// Each worker's connection takes a descriptor of this process.
+pub fn allow_many_connections() -> Result<()> {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?)
 }
 
 /// From hwloc's synthetic form.
