@@ -112,7 +112,8 @@ limits)
     job -N1 -t 1 -- "berth run --dir longer --shell 'touch up; until [ -e enough ]; do sleep 0.1; done'"
     await '[[ -e up ]]'
     scontrol update JobId="$id" TimeLimit=60
-    await '(($(berth worker list --dir longer --json | field deadline) > $(date +%s) + 3000))'
+    # A task may start before its worker has reported any deadline.
+    await 'end=$(berth worker list --dir longer --json | field deadline); [[ $end != null ]] && ((end > $(date +%s) + 3000))'
     touch enough
     exits 0
     ;;
