@@ -11,6 +11,8 @@ const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 const HIP: &str = "HIP_VISIBLE_DEVICES";
 const OPENCL: &str = "GPU_DEVICE_ORDINAL";
 const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
+/// Whether Level Zero counts cards (`COMPOSITE`) or, as by default, their tiles.
+pub const HIERARCHY: &str = "ZE_FLAT_DEVICE_HIERARCHY";
 
 /// Every variable by which some GPU runtime picks its devices.
 pub const GPU_MASK_VARIABLES: [&str; 5] = [CUDA, ROCR, HIP, OPENCL, LEVEL_ZERO];
@@ -106,12 +108,15 @@ pub struct Gpus {
 }
 
 /// A usable GPU, as discovery found it.
+#[derive(Clone)]
 pub(crate) struct Device {
     pub vendor: Vendor,
     /// The number by which its runtime knows it.
     pub index: usize,
     pub uuid: Option<String>,
     pub near_cpus: CpuSet,
+    /// Of an Intel card, or else 1.
+    pub tiles: usize,
 }
 
 impl Gpus {
@@ -127,12 +132,16 @@ impl Gpus {
 
         let mask = inherited_tokens(vendor, variable);
         let inherited = mask.is_some();
+        // A token such as `1.0` is a tile of a card, whatever the variable says.
+        let names_cards = mask.iter().flatten().any(|token| token.contains('.'))
+            || variable(HIERARCHY).is_some_and(|mode| mode == "COMPOSITE");
+        if vendor == Vendor::Intel && !names_cards {
+            let tiles = found.iter().flat_map(|card| std::iter::repeat_n(card, card.tiles));
+            found = tiles.enumerate().map(|(index, card)| Device { index, ..card.clone() }).collect();
+        }
         let tokens = mask.unwrap_or_else(|| found.iter().map(|device| device.index.to_string()).collect());
-        let cards_are_tiles = vendor == Vendor::Intel
-            && inherited
-            && variable("ZE_FLAT_DEVICE_HIERARCHY").is_some_and(|mode| mode != "COMPOSITE");
         let devices = tokens.into_iter().map(|token| {
-            let device = found.iter().find(|device| !cards_are_tiles && names(&token, device));
+            let device = found.iter().find(|device| names(&token, device));
             Gpu { near_cpus: device.map(|d| d.near_cpus.clone()).unwrap_or_default(), token: GpuToken(token) }
         });
         Self { vendor: Some(vendor), devices: devices.collect(), inherited }
@@ -153,9 +162,7 @@ impl Gpus {
     pub fn numbering(&self) -> &'static [(&'static str, &'static str)] {
         match self.vendor {
             Some(Vendor::Nvidia) if !self.inherited => &[("CUDA_DEVICE_ORDER", "PCI_BUS_ID")],
-            Some(Vendor::Intel) if !self.inherited => {
-                &[("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "1"), ("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE")]
-            }
+            Some(Vendor::Intel) if !self.inherited => &[("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "1")],
             _ => &[],
         }
     }
@@ -229,6 +236,7 @@ mod tests {
             index,
             uuid: Some(format!("GPU-{index}abc")),
             near_cpus: index.to_string().parse().unwrap(),
+            tiles: 2,
         };
         let variable =
             |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, v)| v.to_string());
@@ -281,6 +289,14 @@ mod tests {
         assert_eq!(listed(&gpus), "1.0@1 1.1@1");
         let (name, hidden) = gpus.mask(&[]).unwrap();
         assert_eq!(listed(&select(Vendor::Intel, 2, &[(name, &hidden)])), "");
+    }
+
+    #[test]
+    fn intel_devices_are_tiles_unless_cards_are_asked_for() {
+        let intel = |variables| listed(&select(Vendor::Intel, 2, variables));
+        assert_eq!(intel(&[]), "0@0 1@0 2@1 3@1");
+        assert_eq!(intel(&[(HIERARCHY, "COMBINED"), (LEVEL_ZERO, "1,2")]), "1@0 2@1");
+        assert_eq!(intel(&[(HIERARCHY, "COMPOSITE")]), "0@0 1@1");
     }
 
     #[test]

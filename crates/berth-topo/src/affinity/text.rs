@@ -17,9 +17,13 @@ impl Page {
         Self { text: String::new(), columns: columns.max(MIN_COLUMNS) }
     }
 
-    /// Wraps at the limit, anywhere, and keeps every character.
+    /// Keeps every character, and wraps between cores unless one is longer than a line.
     pub fn picture(&mut self, line: &str) {
-        self.wrap(line, |fitting, rest| (fitting, rest));
+        self.wrap(line, |fitting, rest| {
+            let gap = fitting.rfind(['/', '>', ']']).filter(|_| !rest.starts_with(['/', '>', ']']));
+            let (kept, moved) = fitting.split_at(gap.map_or(fitting.len(), |gap| gap + 1));
+            (kept.to_owned(), format!("{moved}{rest}"))
+        });
     }
 
     /// Wraps after a space or comma where there is one.

@@ -20,16 +20,30 @@ type Found = (Option<String>, CpuSet);
 
 pub(super) fn find(root: &Root) -> Vec<Device> {
     let amd = amd(root).into_iter().map(|(found, _)| found).collect();
-    let lists = [(Vendor::Nvidia, nvidia(root)), (Vendor::Amd, amd), (Vendor::Intel, intel(root))];
+    let whole = |list: Vec<Found>| list.into_iter().map(|found| (found, 1)).collect();
+    let lists =
+        [(Vendor::Nvidia, whole(nvidia(root))), (Vendor::Amd, whole(amd)), (Vendor::Intel, intel(root))];
     let numbered = lists.into_iter().flat_map(|(vendor, list)| {
-        list.into_iter().enumerate().map(move |(index, (uuid, near_cpus))| Device {
+        list.into_iter().enumerate().map(move |(index, ((uuid, near_cpus), tiles))| Device {
             vendor,
             index,
             uuid,
             near_cpus,
+            tiles,
         })
     });
     numbered.collect()
+}
+
+/// How many GPUs this process may open, whatever its masks say.
+pub fn open_gpus() -> usize {
+    find(&Root(Path::new("/"))).len()
+}
+
+/// Whether NVIDIA's driver has a GPU whose device file is yet to be made, as on a freshly booted node.
+pub fn nvidia_files_are_missing(root: &Path) -> bool {
+    let root = Root(root);
+    root.numbered("/dev", "nvidia").len() < root.names(NVIDIA).len()
 }
 
 /// In the order of PCI addresses, as `nvidia-smi` has them.
@@ -57,7 +71,7 @@ fn nvidia(root: &Root) -> Vec<Found> {
 /// Where the driver shows the use of the AMD GPU with this token. `root` stands for `/`.
 pub fn amd_folder(root: &Path, token: &GpuToken) -> Option<PathBuf> {
     amd(&Root(root)).into_iter().enumerate().find_map(|(index, ((uuid, near_cpus), folder))| {
-        names(&token.0, &Device { vendor: Vendor::Amd, index, uuid, near_cpus }).then_some(folder)
+        names(&token.0, &Device { vendor: Vendor::Amd, index, uuid, near_cpus, tiles: 1 }).then_some(folder)
     })
 }
 
@@ -88,18 +102,27 @@ fn amd(root: &Root) -> Vec<(Found, PathBuf)> {
     root.numbered(KFD, "").into_iter().filter_map(gpu).collect()
 }
 
-/// In the order of PCI addresses.
-fn intel(root: &Root) -> Vec<Found> {
+/// In the order of PCI addresses, each with the number of its tiles.
+fn intel(root: &Root) -> Vec<(Found, usize)> {
     let card = |minor: u16| {
         let device = format!("{DRM}/renderD{minor}/device");
         let vendor = Vendor::from_pci_id(&root.text(&format!("{device}/vendor"))?)?;
         let address = root.path(&device).canonicalize().ok()?.file_name()?.to_owned();
         (vendor == Vendor::Intel && usable(root, &format!("/dev/dri/renderD{minor}")))
-            .then(|| (address, near_cpus(root, &device)))
+            .then(|| (address, near_cpus(root, &device), tiles(root, &device)))
     };
     let mut cards: Vec<_> = root.numbered(DRM, "renderD").into_iter().filter_map(card).collect();
     cards.sort_by(|a, b| a.0.cmp(&b.0));
-    cards.into_iter().map(|(_, near)| (None, near)).collect()
+    cards.into_iter().map(|(_, near, tiles)| ((None, near), tiles)).collect()
+}
+
+/// The driver `xe` has a folder for each tile. `i915` has one for each group of engines, of which
+/// the display chip in a processor, at a fixed address, may have two on its one tile.
+fn tiles(root: &Root, device: &str) -> usize {
+    let is_built_in = root.path(device).canonicalize().is_ok_and(|path| path.ends_with("0000:00:02.0"));
+    let card = root.numbered(&format!("{device}/drm"), "card").pop().filter(|_| !is_built_in);
+    let groups = card.map_or(0, |card| root.numbered(&format!("{device}/drm/card{card}/gt"), "gt").len());
+    root.numbered(device, "tile").len().max(groups).max(1)
 }
 
 fn near_cpus(root: &Root, pci_device: &str) -> CpuSet {

@@ -95,7 +95,12 @@ fn devices(mut cards: Vec<(Vendor, Node)>) -> Vec<Device> {
             });
             let near_cpus =
                 card.ancestors().find_map(|holder| set(holder, "cpuset").ok()?).unwrap_or_default();
-            devices.push(Device { vendor, index, uuid, near_cpus });
+            // A tile is named as in `ze2.1`.
+            let is_tile = |node: &Node| {
+                node.attribute("name").is_some_and(|name| name.starts_with("ze") && name.contains('.'))
+            };
+            let tiles = card.descendants().filter(is_tile).count().max(1);
+            devices.push(Device { vendor, index, uuid, near_cpus, tiles });
         }
     }
     devices

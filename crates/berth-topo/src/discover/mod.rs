@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 pub use cgroup::OomCounter;
-pub use gpus::amd_folder;
+pub use gpus::{amd_folder, nvidia_files_are_missing, open_gpus};
 
 use crate::gpu::Device;
 use crate::{Gpus, Topology};

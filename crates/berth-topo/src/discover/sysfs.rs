@@ -23,7 +23,12 @@ pub(super) fn read(root: &Root) -> Result<(Topology, Vec<Device>), Error> {
         let mut core = siblings("core_cpus").or_else(|| siblings("thread_siblings")).unwrap_or_default();
         core.insert(cpu);
         in_a_core.extend(core.iter());
-        let package = root.parsed(&format!("{CPUS}/cpu{cpu}/topology/physical_package_id"));
+        // Some architectures give every package the id -1, and only say which CPUs share one.
+        let package = root.parsed(&format!("{CPUS}/cpu{cpu}/topology/physical_package_id")).or_else(|| {
+            let fellows = siblings("package_cpus").or_else(|| siblings("core_siblings"))?;
+            let known = parts.packages.iter().find(|(_, cpus)| cpus.intersects(&fellows));
+            Some(known.map_or(parts.packages.len() as u32, |(id, _)| *id))
+        });
         parts.packages.entry(package.unwrap_or(0)).or_default().extend(core.iter());
         parts.cores.push(core);
         if !in_a_cache.contains(cpu)
