@@ -10,10 +10,12 @@ use nix::sys::signal::Signal;
 use crate::clock::Clock;
 use crate::query::Query;
 use crate::variables::Variables;
-use crate::{Reading, condor, features, flux, grid_engine, hosts, lsf, pbs, slurm};
+use crate::{Grant, Reading, condor, features, flux, grid_engine, hosts, lsf, pbs, slurm};
 
 /// Node lists come from a variable, a local file or a local broker, so a wait this long is a hang.
 const NODES_TIMEOUT: Duration = Duration::from_secs(20);
+/// The grant is only for a warning, which is not worth a long wait.
+const GRANT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Variables do not say which system started which, so this is the order in which they nest in
 /// practice: Flux instances and HTCondor pilots are started as jobs of the others.
@@ -83,6 +85,45 @@ pub fn detect(variables: &BTreeMap<String, String>) -> Vec<Allocation> {
 }
 
 impl Allocation {
+    /// Such as `slurm 4711`. Steps cannot span the parts of a heterogeneous job, so a later part
+    /// has a name of its own, such as `slurm 4711+1`.
+    pub fn name(&self) -> String {
+        let group =
+            (self.system == System::Slurm).then(|| slurm::parts::own_group(&self.variables)).flatten();
+        let part = group.filter(|group| *group > 0).map(|group| format!("+{group}")).unwrap_or_default();
+        format!("{} {}{part}", self.system.name(), self.id)
+    }
+
+    /// On all its nodes together.
+    pub fn grant(&self) -> Option<Grant> {
+        let query = Query::new(&self.variables, GRANT_TIMEOUT);
+        let slots = |name| Some(Grant { cpus: self.variables.get(name)?.parse().ok(), ..Grant::default() });
+        match self.system {
+            System::Slurm => slurm::parts::grant(self, &query),
+            System::Pbs => pbs::grant(self, &query),
+            System::Lsf => lsf::grant(self, &query),
+            System::GridEngine => slots("NSLOTS"),
+            System::Condor => condor::grant(&query),
+            System::Flux | System::Features => None,
+        }
+    }
+
+    /// On this node, for this process.
+    pub fn grant_here(&self) -> Option<Grant> {
+        match self.system {
+            System::Slurm => slurm::parts::grant_here(&self.variables),
+            System::Flux | System::Features => None,
+            _ if self.is_inside_step() || self.nodes().ok()?.len() > 1 => None,
+            _ => self.grant(),
+        }
+    }
+
+    /// What `srun` needs to start a step with the job's GPUs: on this node alone, or on any nodes
+    /// of this part of the job.
+    pub fn slurm_step_options(&self, is_alone: bool) -> Vec<String> {
+        slurm::steps::options(self, &Query::new(&self.variables, NODES_TIMEOUT), is_alone)
+    }
+
     /// Asks the system. All the commands that this takes share the one `timeout`.
     pub fn read(&self, timeout: Duration) -> Result<Reading, String> {
         let query = Query::new(&self.variables, timeout);
@@ -110,7 +151,7 @@ impl Allocation {
     pub fn nodes(&self) -> Result<Vec<String>, String> {
         let query = Query::new(&self.variables, NODES_TIMEOUT);
         let hosts = match self.system {
-            System::Slurm => slurm::hosts(self),
+            System::Slurm => slurm::parts::hosts(self),
             System::Pbs => pbs::hosts(&query),
             System::Lsf => lsf::hosts(self, &query),
             System::GridEngine => grid_engine::hosts(self, &query),
@@ -143,7 +184,7 @@ impl Allocation {
         }
         let query = Query::new(&self.variables, NODES_TIMEOUT);
         match self.system {
-            System::Slurm => slurm::launchers(self, command),
+            System::Slurm => slurm::steps::launchers(self, &query, command),
             System::Pbs => pbs::launchers(self, &query, command),
             System::Lsf => lsf::launchers(self, command),
             System::GridEngine => grid_engine::launchers(self, command),

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use crate::query::{Query, unreadable};
 use crate::variables::Variables;
-use crate::{Allocation, Limit, Reading, clock, duration};
+use crate::{Allocation, Grant, Limit, Reading, clock, duration};
 
 const JOB_AD: &str = "_CONDOR_JOB_AD";
 
@@ -52,6 +52,13 @@ pub(crate) fn read(job: &Allocation, query: &Query) -> Result<Reading, String> {
         },
         None => Reading { source: path.into(), ..Reading::default() },
     })
+}
+
+/// From the ad of the slot.
+pub(crate) fn grant(query: &Query) -> Option<Grant> {
+    let ad = query.file_named_by("_CONDOR_MACHINE_AD").ok()?;
+    let count = |name| attribute(&ad, name)?.parse().ok();
+    Some(Grant { cpus: count("Cpus"), gpus: count("GPUs"), ..Grant::default() })
 }
 
 fn attribute<'a>(ad: &'a str, name: &str) -> Option<&'a str> {

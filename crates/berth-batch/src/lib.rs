@@ -24,8 +24,8 @@ mod variables;
 
 pub use allocation::{Allocation, System, detect};
 pub use hosts::expand_hosts;
-pub use reading::{Limit, Reading};
-pub use slurm::PER_TASK_VARIABLES as SLURM_PER_TASK_VARIABLES;
+pub use reading::{Grant, Limit, Reading};
+pub use slurm::steps::describes_slurm_tasks;
 
 /// All that a site's command prints, errors too, whatever its exit code. It gets only these
 /// variables, and is killed with its children if it takes too long.

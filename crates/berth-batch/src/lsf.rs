@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::query::{Query, excerpt, unreadable};
 use crate::variables::Variables;
-use crate::{Allocation, Limit, Reading, duration, hosts, launch};
+use crate::{Allocation, Grant, Limit, Reading, duration, hosts, launch};
 
 const FIELDS: &str = "jobid stat run_time runtimelimit cpu_used";
 
@@ -159,6 +159,15 @@ fn factor(table: &str, heading: &str, is_wanted: impl Fn(&str) -> bool) -> Optio
 }
 
 pub(crate) fn hosts(job: &Allocation, query: &Query) -> Result<Vec<String>, String> {
+    Ok(slots(job, query)?.into_iter().map(|(host, _)| host).collect())
+}
+
+pub(crate) fn grant(job: &Allocation, query: &Query) -> Option<Grant> {
+    let cpus = slots(job, query).ok()?.iter().map(|(_, count)| u64::from(*count)).sum();
+    Some(Grant { cpus: Some(cpus), ..Grant::default() })
+}
+
+fn slots(job: &Allocation, query: &Query) -> Result<Vec<(String, u32)>, String> {
     let mut slots: Vec<(String, u32)> = Vec::new();
     if let Some(list) = job.variables.get("LSB_MCPU_HOSTS") {
         let mut words = list.split_whitespace();
@@ -185,7 +194,7 @@ pub(crate) fn hosts(job: &Allocation, query: &Query) -> Result<Vec<String>, Stri
             || LAUNCH_NODE_WORDS.iter().any(|word| host.contains(word))
     };
     let skip = matches!(&slots[..], [(first, 1), (_, 2..), ..] if is_launch_node(first));
-    Ok(slots.into_iter().skip(skip.into()).map(|(host, _)| host).collect())
+    Ok(slots.into_iter().skip(skip.into()).collect())
 }
 
 /// `blaunch` numbers the tasks that it starts.

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::query::{Query, excerpt, unreadable};
 use crate::variables::Variables;
-use crate::{Allocation, Limit, Reading, clock, duration, hosts, launch};
+use crate::{Allocation, Grant, Limit, Reading, clock, duration, hosts, launch};
 
 /// Time used is sampled as seldom as every two minutes. A start date further than this from what
 /// it implies is in another zone, or the job was suspended; either way the time used is nearer.
@@ -65,6 +65,19 @@ pub(crate) fn read(job: &Allocation, query: &Query) -> Result<Reading, String> {
         cpu_used: span("resources_used.cput")?,
         power: None,
         source: format!("qstat -f {}", job.id),
+    })
+}
+
+pub(crate) fn grant(job: &Allocation, query: &Query) -> Option<Grant> {
+    if is_torque(&job.variables) {
+        return Some(Grant { cpus: job.variables.get("PBS_NP")?.parse().ok(), ..Grant::default() });
+    }
+    let attributes = ask(job, query).ok()?;
+    let asked = |name| attributes.get(&format!("Resource_List.{name}"));
+    Some(Grant {
+        cpus: asked("ncpus").and_then(|count| count.parse().ok()),
+        gpus: asked("ngpus").and_then(|count| count.parse().ok()),
+        is_exclusive: asked("place").is_some_and(|place| place.contains("excl")),
     })
 }
 

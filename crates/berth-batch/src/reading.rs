@@ -26,3 +26,13 @@ pub struct Reading {
     /// The command, variable or file that the figures came from.
     pub source: String,
 }
+
+/// What a batch system has given a job, as far as it says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Grant {
+    /// Cores or hardware threads, as the site counts.
+    pub cpus: Option<u64>,
+    pub gpus: Option<u64>,
+    /// Whether the job has its nodes to itself, and so may use more than it has asked for.
+    pub is_exclusive: bool,
+}

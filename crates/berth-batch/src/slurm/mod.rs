@@ -1,12 +1,13 @@
 //! Slurm. It limits wall time only.
 
-use std::ffi::OsString;
-use std::process::Command;
+pub(crate) mod parts;
+pub(crate) mod steps;
+
 use std::time::SystemTime;
 
 use crate::query::{Query, excerpt, unreadable};
 use crate::variables::Variables;
-use crate::{Allocation, Limit, Reading, clock, duration, expand_hosts, launch};
+use crate::{Allocation, Limit, Reading, clock, duration};
 
 /// Job id, end, limit and time left. `%A` differs between an array's tasks, as `SLURM_JOB_ID` does.
 const FORMAT: &str = "%A|%e|%l|%L";
@@ -16,28 +17,6 @@ const NO_FIGURE: [&str; 6] = ["N/A", "Unknown", "None", "NOT_SET", "Partition_Li
 
 /// Step ids from here up stand for the batch script and the extern and interactive steps.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
-
-/// Starts of the names of variables that describe the job's own tasks. `srun` reads them as
-/// options, and would give a node's only copy the share of one task.
-pub const PER_TASK_VARIABLES: [&str; 17] = [
-    "SLURM_CPUS_PER_TASK",
-    "SRUN_CPUS_PER_TASK",
-    "SLURM_TRES_PER_TASK",
-    "SRUN_TRES_PER_TASK",
-    "SLURM_GPUS_PER_TASK",
-    "SLURM_CPUS_PER_GPU",
-    "SLURM_NTASKS",
-    "SLURM_NPROCS",
-    "SLURM_CPU_BIND",
-    "SLURM_MEM_BIND",
-    "SLURM_GPU_BIND",
-    "SLURM_TRES_BIND",
-    "SLURM_DISTRIBUTION",
-    "SLURM_DIST_PLANESIZE",
-    "SLURM_HOSTFILE",
-    "SLURM_EXACT",
-    "SLURM_EXCLUSIVE",
-];
 
 pub(crate) fn id(variables: &Variables) -> Option<String> {
     variables.first_of(&["SLURM_JOB_ID", "SLURM_JOBID"]).map(String::from)
@@ -86,33 +65,7 @@ pub(crate) fn read(job: &Allocation, query: &Query) -> Result<Reading, String> {
     Ok(Reading { end, lifetime, source: format!("squeue -j {}", job.id), ..Reading::default() })
 }
 
-pub(crate) fn hosts(job: &Allocation) -> Result<Vec<String>, String> {
-    let list = job.variables.first_of(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"]);
-    expand_hosts(list.ok_or("SLURM_JOB_NODELIST is not set")?)
-}
-
 pub(crate) fn is_inside_step(variables: &Variables) -> bool {
     let step = variables.first_of(&["SLURM_STEP_ID", "SLURM_STEPID"]).and_then(|id| id.parse::<u32>().ok());
     step.is_some_and(|step| step < FIRST_SPECIAL_STEP)
-}
-
-pub(crate) fn launchers(job: &Allocation, command: &[OsString]) -> Result<Vec<Command>, String> {
-    let count = job.nodes()?.len();
-    let mut srun = launch::launcher(&job.variables, "srun")?;
-    for name in job.variables.0.keys() {
-        if PER_TASK_VARIABLES.iter().any(|start| name.starts_with(start)) {
-            srun.env_remove(name);
-        }
-    }
-    srun.args(["--overlap", "--whole", &format!("--nodes={count}"), &format!("--ntasks={count}")]);
-    srun.arg("--ntasks-per-node=1");
-    // Whatever the site's defaults, a copy outlives another's lost node, failure or early exit.
-    srun.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]);
-    // Anywhere on its command line, srun takes a lone colon for the start of another component.
-    if command.iter().any(|word| word == ":") {
-        srun.args(["/bin/sh", "-c"]).arg(launch::shell_line(command));
-    } else {
-        srun.args(command);
-    }
-    Ok(vec![srun])
 }
