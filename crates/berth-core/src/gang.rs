@@ -48,6 +48,10 @@ pub struct Lead {
     /// Without a launcher, a free port on the leader's node at which the ranks can meet.
     #[n(2)]
     pub port: Option<u16>,
+    /// Whether the others are told to go only when it has emptied the output files that they all write to.
+    #[n(3)]
+    #[cbor(default)]
+    pub goes_first: bool,
 }
 
 /// The placement record of a task that has ranks.

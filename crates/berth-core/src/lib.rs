@@ -13,6 +13,7 @@ mod outcome;
 pub mod protocol;
 pub mod server;
 mod state;
+pub mod supervisor;
 pub mod time;
 pub mod watch;
 pub mod worker;

@@ -45,6 +45,12 @@ impl Outcome {
         }
     }
 
+    /// Whether a launcher's code may be that of the ranks which it has ended, with TERM or KILL, and
+    /// not that of the one which failed. `srun` gives the highest.
+    pub fn may_hide_a_rank(&self) -> bool {
+        matches!(self, Self::Exited(0 | 137 | 143))
+    }
+
     pub fn exit_code(&self) -> Option<i32> {
         if let Self::Exited(code) = self { Some(*code) } else { None }
     }

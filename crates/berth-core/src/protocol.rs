@@ -16,6 +16,9 @@ use crate::time::{Allowance, Budget, Guess};
 use crate::watch::{Findings, Sample};
 use crate::{AttemptId, Bytes, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
 
+/// Raised when a message or variant is added. The lower of the two sides' versions is spoken.
+pub const VERSION: u16 = 2;
+
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub enum ToServer {
     /// The first message on every connection.
@@ -117,6 +120,9 @@ pub struct Profile {
     #[n(9)]
     #[cbor(default)]
     pub inventory: Inventory,
+    /// The newest protocol that it speaks. Those of protocol 1 do not say.
+    #[n(10)]
+    pub protocol: Option<u16>,
 }
 
 impl Profile {
@@ -202,6 +208,12 @@ pub enum Event {
     /// The masks with which the task's processes on this node have started, to be shown so wide.
     #[n(10)]
     Bound(#[n(0)] Ticket, #[n(1)] Box<affinity::Host>, #[n(2)] u16),
+    /// From the leader of a gang that has gone first: the task's output files are emptied.
+    #[n(11)]
+    Opened(#[n(0)] Ticket),
+    /// The task is ending, and its ranks on this node have. Their launcher does not know yet.
+    #[n(12)]
+    RanksGone(#[n(0)] Ticket),
     #[n(20)]
     Findings(#[n(0)] Findings),
 }
@@ -258,6 +270,9 @@ pub enum ToWorker {
     Go(#[n(0)] LoanId, #[n(1)] Box<Go>),
     #[n(14)]
     Look(#[n(0)] Look),
+    /// Every member has said [`Event::RanksGone`], or has ended.
+    #[n(15)]
+    AllRanksGone(#[n(0)] LoanId),
     /// Let this much time pass between samples.
     #[n(20)]
     Pace(#[n(0)] Duration),

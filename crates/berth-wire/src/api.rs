@@ -14,7 +14,7 @@ use berth_core::{Bytes, Counts, JobId, Outcome, State, Usage, WorkerId};
 use berth_topo::{CpuSet, GpuToken, affinity};
 use minicbor::{Decode, Encode};
 
-use crate::ledger;
+use crate::{events, ledger};
 
 /// The first frame of a connection.
 #[derive(Clone, Copy, Debug, Encode, Decode)]
@@ -44,7 +44,8 @@ pub enum Request {
     Retry(#[n(0)] JobId),
     #[n(6)]
     Forget(#[n(0)] Vec<JobId>),
-    /// Gives the job's summary as soon as it has finished, or after so many milliseconds.
+    /// Of protocol 1, which has no events. Gives the job's summary as soon as it has finished, or after
+    /// so many milliseconds.
     #[n(7)]
     Wait(#[n(0)] JobId, #[n(1)] u64),
     /// With the index of one task, or else for the job.
@@ -106,6 +107,8 @@ pub enum Query {
     /// The last screens of what an attempt has written: by job, index and attempt.
     #[n(22)]
     Tail(#[n(0)] JobId, #[n(1)] u64, #[n(2)] u32, #[n(3)] Stream),
+    #[n(23)]
+    Events(#[n(0)] events::Query),
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -200,6 +203,8 @@ pub enum Response {
     Findings(#[n(0)] Vec<Tally>),
     #[n(22)]
     Tail(#[n(0)] Bytes),
+    #[n(23)]
+    Events(#[n(0)] events::Page),
 }
 
 #[derive(Debug, Default, Encode, Decode)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::api::{Request, Response, Role};
+use crate::api::{Query, Request, Response, Role};
 use crate::{Access, Connection, Error};
 
 /// A server on a host that has lost power never closes the connection. The slowest honest answer,
@@ -21,8 +21,16 @@ impl Client {
         }
     }
 
+    /// The version that is spoken.
+    pub fn protocol(&self) -> u16 {
+        self.0.protocol
+    }
+
     pub fn call(&mut self, request: &Request) -> Result<Response, Error> {
-        let quick = matches!(request, Request::Status | Request::Wait(..) | Request::WorkerDied(_));
+        let quick = matches!(
+            request,
+            Request::Status | Request::Wait(..) | Request::Read(Query::Events(_)) | Request::WorkerDied(_)
+        );
         self.0.receiver.set_timeout(Some(if quick { QUICK_TIMEOUT } else { ANSWER_TIMEOUT }))?;
         self.0.sender.send(request)?;
         self.0.receiver.receive()

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::api::Role;
 use crate::frame::{MAX_FRAME_BYTES, Opener, Sealer};
-use crate::handshake::{GREETING_BYTES, Initiator};
+use crate::handshake::{self, GREETING_BYTES, Initiator};
 use crate::{Access, Error, Key};
 
 /// For connecting, and again for the handshake.
@@ -90,6 +90,8 @@ fn named_timeout(error: io::Error) -> io::Error {
 pub struct Connection {
     pub sender: Sender,
     pub receiver: Receiver,
+    /// The version that is spoken.
+    pub protocol: u16,
 }
 
 impl Connection {
@@ -98,6 +100,7 @@ impl Connection {
         Self {
             sender: Sender { socket: socket.clone(), sealer },
             receiver: Receiver { socket, opener, buffer },
+            protocol: berth_core::protocol::VERSION,
         }
     }
 
@@ -117,7 +120,8 @@ impl Connection {
             socket.set_read_timeout(None)?;
         });
         let (sealer, opener) = initiator.finish(&answer)?;
-        let mut connection = Self::new(socket, sealer, opener);
+        let mut connection =
+            Self { protocol: handshake::version(&answer)?, ..Self::new(socket, sealer, opener) };
         connection.sender.send(&role)?;
         Ok(connection)
     }

@@ -5,13 +5,11 @@
 
 use std::sync::Arc;
 
+use berth_core::protocol::VERSION;
 use snow::{Builder, HandshakeState};
 
 use crate::frame::{Opener, Sealer};
 use crate::{Error, Key};
-
-/// Raised when a message or variant is added. The lower of the two sides' versions is spoken.
-pub const VERSION: u16 = 1;
 
 const MAGIC: &[u8; 6] = b"berth\0";
 const HEADER_BYTES: usize = MAGIC.len() + 2;
@@ -27,7 +25,8 @@ fn greeting(version: u16) -> Greeting {
     greeting
 }
 
-fn version(greeting: &Greeting) -> Result<u16, Error> {
+/// Of an answer, this is the version that is spoken.
+pub fn version(greeting: &Greeting) -> Result<u16, Error> {
     let version = u16::from_be_bytes([greeting[MAGIC.len()], greeting[MAGIC.len() + 1]]);
     if greeting.starts_with(MAGIC) { Ok(version) } else { Err(Error::NotBerth) }
 }

@@ -8,9 +8,9 @@ pub mod alloc;
 pub mod api;
 mod client;
 mod connection;
+pub mod events;
 pub mod frame;
 pub mod handshake;
-pub mod identity;
 pub mod ledger;
 
 pub use access::{Access, Key};

@@ -2,80 +2,21 @@
 //!
 //! The worker and `--dry-run` both use this, so that the plan shown is the plan carried out.
 
-use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use berth_topo::{CpuSet, GPU_MASK_VARIABLES, GpuToken, Gpus, Machine, Placement, Share};
+use berth_topo::{CpuSet, GpuToken, Gpus, Machine, Placement, Share};
 use bstr::ByteSlice;
 
-use super::{Bind, FIELD_SEPARATOR, Job, Launcher, Piece, Step, Template, Value};
+use super::{
+    Bind, Environment, FIELD_SEPARATOR, Job, Launcher, Piece, Step, Template, Value, template, variables,
+};
 use crate::gang::Layout;
+use crate::protocol::Stream;
 use crate::time::Outlook;
 use crate::{AttemptId, JobId, WorkerId};
 
-pub type Environment = BTreeMap<Vec<u8>, Vec<u8>>;
-
-/// Variables that describe where a process is. The submitter's would be wrong on the worker's node.
-/// `docs/reference.md` has the same list.
-const PLACE_PREFIXES: [&str; 15] = [
-    "SLURM_",
-    "SLURMD_",
-    "PBS_",
-    "LSB_",
-    "LSF_",
-    "SGE_",
-    "_CONDOR_",
-    "FLUX_",
-    "PMI_",
-    "PMIX_",
-    "PALS_",
-    "ALPS_",
-    "JSM_",
-    "OMPI_COMM_WORLD_",
-    "MPI_LOCAL",
-];
-const PLACE_NAMES: [&str; 14] = [
-    "HOSTNAME",
-    "HOST",
-    "TMPDIR",
-    "XDG_RUNTIME_DIR",
-    "KRB5CCNAME",
-    "JOB_ID",
-    "NSLOTS",
-    "NHOSTS",
-    "NCPUS",
-    "PE_HOSTFILE",
-    "MACHINEFEATURES",
-    "JOBFEATURES",
-    "CUDA_DEVICE_ORDER",
-    "ZE_FLAT_DEVICE_HIERARCHY",
-];
-/// Few programs work without these, so a task that was not given them gets the worker's.
-const ESSENTIALS: [&str; 5] = ["PATH", "HOME", "USER", "LOGNAME", "BERTH_LISTEN"];
-/// What an enclosing task was told about itself, and must not pass on.
-const TASK_PREFIXES: [&str; 16] = [
-    Share::VARIABLE,
-    "BERTH_RANK",
-    "BERTH_LOCAL_RANK",
-    "BERTH_HOSTFILE",
-    "BERTH_JOB",
-    "BERTH_TASK",
-    "BERTH_ATTEMPT",
-    "BERTH_ENTRY",
-    "BERTH_CPUS",
-    "BERTH_GPUS",
-    "BERTH_FIELD_",
-    "BERTH_RESOURCE_",
-    "BERTH_DEADLINE",
-    "BERTH_TIME_LEFT",
-    "BERTH_POWER",
-    "BERTH_WORK_LEFT",
-];
-
-pub fn describes_a_place(name: &[u8]) -> bool {
-    PLACE_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
-        || PLACE_NAMES.iter().chain(&GPU_MASK_VARIABLES).any(|known| name == known.as_bytes())
-}
+/// Of one text after its placeholders are filled in. Linux starts no command of a tenth of this.
+pub const MAX_COMMAND_BYTES: usize = 16 << 20;
 
 /// What is the same for all tasks of one worker.
 #[derive(Clone, Debug)]
@@ -102,21 +43,21 @@ impl Site {
 
     /// The variables that all tasks of a job start from. [`Invocation::variables`] go on top.
     pub fn inherited(&self, job: &Job) -> Environment {
-        let of_a_task = |name: &[u8]| TASK_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()));
-        let submitted =
-            job.environment.iter().filter(|(name, _)| !describes_a_place(name) && !of_a_task(name));
-        let mut environment: Environment =
-            submitted.map(|(name, value)| (name.to_vec(), value.to_vec())).collect();
-        for (name, value) in &self.environment {
-            if describes_a_place(name) || ESSENTIALS.iter().any(|essential| name == essential.as_bytes()) {
-                environment.entry(name.clone()).or_insert_with(|| value.clone());
-            }
-        }
+        let mut environment = variables::merge(job, &self.environment);
         if self.gpus.vendor.is_some() {
-            environment.retain(|name, _| GPU_MASK_VARIABLES.iter().all(|mask| name != mask.as_bytes()));
+            environment.retain(|name, _| !variables::is_gpu_mask(name));
         }
         environment
     }
+}
+
+/// Why a task's placeholders cannot be filled in.
+#[derive(Debug, thiserror::Error)]
+pub enum Unfillable {
+    #[error("{0:?} is used in shell arithmetic but is not a whole number")]
+    NoInteger(bstr::BString),
+    #[error("with its placeholders filled in, its command is longer than {} MiB", MAX_COMMAND_BYTES >> 20)]
+    TooLong,
 }
 
 /// One attempt, with everything that its process is made from.
@@ -142,30 +83,58 @@ impl Invocation<'_> {
             Value::Attempt => self.id.attempt.to_string().into(),
             Value::EarlierAttempts => self.id.attempt.saturating_sub(1).to_string().into(),
             Value::Cpus => self.placement.cpus().comma_list().into(),
+            Value::Gpus => GpuToken::comma_list(&self.placement.gpus).into(),
+            Value::Items(position) => self
+                .placement
+                .custom
+                .values()
+                .nth(position as usize)
+                .map(|(_, items)| items.join(","))
+                .unwrap_or_default()
+                .into(),
         }
     }
 
-    pub fn expand(&self, template: &Template) -> Result<Vec<u8>, String> {
+    pub fn expand(&self, template: &Template) -> Result<Vec<u8>, Unfillable> {
         let mut text = Vec::new();
         for piece in &template.0 {
             match piece {
                 Piece::Text(literal) => text.extend_from_slice(literal),
                 Piece::Value(value) => text.append(&mut self.value(*value)),
+                Piece::Export(value) => {
+                    let name = value.shell_variable().unwrap_or_default();
+                    text.extend(template::export(&name, &self.value(*value)).bytes());
+                }
                 Piece::Integer(value) => {
                     let value = self.value(*value);
                     let number = value.to_str().ok().and_then(|value| value.trim().parse::<i64>().ok());
-                    let refusal = || {
-                        format!("{:?} is used in shell arithmetic but is not a whole number", value.as_bstr())
-                    };
+                    let refusal = || Unfillable::NoInteger(value.clone().into());
                     text.extend(format!("({})", number.ok_or_else(refusal)?).bytes());
                 }
+            }
+            if text.len() > MAX_COMMAND_BYTES {
+                return Err(Unfillable::TooLong);
             }
         }
         Ok(text)
     }
 
-    pub fn argv(&self) -> Result<Vec<Vec<u8>>, String> {
-        self.step.program.argv.iter().map(|argument| self.expand(argument)).collect()
+    /// As it is shown. The worker puts in the path of bash, and that of a script's copy.
+    pub fn argv(&self) -> Result<Vec<Vec<u8>>, Unfillable> {
+        let (program, mut bytes) = (&self.step.program, 0);
+        let word = |(position, word)| {
+            let word =
+                if position == 0 && program.prefers_bash { b"bash".into() } else { self.expand(word)? };
+            bytes += word.len();
+            if bytes > MAX_COMMAND_BYTES { Err(Unfillable::TooLong) } else { Ok(word) }
+        };
+        program.argv.iter().enumerate().map(word).collect()
+    }
+
+    /// The file to which a stream goes, if it has one.
+    pub fn file(&self, stream: Stream) -> Result<Option<Vec<u8>>, Unfillable> {
+        let Some(path) = self.step.program.sink(stream).file() else { return Ok(None) };
+        Ok(Some(joined(&self.cwd()?, self.expand(path)?)))
     }
 
     /// The folder of its child instance inside the state folder, if it has one.
@@ -175,14 +144,13 @@ impl Invocation<'_> {
     }
 
     /// A relative one starts where the job was submitted.
-    pub fn cwd(&self) -> Result<Vec<u8>, String> {
+    pub fn cwd(&self) -> Result<Vec<u8>, Unfillable> {
         let Some(cwd) = &self.step.program.cwd else { return Ok(self.job.folder.to_vec()) };
-        let cwd = self.expand(cwd)?;
-        Ok(if cwd.starts_with(b"/") { cwd } else { [&self.job.folder[..], b"/", &cwd].concat() })
+        Ok(joined(&self.job.folder, self.expand(cwd)?))
     }
 
     /// The variables that tell the task who and where it is, and those of `--env`, which win.
-    pub fn variables(&self, site: &Site, outlook: &Outlook) -> Result<Environment, String> {
+    pub fn variables(&self, site: &Site, outlook: &Outlook) -> Result<Environment, Unfillable> {
         let Self { placement, step: Step { program, .. }, .. } = *self;
         let mut variables = Environment::new();
         let mut set = |name: &str, value: Vec<u8>| variables.insert(name.into(), value);
@@ -194,7 +162,7 @@ impl Invocation<'_> {
             set("BERTH_ENTRY", self.value(Value::Entry));
         }
         set("BERTH_CPUS", self.value(Value::Cpus));
-        set("BERTH_GPUS", GpuToken::comma_list(&placement.gpus).into());
+        set("BERTH_GPUS", self.value(Value::Gpus));
         let mut share = site.share.of(placement, program.memory_limit_bytes);
         share.outer_rank = share.outer_rank.or(site.worker.get().map(|worker| worker.rank()));
         set(Share::VARIABLE, share.to_text().into());
@@ -231,6 +199,10 @@ impl Invocation<'_> {
         }
         Ok(variables)
     }
+}
+
+fn joined(folder: &[u8], path: Vec<u8>) -> Vec<u8> {
+    if path.starts_with(b"/") { path } else { [folder, b"/", &path].concat() }
 }
 
 /// A place for each thread: its whole core if it is alone there, else a hardware thread.

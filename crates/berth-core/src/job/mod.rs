@@ -8,7 +8,9 @@ mod entries;
 mod invocation;
 mod launcher;
 mod outline;
+mod submitter;
 mod template;
+mod variables;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -18,10 +20,13 @@ use minicbor::{Decode, Encode};
 
 pub use self::array::{Array, MAX_TASKS};
 pub use self::entries::{Entries, FIELD_SEPARATOR};
-pub use self::invocation::{Environment, Invocation, Site, describes_a_place, nests_of, rank_variables};
+pub use self::invocation::{Invocation, MAX_COMMAND_BYTES, Site, Unfillable, nests_of, rank_variables};
 pub use self::launcher::{Launcher, LauncherWishes};
 pub use self::outline::{MAX_STEPS, Outline, find_cycle};
+pub use self::submitter::{Rlimit, Script, Ulimit};
 pub use self::template::{Piece, Template, Value};
+pub use self::variables::{CONFINED, Environment, describes_a_place, leave_confinement, overrides_binding};
+use crate::protocol::Stream;
 use crate::time::Timing;
 use crate::{Bytes, JobId};
 
@@ -39,6 +44,28 @@ pub struct Job {
     pub after: Vec<JobId>,
     #[n(4)]
     pub limits: Limits,
+    #[n(5)]
+    pub script: Option<Script>,
+    #[n(6)]
+    pub umask: Option<u32>,
+    #[n(7)]
+    #[cbor(default)]
+    pub ulimits: Vec<Ulimit>,
+}
+
+impl Job {
+    pub fn new(name: &str, folder: &[u8]) -> Self {
+        Self {
+            name: name.into(),
+            environment: Vec::new(),
+            folder: folder.to_vec().into(),
+            after: Vec::new(),
+            limits: Limits::default(),
+            script: None,
+            umask: None,
+            ulimits: Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Encode, Decode)]
@@ -75,6 +102,18 @@ impl Step {
     pub fn number(&self, index: u64) -> u64 {
         if self.name.is_some() { index + 1 } else { self.array_id(index) }
     }
+
+    /// Keeps it from workers of protocol 1 if they would misread it, or pass over a wish in silence.
+    pub fn note_protocol(&mut self, job: &Job) {
+        let is_new =
+            |piece: &Piece| matches!(piece, Piece::Export(_) | Piece::Value(Value::Gpus | Value::Items(_)));
+        let needs_2 = self.program.waits_for_leftovers
+            || self.program.shows_task_gpus
+            || self.program.appends
+            || job.script.as_ref().is_some_and(|script| script.text.is_some())
+            || self.program.templates().flat_map(|template| &template.0).any(is_new);
+        self.plan.least_protocol = needs_2.then_some(2);
+    }
 }
 
 /// The part of a step that the server needs in memory to schedule it.
@@ -106,6 +145,9 @@ pub struct Plan {
     /// Set for tasks that have ranks. The requests are then those of each rank.
     #[n(9)]
     pub shape: Option<Shape>,
+    /// Set if only a worker that speaks this protocol can run it as it is meant.
+    #[n(10)]
+    pub least_protocol: Option<u16>,
 }
 
 impl Plan {
@@ -123,6 +165,7 @@ impl Plan {
             entry_bytes: None,
             timing: Timing::default(),
             shape: None,
+            least_protocol: None,
         }
     }
 
@@ -166,6 +209,29 @@ pub struct Program {
     #[n(13)]
     #[cbor(default)]
     pub nests: bool,
+    /// Whether bash, where there is one, takes the place of the `/bin/sh` that the command starts with.
+    #[n(14)]
+    #[cbor(default)]
+    pub prefers_bash: bool,
+    /// Whether the task lasts until its last process has ended by itself.
+    #[n(15)]
+    #[cbor(default)]
+    pub waits_for_leftovers: bool,
+    /// The names of its table's columns.
+    #[n(16)]
+    #[cbor(default)]
+    pub columns: Vec<Bytes>,
+    /// Shell code as the user wrote it, and which word it is, if its placeholders have become variables.
+    #[n(17)]
+    pub written_code: Option<(u32, Bytes)>,
+    /// Whether each rank sees all GPUs that the task has on its node.
+    #[n(18)]
+    #[cbor(default)]
+    pub shows_task_gpus: bool,
+    /// Whether output files are added to, and not emptied first.
+    #[n(19)]
+    #[cbor(default)]
+    pub appends: bool,
 }
 
 impl Program {
@@ -186,7 +252,23 @@ impl Program {
             launcher: LauncherWishes::default(),
             map_columns: None,
             nests: false,
+            prefers_bash: false,
+            waits_for_leftovers: false,
+            columns: Vec::new(),
+            written_code: None,
+            shows_task_gpus: false,
+            appends: false,
         }
+    }
+
+    pub fn sink(&self, stream: Stream) -> &Sink {
+        [&self.stdout, &self.stderr][stream as usize]
+    }
+
+    /// Every text in which a placeholder may stand.
+    pub fn templates(&self) -> impl Iterator<Item = &Template> {
+        let files = [&self.stdout, &self.stderr].into_iter().filter_map(Sink::file);
+        self.argv.iter().chain(self.environment.iter().map(|(_, value)| value)).chain(&self.cwd).chain(files)
     }
 }
 
@@ -199,6 +281,12 @@ pub enum Sink {
     Discard,
     #[n(2)]
     File(#[n(0)] Template),
+}
+
+impl Sink {
+    pub fn file(&self) -> Option<&Template> {
+        if let Self::File(path) = self { Some(path) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

@@ -17,12 +17,28 @@ pub enum Value {
     Attempt,
     #[n(4)]
     Column(#[n(0)] u32),
-    /// The attempt's number, counted from 0. This and the next have no name in Berth's own options.
+    /// The attempt's number, counted from 0. This and those below have no name in Berth's own options.
     #[n(30)]
     EarlierAttempts,
     /// As a comma list.
     #[n(31)]
     Cpus,
+    #[n(32)]
+    Gpus,
+    /// The named items that it holds of a custom resource, by that one's position among them.
+    #[n(33)]
+    Items(#[n(0)] u32),
+}
+
+impl Value {
+    /// The variable in which it reaches shell code. Berth's own numbers need none: they are harmless anywhere.
+    pub fn shell_variable(self) -> Option<String> {
+        match self {
+            Self::Entry => Some("BERTH_ENTRY".into()),
+            Self::Column(column) => Some(format!("BERTH_FIELD_{}", column + 1)),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -34,6 +50,26 @@ pub enum Piece {
     /// A value in shell arithmetic, which would evaluate anything but a number as code.
     #[n(2)]
     Integer(#[n(0)] Value),
+    /// A shell command that sets the value's variable, for a shell that may not inherit ours.
+    #[n(3)]
+    Export(#[n(0)] Value),
+}
+
+/// The command of a [`Piece::Export`]. All but letters and digits is spelled in octal, so the value
+/// cannot become code, whatever quotes this ends up in.
+pub(super) fn export(name: &str, value: &[u8]) -> String {
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"_./+:,@=".contains(byte);
+    if value.iter().all(|byte| is_plain(byte) || *byte == b'-') {
+        return format!("export {name}={}; ", String::from_utf8_lossy(value));
+    }
+    let spelled = value
+        .iter()
+        .map(|byte| if is_plain(byte) { char::from(*byte).into() } else { format!("\\{byte:03o}") });
+    // The `x` keeps newlines at the end from being dropped.
+    format!(
+        "{name}=$(printf \"{}x\"); export {name}=\"${{{name}%x}}\"; ",
+        String::from_iter::<Vec<String>>(spelled.collect())
+    )
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
@@ -58,6 +94,15 @@ impl Template {
         }
     }
 
+    pub fn extend(&mut self, pieces: impl IntoIterator<Item = Piece>) {
+        for piece in pieces {
+            match piece {
+                Piece::Text(text) => self.push_text(&text),
+                other => self.0.push(other),
+            }
+        }
+    }
+
     /// The text, if it is the same for every task.
     pub fn as_literal(&self) -> Option<&[u8]> {
         match &self.0[..] {
@@ -70,7 +115,7 @@ impl Template {
     pub fn values(&self) -> impl Iterator<Item = Value> + '_ {
         self.0.iter().filter_map(|piece| match piece {
             Piece::Text(_) => None,
-            Piece::Value(value) | Piece::Integer(value) => Some(*value),
+            Piece::Value(value) | Piece::Integer(value) | Piece::Export(value) => Some(*value),
         })
     }
 }

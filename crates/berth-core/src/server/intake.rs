@@ -12,6 +12,11 @@ const MAX_PENDING_BYTES: usize = 4 << 20;
 const SWELLING: usize = 4;
 
 impl Server {
+    /// Of the reports that wait for the next commit.
+    pub fn pending_bytes(&self) -> usize {
+        self.pending_bytes
+    }
+
     /// Whether a report of this size would be taken. If not, the driver need neither decode it nor hand it in.
     pub fn admits_report(&mut self, session: Session, number: u64, bytes: usize) -> bool {
         let Some((&worker, peer)) =

@@ -152,9 +152,12 @@ impl Server {
         self.jobs.propagate();
     }
 
-    pub fn cancel_job(&mut self, job: JobId) {
+    /// Says whether it was unfinished.
+    pub fn cancel_job(&mut self, job: JobId) -> bool {
+        let was_open = self.jobs.get(job).is_some();
         self.jobs.close_job(job, State::Cancelled);
         self.jobs.propagate();
+        was_open
     }
 
     /// Over all unfinished jobs.

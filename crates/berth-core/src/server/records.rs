@@ -184,6 +184,13 @@ pub struct GangRecord {
     /// Of the members that have ended.
     #[n(8)]
     pub usage: Usage,
+    /// Set while the others wait for a leader that [`crate::gang::Lead::goes_first`].
+    #[n(9)]
+    #[cbor(default)]
+    pub awaits_leader: bool,
+    /// The code of a rank that has failed on another node than its launcher's.
+    #[n(10)]
+    pub rank_failure: Option<i32>,
 }
 
 impl GangRecord {

@@ -29,6 +29,9 @@ impl Server {
     /// Whether a step's tasks with this past can still finish on a worker, with any of their requests.
     pub(super) fn fits(&self, peer: &Peer, id: StepId, tries: Tries, now: Instant) -> Result<(), Short> {
         let (budget, step) = (&peer.record.budget, &self.jobs[id]);
+        if step.terms.least_protocol > peer.record.profile.protocol {
+            return Err(Short::Wall(Duration::ZERO));
+        }
         if !budget.is_limited() {
             return Ok(());
         }
@@ -115,7 +118,7 @@ impl Server {
         Some(())
     }
 
-    fn of_allocation(&self, name: &str) -> Vec<WorkerId> {
+    pub(super) fn of_allocation(&self, name: &str) -> Vec<WorkerId> {
         let belongs =
             |peer: &Peer| peer.session.is_some() && peer.record.profile.allocation.as_deref() == Some(name);
         self.peers.iter().filter(|(_, peer)| belongs(peer)).map(|(worker, _)| *worker).collect()

@@ -143,6 +143,10 @@ impl Server {
             .peers
             .values()
             .filter(|peer| peer.takes_work() && !class.rank_needs(peer.capacity()).is_empty());
+        let newest = able.clone().map(|peer| peer.record.profile.protocol).max();
+        if newest.is_some_and(|newest| newest < step.terms.least_protocol) {
+            return Some(Obstacle::TooLarge("a newer Berth than the workers run".into()));
+        }
         let progress = step.progress();
         let past =
             progress.unlent.iter().find(|(_, indexes)| index.is_none_or(|index| indexes.contains(index)));

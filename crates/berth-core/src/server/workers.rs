@@ -7,7 +7,7 @@ use super::records::{Marks, Outgoing, WorkerEnd, WorkerRecord};
 use super::{Server, Session};
 use crate::WorkerId;
 use crate::protocol::{Event, Hello, Leave, Look, Ticket, ToServer, ToWorker};
-use crate::watch::Findings;
+use crate::watch::{Fault, Findings, Refusal};
 
 impl Server {
     /// Gives an answer that need not wait for the disk, if there is one. So a slow or full disk
@@ -105,6 +105,8 @@ impl Server {
                 Event::Seated(ticket, placements, lead) => {
                     self.handle_seated(worker, ticket.loan, placements, lead, now)
                 }
+                Event::Opened(ticket) => self.handle_opened(worker, ticket.loan),
+                Event::RanksGone(ticket) => self.handle_ranks_gone(worker, ticket.loan),
                 Event::Bound(ticket, host, columns) => self.handle_bound(worker, ticket, *host, columns),
                 Event::Findings(findings) => self.handle_findings(worker, findings),
                 Event::Started(ticket, start) => self.handle_started(worker, ticket, start, now),
@@ -125,6 +127,12 @@ impl Server {
 
     fn handle_findings(&mut self, worker: WorkerId, findings: Findings) -> Option<()> {
         self.pending_bytes += size_of::<Findings>() + size_of_val(&findings.all[..]);
+        // Every further task with ranks would fail there too.
+        if findings.all.iter().any(|finding| finding.fault == Fault::NotLaunched(Refusal::StepLimit)) {
+            let spent = self.peers.get(&worker)?.record.profile.allocation.clone();
+            let workers = spent.map_or(vec![worker], |name| self.of_allocation(&name));
+            workers.into_iter().for_each(|worker| _ = self.stop_worker(worker, Leave::Drain));
+        }
         self.pending.findings.push((worker, findings));
         Some(())
     }

@@ -1,11 +1,13 @@
-//! What can be wrong with the way in which a task uses its place.
+//! What a user should know of an attempt besides its outcome: how it uses its place, and what was
+//! done to it.
 
 use berth_topo::{CpuSet, GpuToken};
 use minicbor::{Decode, Encode};
 
 use crate::JobId;
+use crate::job::Rlimit;
 
-/// All that holds of one attempt on one node. It replaces whatever was said before.
+/// All that holds of one attempt on one node. It replaces whatever that node has said before.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Findings {
     #[n(0)]
@@ -74,6 +76,46 @@ pub enum Fault {
         #[n(1)]
         used_bytes: u64,
     },
+    /// Processes that outlasted the task's first, and were ended.
+    #[n(6)]
+    Leftovers {
+        /// Of the first few.
+        #[n(0)]
+        names: Vec<String>,
+        #[n(1)]
+        count: u32,
+        #[n(2)]
+        were_working: bool,
+    },
+    #[n(7)]
+    ScriptChanged,
+    /// The worker's hard limit is below the submitter's.
+    #[n(8)]
+    LimitLowered {
+        #[n(0)]
+        kind: Rlimit,
+        #[n(1)]
+        wanted: u64,
+        #[n(2)]
+        given: u64,
+    },
+    /// The server had no room for some of it.
+    #[n(9)]
+    OutputLost,
+    #[n(10)]
+    NotLaunched(#[n(0)] Refusal),
+}
+
+/// Why Slurm started no rank.
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Refusal {
+    /// The job has had as many steps as the site allows.
+    #[n(0)]
+    StepLimit,
+    /// The network cards have no room for another step.
+    #[n(1)]
+    Interconnect,
 }
 
 /// Those that harm other tasks come first.
@@ -92,15 +134,60 @@ pub enum Kind {
     IdleCores,
     #[n(5)]
     ForeignLoad,
+    #[n(6)]
+    Leftovers,
+    #[n(7)]
+    ScriptChanged,
+    #[n(8)]
+    LimitLowered,
+    #[n(9)]
+    OutputLost,
+    #[n(10)]
+    NotLaunched,
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] =
-        [Self::Outside, Self::Memory, Self::Crowded, Self::IdleGpus, Self::IdleCores, Self::ForeignLoad];
+    pub const ALL: [Self; 11] = [
+        Self::Outside,
+        Self::Memory,
+        Self::Crowded,
+        Self::IdleGpus,
+        Self::IdleCores,
+        Self::ForeignLoad,
+        Self::Leftovers,
+        Self::ScriptChanged,
+        Self::LimitLowered,
+        Self::OutputLost,
+        Self::NotLaunched,
+    ];
 
     /// The name in JSON and in the store.
     pub fn name(self) -> &'static str {
-        ["outside", "memory", "crowded", "idle_gpus", "idle_cores", "foreign_load"][self as usize]
+        match self {
+            Self::Outside => "outside",
+            Self::Memory => "memory",
+            Self::Crowded => "crowded",
+            Self::IdleGpus => "idle_gpus",
+            Self::IdleCores => "idle_cores",
+            Self::ForeignLoad => "foreign_load",
+            Self::Leftovers => "leftovers",
+            Self::ScriptChanged => "script_changed",
+            Self::LimitLowered => "limit_lowered",
+            Self::OutputLost => "output_lost",
+            Self::NotLaunched => "not_launched",
+        }
+    }
+
+    /// Whether it comes from samples, and is about speed. The others may bear on the result, and
+    /// protocol 1 does not know them.
+    pub fn is_sampled(self) -> bool {
+        self <= Self::ForeignLoad
+    }
+}
+
+impl From<Fault> for Finding {
+    fn from(fault: Fault) -> Self {
+        Self { fault, ranks: None }
     }
 }
 
@@ -113,6 +200,11 @@ impl Finding {
             Fault::IdleGpus { .. } => Kind::IdleGpus,
             Fault::ForeignLoad { .. } => Kind::ForeignLoad,
             Fault::Memory { .. } => Kind::Memory,
+            Fault::Leftovers { .. } => Kind::Leftovers,
+            Fault::ScriptChanged => Kind::ScriptChanged,
+            Fault::LimitLowered { .. } => Kind::LimitLowered,
+            Fault::OutputLost => Kind::OutputLost,
+            Fault::NotLaunched(_) => Kind::NotLaunched,
         }
     }
 }

@@ -107,6 +107,7 @@ impl<B: Backlog> Worker<B> {
             self.idle_end(),
             self.cut_off_at(),
             warning,
+            self.next_overdue_seat().map(|(when, _)| when),
             self.clock.held_until,
             self.clock.reading_due(),
         ];
@@ -119,6 +120,7 @@ impl<B: Backlog> Worker<B> {
         if self.abandoned.is_some() {
             return;
         }
+        self.give_up_overdue_seats(now);
         if is_due(self.link.lease_end()) || (is_due(self.idle_end()) && self.leaving.is_some()) {
             self.abandon(Exit::Unreachable, Profile::LEASE_GRACE, now);
         } else if is_due(self.cut_off_at()) {

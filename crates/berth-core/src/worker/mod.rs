@@ -9,12 +9,13 @@ mod leaving;
 mod link;
 mod queue;
 mod seats;
+mod shortage;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_topo::{Grant, Machine, Placement, Pool, Resources, affinity};
+use berth_topo::{Amount, Grant, Machine, Placement, Pool, Resources, affinity};
 
 use self::clock::Clock;
 pub use self::leaving::Exit;
@@ -22,13 +23,15 @@ pub use self::link::Backlog;
 use self::link::Link;
 use self::queue::{Queue, Started, TooLong};
 use self::seats::HeldSeat;
+use self::shortage::Ceiling;
+pub use self::shortage::Shortage;
 use crate::gang::{Layout, Seat};
 use crate::job::{Entries, Invocation, Job, Step};
 use crate::protocol::{
     Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToServer, ToWorker,
 };
 use crate::time::{Allowance, Budget, Claim, Epoch, Outlook, Overrides, Power};
-use crate::watch::{Finding, Findings};
+use crate::watch::{Fault, Finding, Findings};
 use crate::{AttemptId, Outcome, State, Usage};
 
 /// Tasks that start this soon after a worker's first count as first too, and no guess holds them back.
@@ -111,6 +114,10 @@ pub enum Action {
     End { ticket: Ticket, outcome: Outcome, grace: Duration },
     /// Send this signal, by which the task has asked to be told that its end is near.
     Warn { ticket: Ticket, signal: i32 },
+    /// For its supervisor: no node has a rank of it any more.
+    AllRanksGone(Ticket),
+    /// Tell the user that only so many tasks run at once for lack of this.
+    TellOfShortage(Shortage, usize),
     /// Ask the batch system, and answer with [`Worker::handle_allowance`].
     ReadAllowance,
     /// Answer with [`Worker::handle_power`].
@@ -128,6 +135,7 @@ struct Running {
     warned_of_end: bool,
     /// Whether its deadline is that of an allocation, and not its own time limit.
     ends_with_allocation: bool,
+    findings: Vec<Finding>,
 }
 
 /// A `--warn` that has not been sent.
@@ -145,6 +153,8 @@ pub struct Worker<B> {
     /// In the order of their loans.
     seats: Vec<HeldSeat>,
     clock: Clock,
+    ceiling: Ceiling,
+    server_protocol: u16,
     /// The last that the server was told.
     reported_budget: Budget,
     first_launch: Option<Instant>,
@@ -177,6 +187,8 @@ impl<B: Backlog> Worker<B> {
             queue: Queue::new(Pool::new(machine)),
             seats: Vec::new(),
             clock: Clock::new(epoch, overrides, first_guess),
+            ceiling: Ceiling::default(),
+            server_protocol: crate::protocol::VERSION,
             reported_budget: Budget::default(),
             first_launch: None,
             has_finished_any: false,
@@ -209,7 +221,8 @@ impl<B: Backlog> Worker<B> {
     }
 
     /// Nothing from an earlier connection may be handled after this.
-    pub fn handle_connected(&mut self) {
+    pub fn handle_connected(&mut self, protocol: u16) {
+        self.server_protocol = protocol;
         self.link.seats = self.seats.iter().map(|held| held.ticket().loan).collect();
         self.link.set_connected(true);
     }
@@ -234,6 +247,10 @@ impl<B: Backlog> Worker<B> {
             // Only the driver sees processes.
             ToWorker::Look(_) | ToWorker::Pace(_) | ToWorker::SampleNow => {}
             ToWorker::Backfill(loan, until_ms) => self.set_backfill(loan, until_ms),
+            ToWorker::AllRanksGone(loan) => {
+                let tickets = self.running.keys().filter(|ticket| ticket.loan == loan);
+                self.orders.extend(tickets.map(|ticket| Action::AllRanksGone(*ticket)));
+            }
             ToWorker::Go(loan, go) => self.go(loan, *go, now),
             // The server has our last report, and only its acknowledgement was lost.
             ToWorker::Dismissed if self.said_left => self.abandon(Exit::Left, Duration::ZERO, now),
@@ -322,17 +339,52 @@ impl<B: Backlog> Worker<B> {
         self.running.get(&ticket).map(|task| &task.grant.need)
     }
 
+    /// All that samples show of a task at present.
+    pub fn handle_findings(&mut self, ticket: Ticket, sampled: Vec<Finding>, now: Instant) {
+        self.revise_findings(ticket, now, |all| {
+            all.retain(|finding| !finding.kind().is_sampled());
+            all.extend(sampled);
+        });
+    }
+
+    /// Something that has happened to a task, and stays true.
+    pub fn handle_fault(&mut self, ticket: Ticket, fault: Fault, now: Instant) {
+        if self.speaks_protocol(2) {
+            self.revise_findings(ticket, now, |all| all.push(fault.into()));
+        }
+    }
+
     /// They go before the task's result or not at all, so they are on disk when that is.
-    pub fn handle_findings(&mut self, ticket: Ticket, all: Vec<Finding>, now: Instant) {
-        if let Some(loan) = self.running.get(&ticket).map(|task| &task.batch.loan) {
-            let (job, attempt) = (loan.step.job, loan.tries.attempt());
-            self.link.record(Event::Findings(Findings { job, index: ticket.index, attempt, all }), now);
+    fn revise_findings(&mut self, ticket: Ticket, now: Instant, revise: impl FnOnce(&mut Vec<Finding>)) {
+        if let Some(Running { batch, findings, .. }) = self.running.get_mut(&ticket) {
+            revise(findings);
+            let (job, attempt) = (batch.loan.step.job, batch.loan.tries.attempt());
+            self.link.record(
+                Event::Findings(Findings { job, index: ticket.index, attempt, all: findings.clone() }),
+                now,
+            );
+        }
+    }
+
+    pub fn speaks_protocol(&self, version: u16) -> bool {
+        self.server_protocol >= version
+    }
+
+    /// For a leader that has gone first.
+    pub fn handle_opened(&mut self, ticket: Ticket, now: Instant) {
+        self.report(Event::Opened(ticket), now);
+    }
+
+    pub fn handle_ranks_gone(&mut self, ticket: Ticket, now: Instant) {
+        match self.speaks_protocol(2) && self.abandoned.is_none() {
+            true => self.report(Event::RanksGone(ticket), now),
+            false => self.orders.push_back(Action::AllRanksGone(ticket)),
         }
     }
 
     /// The attempt's last process is gone, or it never started.
     pub fn handle_end(&mut self, ticket: Ticket, mut outcome: Outcome, usage: Usage, now: Instant) {
-        let Some(Running { batch, grant, warned_of_end, ends_with_allocation }) =
+        let Some(Running { batch, grant, warned_of_end, ends_with_allocation, .. }) =
             self.running.remove(&ticket)
         else {
             return;
@@ -346,6 +398,7 @@ impl<B: Backlog> Worker<B> {
         self.warnings.remove(&ticket);
         self.clock.finish(ticket, Duration::from_micros(usage.cpu_us));
         self.has_finished_any = true;
+        self.ceiling.relax(now);
         self.orders.retain(|action| !matches!(action, Action::End { ticket: other, .. } if *other == ticket));
         let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan);
         self.queue.finish(&batch, grant, state == State::Failed);
@@ -399,6 +452,13 @@ impl<B: Backlog> Worker<B> {
         }
         if let Some(action) = self.take_seat(now) {
             return Some(action);
+        }
+        if self.ceiling.is_reached(self.running.len()) {
+            return self
+                .ceiling
+                .complaint()
+                .filter(|_| self.queue.has_unstarted() && self.queue.pool.free().cores > Amount::ZERO)
+                .inspect(|_| self.ceiling.is_told = true);
         }
         let is_fresh =
             !self.has_finished_any && self.first_launch.is_none_or(|first| now < first + FIRST_WAVE);
@@ -456,7 +516,13 @@ impl<B: Backlog> Worker<B> {
         });
         self.running.insert(
             ticket,
-            Running { batch: batch.clone(), grant, warned_of_end: false, ends_with_allocation },
+            Running {
+                batch: batch.clone(),
+                grant,
+                warned_of_end: false,
+                ends_with_allocation,
+                findings: Vec::new(),
+            },
         );
         Launch { ticket, batch, placement, outlook, ranks: None }
     }

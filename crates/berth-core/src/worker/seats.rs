@@ -13,6 +13,10 @@ use crate::protocol::{Event, Ticket};
 use crate::time::Claim;
 use crate::{LoanId, Outcome, Usage};
 
+/// Enough for several launchers to say what they are, from a busy file system. All members hold their
+/// cores meanwhile.
+const SEATING_TIME: Duration = Duration::from_secs(120);
+
 pub(super) struct HeldSeat {
     batch: Arc<Batch>,
     seat: Seat,
@@ -21,6 +25,8 @@ pub(super) struct HeldSeat {
     need: Resources,
     /// With the CPU time to reserve.
     taken: Option<(Grant, Vec<Placement>, Duration)>,
+    /// While the driver gets ready for it.
+    overdue_at: Option<Instant>,
 }
 
 impl HeldSeat {
@@ -43,7 +49,7 @@ impl<B: Backlog> Worker<B> {
         match request.and_then(|request| self.queue.pool.demand_for_ranks(request, seat.ranks)) {
             Some(demand) => {
                 let need = demand.need.scaled(seat.ranks);
-                self.seats.push(HeldSeat { batch, seat, demand, need, taken: None });
+                self.seats.push(HeldSeat { batch, seat, demand, need, taken: None, overdue_at: None });
             }
             None => {
                 let why =
@@ -77,7 +83,7 @@ impl<B: Backlog> Worker<B> {
             match self.clock.judge(&held.claim(), now) {
                 Verdict::Fits(cpu) => {
                     if let Some((grant, ranks)) = self.queue.pool.place_ranks(&held.demand, held.seat.ranks) {
-                        held.taken = Some((grant, ranks, cpu));
+                        (held.taken, held.overdue_at) = (Some((grant, ranks, cpu)), Some(now + SEATING_TIME));
                         return Some(Action::Seat(held.batch.clone()));
                     }
                 }
@@ -113,16 +119,31 @@ impl<B: Backlog> Worker<B> {
         ready: Result<Option<Lead>, String>,
         now: Instant,
     ) -> bool {
-        let held = self.seats.iter().find(|held| held.ticket() == ticket);
-        let Some((_, ranks, _)) = held.and_then(|held| held.taken.as_ref()) else { return false };
-        match ready {
-            Ok(lead) => self.report(Event::Seated(ticket, ranks.clone(), lead), now),
+        let Some(held) = self.seats.iter_mut().find(|held| held.ticket() == ticket) else { return false };
+        let Some((_, ranks, _)) = held.overdue_at.take().and(held.taken.as_ref()) else { return false };
+        match ready.map(|lead| Event::Seated(ticket, ranks.clone(), lead)) {
+            Ok(seated) => self.report(seated, now),
             Err(why) => {
                 let failure = |ticket| Event::Finished(ticket, Outcome::CouldNotStart(why), Usage::default());
                 self.drop_seat(ticket.loan, failure, now);
             }
         }
         true
+    }
+
+    pub(super) fn next_overdue_seat(&self) -> Option<(Instant, Ticket)> {
+        self.seats.iter().filter_map(|held| Some((held.overdue_at?, held.ticket()))).min()
+    }
+
+    pub(super) fn give_up_overdue_seats(&mut self, now: Instant) {
+        while let Some((_, ticket)) = self.next_overdue_seat().filter(|(when, _)| *when <= now) {
+            let host = &self.link.profile.host;
+            let why = format!(
+                "{host} was not ready for its ranks within {} s; does a file system hang there?",
+                SEATING_TIME.as_secs()
+            );
+            self.handle_seated(ticket, Err(why), now);
+        }
     }
 
     fn remove_seat(&mut self, loan: LoanId) -> Option<HeldSeat> {

@@ -12,6 +12,7 @@ use berth_core::*;
 use berth_topo::{Amount, Want};
 
 use crate::disk::Disk;
+use crate::processes;
 use crate::world::words;
 
 pub struct Run {
@@ -29,6 +30,7 @@ pub struct Checker {
     /// The parts in use of each node's cores and GPUs.
     load: BTreeMap<(u64, String), u64>,
     lost_nodes: BTreeSet<u64>,
+    pub launchers: BTreeMap<AttemptId, processes::Launcher>,
     /// From when on results must reach the disk quickly.
     pub calm_since: Option<Instant>,
 }
@@ -125,6 +127,7 @@ impl Checker {
 
     pub fn worker_lost(&mut self, node: u64) {
         self.lost_nodes.insert(node);
+        self.launchers.values_mut().for_each(|launcher| _ = launcher.living_ranks.remove(&node));
     }
 
     /// A worker hears only of what is on disk.
@@ -148,6 +151,9 @@ impl Checker {
         for record in commit.attempts.iter().filter(|record| record.usage.is_some()) {
             if record.layout.is_some() {
                 self.check_gang(disk, record);
+                continue;
+            } else if record.start.is_none() && matches!(record.outcome, Some(Outcome::CouldNotStart(_))) {
+                // A gang that could not be seated.
                 continue;
             }
             let (id, node) = (record.id, disk.workers[&record.worker].profile.token);
@@ -177,6 +183,15 @@ impl Checker {
     fn check_gang(&self, disk: &Disk, record: &AttemptRecord) {
         let (id, layout) = (record.id, record.layout.as_ref().unwrap());
         assert!(!self.running.contains_key(&(id.job, id.index)), "{record:?} has ended but still runs");
+        let mut failed_on = self.launchers.get(&id).into_iter().flat_map(|launcher| &launcher.failed_on);
+        if failed_on.any(|node| !self.lost_nodes.contains(node)) {
+            assert!(
+                ![0, processes::LAUNCHER_FAILURE]
+                    .map(|code| Some(Outcome::Exited(code)))
+                    .contains(&record.outcome),
+                "a rank's own exit code is lost: {record:?}"
+            );
+        }
         let deciding = if layout.lead.launcher == Launcher::None { layout.members.len() } else { 1 };
         for member in layout.members[..deciding].iter().filter(|_| record.state == State::Succeeded) {
             let node = disk.workers[&member.worker].profile.token;
@@ -204,7 +219,9 @@ impl Checker {
                         attempts.iter().filter(|record| test(record.outcome.as_ref().unwrap())).count() as u32
                     };
                     let (failures, losses) = (
-                        count(|o| *o == Outcome::Exited(1)),
+                        count(|o| {
+                            matches!(o, Outcome::Exited(1..) | Outcome::TimedOut | Outcome::CouldNotStart(_))
+                        }),
                         count(|o| matches!(o, Outcome::Lost | Outcome::Interrupted | Outcome::CutOff)),
                     );
                     assert_eq!(

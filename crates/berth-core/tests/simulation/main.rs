@@ -1,11 +1,13 @@
 //! The shipped state machines in a simulated cluster, where a seed decides everything.
 //!
 //! A run has a stormy phase of crashes, partitions, delays and cancels, then a calm one in which
-//! every job must finish. `SEED=N` replays one run; `SEEDS=N` runs more than the usual number.
+//! every job must finish. `SEED=N` replays one run; `SEEDS=N` runs more than the usual number,
+//! from `FIRST_SEED` on.
 
 mod alloc;
 mod checks;
 mod disk;
+mod processes;
 mod ranks;
 mod scale;
 mod scheduling;
@@ -18,7 +20,8 @@ use std::panic::catch_unwind;
 #[test]
 fn invariants_hold_through_faults_and_every_job_finishes() {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    let seeds = number("SEED").map_or(0..number("SEEDS").unwrap_or(300), |seed| seed..seed + 1);
+    let first = number("FIRST_SEED").unwrap_or(0);
+    let seeds = number("SEED").map_or(first..first + number("SEEDS").unwrap_or(3_000), |seed| seed..seed + 1);
     for seed in seeds {
         assert!(
             catch_unwind(|| storm::run(seed)).is_ok(),

@@ -15,11 +15,16 @@ const LEASE: Duration = Duration::from_secs(10);
 
 pub fn run(seed: u64) {
     let world = &mut World::new(seed);
+    // Most runs are a few tasks with their faults close together, which is where processes are tried hardest.
+    let is_long = seed.is_multiple_of(20);
+    world.has_quirks = true;
     for _ in 0..world.random.u8(1..4) {
         add_worker(world);
     }
-    for _ in 0..60 {
-        disturb(world);
+    let random = &mut world.random.fork();
+    submit(world, random, is_long);
+    for _ in 0..if is_long { 60 } else { 6 } {
+        disturb(world, is_long);
         let pause = *world.random.choice(&[0, 3, 30, 300, 2_000]).unwrap();
         world.run_for(ms(pause));
     }
@@ -44,20 +49,18 @@ fn add_worker(world: &mut World) {
     }
 }
 
-fn disturb(world: &mut World) {
+fn disturb(world: &mut World, is_long: bool) {
     let (random, now) = (&mut world.random.fork(), world.now);
     let worker = random.choice(world.tokens());
     let leave = random.choice([Leave::Drain, Leave::Stop, Leave::CutOff, Leave::Kill]).unwrap();
     match (random.u8(0..30), worker) {
-        (0..=6, _) => submit(world, random),
+        (0..=3, _) if !is_long => cancel(world, random),
+        (0..=6, _) => submit(world, random, is_long),
         (7..=9, _) | (_, None) => add_worker(world),
         (10..=12, _) => world.crash_server(),
         (13..=18, _) => world.restart_server(),
         (19, _) => world.latency_ms = random.choice([2, 20, 400]).unwrap(),
-        (20, _) => {
-            let job = random.choice(world.disk.unfinished());
-            job.zip(world.server.as_mut()).into_iter().for_each(|(job, server)| server.cancel_job(job));
-        }
+        (20, _) => cancel(world, random),
         (21..=22, Some(token)) => world.crash_worker(token, random.bool()),
         (23..=24, Some(token)) => world.cut(token, LEASE.mul_f64(random.f64() * 2.0)),
         (25, Some(token)) => world.signal_worker(token, leave),
@@ -70,6 +73,11 @@ fn disturb(world: &mut World) {
         (_, Some(token)) => world.drop_connection(token),
     }
     assert_eq!(world.now, now);
+}
+
+fn cancel(world: &mut World, random: &mut Rng) {
+    let job = random.choice(world.disk.unfinished());
+    job.zip(world.server.as_mut()).into_iter().for_each(|(job, server)| _ = server.cancel_job(job));
 }
 
 fn limits(random: &mut Rng) -> Limits {
@@ -112,10 +120,11 @@ fn requests(random: &mut Rng) -> Vec<Request> {
     }
 }
 
-fn submit(world: &mut World, random: &mut Rng) {
+fn submit(world: &mut World, random: &mut Rng, is_long: bool) {
     let mut next = 0;
     let steps = (0..random.choice([1, 1, 2, 4]).unwrap()).map(|position| {
-        let (count, time_ms) = random.choice([(1, 30_000), (1, 5), (6, 3_000), (30, 200), (100, 5)]).unwrap();
+        let sizes = [(1, 30_000), (1, 5), (2, 3_000), (6, 3_000), (30, 200), (100, 5)];
+        let (count, time_ms) = *random.choice(&sizes[..if is_long { 6 } else { 3 }]).unwrap();
         next += count;
         let shape = shape(random).filter(|_| count < 100);
         let plan = Plan {
@@ -126,11 +135,16 @@ fn submit(world: &mut World, random: &mut Rng) {
             retries: random.u32(0..3),
             max_requeues: random.choice([0, 1, 5, 5]).unwrap(),
             limits: limits(random),
-            timing: Timing { request: (random.u8(0..4) == 0).then_some(ms(time_ms)), ..Timing::default() },
+            timing: Timing {
+                request: (random.u8(0..4) == 0).then_some(ms(time_ms)),
+                limit: (random.u8(0..5) == 0).then_some(ms(time_ms)),
+                ..Timing::default()
+            },
             ..Plan::new(next - count..next)
         };
         let mut step = step(plan, ms(time_ms), random.choice([0, 0, 0, 20]).unwrap());
         step.program.launcher.kind = random.choice([Launcher::None, Launcher::Hydra]);
+        step.program.waits_for_leftovers = random.u8(0..4) == 0;
         step
     });
     let steps = steps.collect();

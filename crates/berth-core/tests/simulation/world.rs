@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use berth_core::gang::Lead;
-use berth_core::job::{Array, Job, Launcher, Limits, Plan, Program, Step, Template};
+use berth_core::job::{Array, Job, Launcher, Plan, Program, Step, Template};
 use berth_core::protocol::*;
 use berth_core::server::{Commit, Outgoing, Server, Session, WorkerEnd};
 use berth_core::time::{Allowance, Epoch, Overrides, Power};
-use berth_core::worker::{Action, Backlog, Launch, Setup, Worker};
+use berth_core::worker::{Action, Backlog, Setup, Worker};
 use berth_core::*;
 use berth_topo::{Gpu, GpuToken, Machine, discover};
 
 use crate::checks::Checker;
 use crate::disk::Disk;
+use crate::processes::{Attempt, Report};
 
 pub fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -29,13 +30,7 @@ pub fn started(world: &World, job: JobId) -> usize {
 }
 
 pub fn job() -> Job {
-    Job {
-        name: String::new(),
-        environment: Vec::new(),
-        folder: Vec::new().into(),
-        after: Vec::new(),
-        limits: Limits::default(),
-    }
+    Job::new("", b"")
 }
 
 /// A step whose tasks take about `time` and fail with the given chance. Both ride in its name.
@@ -69,6 +64,7 @@ pub fn profile(machine: &Machine, token: u64, lease: Duration) -> Profile {
         allocation: None,
         of_run: false,
         slurm_node: None,
+        protocol: Some(berth_core::protocol::VERSION),
         inventory: Default::default(),
     }
 }
@@ -98,16 +94,11 @@ impl Backlog for Reports {
     }
 }
 
-struct Process {
-    launch: Launch,
-    started: Instant,
-    ends: Instant,
-    outcome: Outcome,
-}
-
 struct Node {
     machine: Worker<Reports>,
-    processes: BTreeMap<Ticket, Process>,
+    attempts: BTreeMap<Ticket, Attempt>,
+    /// When each is ready, or has failed.
+    seatings: Vec<(Instant, Ticket, Result<Option<Lead>, String>)>,
     session: Option<Session>,
     redial: Instant,
     /// Until then the network holds everything to and from it.
@@ -132,6 +123,8 @@ pub struct World {
     pub latency_ms: u64,
     /// How far tasks' times spread around their mean.
     pub spread: f64,
+    /// Whether starts and seatings hang or fail, and processes misbehave.
+    pub has_quirks: bool,
     /// What the batch system says of each allocation, and how often it has been asked.
     pub allocations: BTreeMap<String, (Option<Allowance>, u32)>,
     epoch: Epoch,
@@ -142,6 +135,8 @@ pub struct World {
     sessions: BTreeMap<Session, (u64, Instant)>,
     packets: BTreeMap<(Instant, u64), (Session, Packet)>,
     serial: u64,
+    /// Whether another node has yet to see what a launcher has just done.
+    has_launcher_news: bool,
 }
 
 impl World {
@@ -156,6 +151,7 @@ impl World {
             checker: Checker::default(),
             latency_ms: 2,
             spread: 0.2,
+            has_quirks: false,
             allocations: BTreeMap::new(),
             epoch,
             committing: None,
@@ -163,6 +159,7 @@ impl World {
             sessions: BTreeMap::new(),
             packets: BTreeMap::new(),
             serial: 0,
+            has_launcher_news: false,
         }
     }
 
@@ -229,7 +226,8 @@ impl World {
             token,
             Node {
                 machine,
-                processes: BTreeMap::new(),
+                attempts: BTreeMap::new(),
+                seatings: Vec::new(),
                 session: None,
                 redial: self.now,
                 cut_until: self.now,
@@ -269,9 +267,7 @@ impl World {
     /// Its processes die with it. If `noticed`, its guardian gets to tell the server.
     pub fn crash_worker(&mut self, token: u64, noticed: bool) {
         let node = self.nodes.remove(&token).unwrap();
-        node.processes
-            .values()
-            .for_each(|process| self.checker.ended(token, &process.launch, None, self.now));
+        node.attempts.values().for_each(|attempt| self.checker.ended(token, &attempt.launch, None, self.now));
         self.checker.worker_lost(token);
         if let Some(server) = self.server.as_mut().filter(|_| noticed) {
             server
@@ -372,66 +368,17 @@ impl World {
             if self.server.is_some() && node.cut_until <= now {
                 node.session = Some(session);
                 self.sessions.insert(session, (token, now));
-                node.machine.handle_connected();
+                node.machine.handle_connected(berth_core::protocol::VERSION);
             }
         }
-        for (ticket, process) in node.processes.extract_if(.., |_, process| process.ends <= now) {
-            self.checker.ended(token, &process.launch, Some(&process.outcome), now);
-            node.machine.handle_output(ticket, Stream::Stdout, words(process.launch.invocation().id), now);
-            let wall_us = (now - process.started).as_micros() as u64;
-            let usage = Usage { wall_us, cpu_us: wall_us, ..Usage::default() };
-            node.machine.handle_end(ticket, process.outcome, usage, now);
+        for (_, ticket, ready) in node.seatings.extract_if(.., |(when, ..)| *when <= now) {
+            node.machine.handle_seated(ticket, ready, now);
         }
-        while let Some(action) = node.machine.poll_action(now) {
-            match action {
-                Action::Launch(launch) => {
-                    self.checker.launched(&self.disk, token, &launch);
-                    let (time, fail_percent) =
-                        launch.batch.step.name.as_ref().unwrap().split_once(' ').unwrap();
-                    let ends = now
-                        + ms(time.parse().unwrap())
-                            .mul_f64(1.0 + self.spread * (2.0 * self.random.f64() - 1.0));
-                    let outcome =
-                        Outcome::Exited(i32::from(self.random.u8(0..100) < fail_percent.parse().unwrap()));
-                    node.machine.handle_output(
-                        launch.ticket,
-                        Stream::Stdout,
-                        words(launch.invocation().id),
-                        now,
-                    );
-                    node.processes.insert(launch.ticket, Process { launch, started: now, ends, outcome });
-                }
-                Action::Seat(batch) => {
-                    let launcher = batch.step.program.launcher.kind.unwrap_or(Launcher::None);
-                    let lead = batch.loan.seat.unwrap().leads().then(|| Lead { launcher, ..Lead::default() });
-                    assert!(node.machine.handle_seated(batch.first_ticket(), Ok(lead), now));
-                }
-                Action::Unseat(_) => {}
-                Action::ReadAllowance => {
-                    let (allowance, asked) =
-                        self.allocations.get_mut(node.allocation.as_ref().unwrap()).unwrap();
-                    *asked += 1;
-                    node.machine.handle_allowance(*allowance, now);
-                }
-                Action::MeasurePower => node.machine.handle_power(Power::new(10.0).unwrap(), now),
-                // A task that is warned checkpoints and gives up.
-                Action::Warn { ticket, .. } => {
-                    let process = node.processes.get_mut(&ticket).unwrap();
-                    if process.ends > now + ms(10) {
-                        (process.ends, process.outcome) = (now + ms(10), Outcome::Exited(1));
-                    }
-                }
-                Action::End { ticket, outcome, grace } => {
-                    // Half of all processes ignore TERM.
-                    let process = node.processes.get_mut(&ticket).unwrap();
-                    process.ends = process.ends.min(if self.random.bool() { now } else { now + grace });
-                    process.outcome = outcome;
-                }
-            }
-        }
+        while self.supervise(token) | self.act(token) {}
+        let node = self.nodes.get_mut(&token).unwrap();
         let (session, exit) = (node.session, node.machine.poll_exit());
         let frames: Vec<Vec<u8>> = std::iter::from_fn(|| node.machine.poll_transmit(now)).collect();
-        assert!(exit.is_none() || node.processes.is_empty(), "a worker left its processes behind");
+        assert!(exit.is_none() || node.attempts.is_empty(), "a worker left its processes behind");
         for frame in frames {
             self.post(session.unwrap(), Packet::Up(minicbor::decode(&frame).unwrap()));
         }
@@ -439,6 +386,113 @@ impl World {
             self.drop_connection(token);
             self.crash_worker(token, false);
         }
+    }
+
+    /// Says whether the worker has been told anything.
+    fn supervise(&mut self, token: u64) -> bool {
+        let (now, node, mut has_news) = (self.now, self.nodes.get_mut(&token).unwrap(), false);
+        for ticket in Vec::from_iter(node.attempts.keys().copied()) {
+            let (attempt, unused) = (node.attempts.get_mut(&ticket).unwrap(), &mut Default::default());
+            let (id, lead) = (
+                attempt.launch.invocation().id,
+                attempt.launch.ranks.as_ref().map(|ranks| (ranks.seat, &ranks.layout.lead)),
+            );
+            let goes_first = lead.is_some_and(|(seat, lead)| seat.leads() && lead.goes_first);
+            let launcher =
+                if lead.is_some() { self.checker.launchers.entry(id).or_default() } else { unused };
+            let known = launcher.summary();
+            let report = attempt.advance(token, launcher, now);
+            self.has_launcher_news |= launcher.summary() != known;
+            has_news |= report.is_some();
+            match report {
+                Some(Report::Started) if goes_first => node.machine.handle_opened(ticket, now),
+                Some(Report::RanksGone) => node.machine.handle_ranks_gone(ticket, now),
+                Some(Report::Finished(outcome, wall)) => {
+                    self.checker.ended(
+                        token,
+                        &node.attempts.remove(&ticket).unwrap().launch,
+                        Some(&outcome),
+                        now,
+                    );
+                    node.machine.handle_output(ticket, Stream::Stdout, words(id), now);
+                    let wall_us = wall.as_micros() as u64;
+                    node.machine.handle_end(
+                        ticket,
+                        outcome,
+                        Usage { wall_us, cpu_us: wall_us, ..Usage::default() },
+                        now,
+                    );
+                }
+                Some(Report::Started) | None => {}
+            }
+        }
+        has_news
+    }
+
+    /// Carries out what the worker wants, and says whether there was anything.
+    fn act(&mut self, token: u64) -> bool {
+        let (now, node, mut has_acted) = (self.now, self.nodes.get_mut(&token).unwrap(), false);
+        while let Some(action) = node.machine.poll_action(now) {
+            has_acted = true;
+            match action {
+                Action::Launch(launch) => {
+                    self.checker.launched(&self.disk, token, &launch);
+                    let (time, fail_percent) =
+                        launch.batch.step.name.as_ref().unwrap().split_once(' ').unwrap();
+                    let time = ms(time.parse().unwrap())
+                        .mul_f64(1.0 + self.spread * (2.0 * self.random.f64() - 1.0));
+                    let fails = self.random.u8(0..100) < fail_percent.parse().unwrap();
+                    node.machine.handle_output(
+                        launch.ticket,
+                        Stream::Stdout,
+                        words(launch.invocation().id),
+                        now,
+                    );
+                    node.attempts.insert(
+                        launch.ticket,
+                        Attempt::new(launch, time, fails, self.has_quirks, self.random.fork(), now),
+                    );
+                }
+                Action::Seat(batch) => {
+                    let launcher = batch.step.program.launcher.kind.unwrap_or(Launcher::None);
+                    let goes_first = self.has_quirks && launcher == Launcher::None && self.random.bool();
+                    let lead = batch.loan.seat.unwrap().leads().then(|| Lead {
+                        launcher,
+                        goes_first,
+                        ..Lead::default()
+                    });
+                    match if self.has_quirks { self.random.u8(0..60) } else { u8::MAX } {
+                        0 => {
+                            node.seatings.push((now + ms(5), batch.first_ticket(), Err("no launcher".into())))
+                        }
+                        // It hangs.
+                        1 => {}
+                        2..10 => node.seatings.push((
+                            now + ms(self.random.u64(0..2_000)),
+                            batch.first_ticket(),
+                            Ok(lead),
+                        )),
+                        _ => assert!(node.machine.handle_seated(batch.first_ticket(), Ok(lead), now)),
+                    }
+                }
+                Action::Unseat(_) | Action::TellOfShortage(..) => {}
+                Action::ReadAllowance => {
+                    let (allowance, asked) =
+                        self.allocations.get_mut(node.allocation.as_ref().unwrap()).unwrap();
+                    *asked += 1;
+                    node.machine.handle_allowance(*allowance, now);
+                }
+                Action::MeasurePower => node.machine.handle_power(Power::new(10.0).unwrap(), now),
+                Action::Warn { ticket, .. } => node.attempts.get_mut(&ticket).unwrap().warn(now),
+                Action::End { ticket, outcome, grace } => {
+                    node.attempts.get_mut(&ticket).unwrap().end(outcome, grace, now)
+                }
+                Action::AllRanksGone(ticket) => {
+                    node.attempts.get_mut(&ticket).unwrap().supervisor.handle_all_ranks_gone(now)
+                }
+            }
+        }
+        has_acted
     }
 
     /// Runs until `done` holds or `most` has passed, and tells which.
@@ -450,22 +504,33 @@ impl World {
                 self.deliver(session, packet);
             }
             self.drive_server();
+            self.has_launcher_news = false;
             self.tokens().into_iter().for_each(|token| self.drive_node(token));
             if done(self) || self.now >= end {
                 return done(self);
             }
-            let of_nodes = self.nodes.values().flat_map(|node| {
-                let timers = [
-                    node.machine.poll_timeout(),
-                    node.machine.transmit_due(),
-                    node.session.is_none().then_some(node.redial),
-                ];
-                timers.into_iter().flatten().chain(node.processes.values().map(|process| process.ends))
-            });
+            let of_nodes =
+                self.nodes.values().flat_map(|node| {
+                    let timers = [
+                        node.machine.poll_timeout(),
+                        node.machine.transmit_due(),
+                        node.session.is_none().then_some(node.redial),
+                    ];
+                    timers.into_iter().flatten().chain(node.seatings.iter().map(|(when, ..)| *when)).chain(
+                        node.attempts.values().filter_map(|attempt| {
+                            attempt.next_event(
+                                attempt.launch.ranks.as_ref().and_then(|_| {
+                                    self.checker.launchers.get(&attempt.launch.invocation().id)
+                                }),
+                            )
+                        }),
+                    )
+                });
             let others = [
                 self.server.as_ref().and_then(Server::poll_timeout),
                 self.committing.as_ref().map(|(done, _)| *done),
                 self.packets.keys().next().map(|(when, _)| *when),
+                self.has_launcher_news.then_some(self.now),
             ];
             self.now = of_nodes.chain(others.into_iter().flatten()).fold(end, Instant::min).max(self.now);
         }

@@ -232,6 +232,8 @@ impl Server {
             loans: loans.into_iter().map(Some).collect(),
             started_ms: None,
             verdict: None,
+            awaits_leader: false,
+            rank_failure: None,
             usage: Usage::default(),
         };
         self.enrol_gang(id, record, backfill_until_ms, now);

@@ -33,6 +33,8 @@ pub(super) struct Gang {
     backfill_until_ms: Option<u64>,
     /// For the affinity map, by position.
     hosts: BTreeMap<usize, affinity::Host>,
+    /// The members that hold their launcher back. If we forget them, they go on after the grace.
+    holding: BTreeSet<usize>,
 }
 
 impl Gang {
@@ -109,8 +111,19 @@ impl Server {
         }
         let unseated = members.iter().filter(|member| member.placements.is_empty()).count();
         let (unended, hosts) = (record.seats().count(), BTreeMap::new());
-        self.gangs
-            .insert(id, Gang { record, formed: now, held, unseated, unended, backfill_until_ms, hosts });
+        self.gangs.insert(
+            id,
+            Gang {
+                record,
+                formed: now,
+                held,
+                unseated,
+                unended,
+                backfill_until_ms,
+                hosts,
+                holding: BTreeSet::new(),
+            },
+        );
     }
 
     /// Tells the members that have not ended to do so, and forgets them.
@@ -188,11 +201,53 @@ impl Server {
         }
         self.jobs.start(gang.record.step);
         self.pending.attempts.push(gang.attempt_record());
-        let [for_leader, for_others] = [0, 1].map(|position| self.go_for(&self.gangs[&id].record, position));
-        self.tell_members(id, |position, loan| {
-            ToWorker::Go(loan, if position == 0 { &for_leader } else { &for_others }.clone())
-        });
+        let record = &mut self.gangs.get_mut(&id)?.record;
+        record.awaits_leader = record.layout.lead.goes_first;
+        let last = if record.awaits_leader { 0 } else { usize::MAX };
+        self.send_go(id, 0..=last);
         Some(())
+    }
+
+    fn send_go(&mut self, id: GangId, positions: std::ops::RangeInclusive<usize>) {
+        let record = &self.gangs[&id].record;
+        let [for_leader, for_others] = [0, 1].map(|position| self.go_for(record, position));
+        for (position, worker, loan) in
+            Vec::from_iter(record.seats().filter(|(position, ..)| positions.contains(position)))
+        {
+            let go = if position == 0 { &for_leader } else { &for_others };
+            self.send(worker, Outgoing::Message(ToWorker::Go(loan, go.clone())));
+        }
+    }
+
+    pub(super) fn handle_opened(&mut self, worker: WorkerId, loan: LoanId) -> Option<()> {
+        let (id, _) = self.seat(worker, loan)?;
+        let record = &mut self.gangs.get_mut(&id)?.record;
+        if std::mem::take(&mut record.awaits_leader) && record.verdict.is_none() {
+            self.send_go(id, 1..=usize::MAX);
+        }
+        self.changed_gangs.insert(id);
+        Some(())
+    }
+
+    /// The attempt is over, whether the others know it or not.
+    pub(super) fn handle_ranks_gone(&mut self, worker: WorkerId, loan: LoanId) -> Option<()> {
+        let (id, position) = self.seat(worker, loan)?;
+        let gang = self.gangs.get_mut(&id)?;
+        gang.holding.insert(position);
+        if gang.record.verdict.is_none() {
+            // The lightest verdict, which that member's own will replace.
+            gang.record.verdict = Some(Outcome::Cancelled);
+            self.changed_gangs.insert(id);
+            self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
+        }
+        self.release_if_all_hold(id);
+        Some(())
+    }
+
+    fn release_if_all_hold(&mut self, id: GangId) {
+        if self.gangs.get(&id).is_some_and(|gang| gang.holding.len() == gang.unended) {
+            self.tell_members(id, |_, loan| ToWorker::AllRanksGone(loan));
+        }
     }
 
     fn go_for(&self, record: &GangRecord, position: usize) -> Box<Go> {
@@ -230,25 +285,33 @@ impl Server {
         peer.has_finished_any = true;
         let record = &mut gang.record;
         record.usage = record.usage.combined(usage);
-        let is_launcher = position == 0 && record.layout.lead.launcher != Launcher::None;
+        let has_launcher = record.layout.lead.launcher != Launcher::None;
         let was_over = record.verdict.is_some();
-        if record.verdict.as_ref().map_or(is_launcher || outcome != Outcome::Exited(0), |verdict| {
-            gravity(&outcome) > gravity(verdict)
-        }) {
-            record.verdict = Some(outcome);
+        match (&outcome, &record.verdict) {
+            // The launcher ends the other ranks, and knows best which was the first to fail.
+            (Outcome::Exited(code), _) if has_launcher && position > 0 => {
+                record.rank_failure = record.rank_failure.or(Some(*code).filter(|code| *code != 0));
+            }
+            (Outcome::Exited(0), None) if !has_launcher => {}
+            (_, Some(verdict)) if gravity(&outcome) <= gravity(verdict) => {}
+            _ => record.verdict = Some(outcome),
         }
+        gang.holding.remove(&position);
         if gang.unended == 0 {
-            self.end_gang(id, now)?;
+            return self.end_gang(id, now);
         } else if record.verdict.is_some() && !was_over {
             self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
         }
+        self.release_if_all_hold(id);
         Some(())
     }
 
     fn end_gang(&mut self, id: GangId, now: Instant) -> Option<()> {
         let gang = self.remove_gang(id)?;
         let GangRecord { step, tries, started_ms, usage, .. } = gang.record;
-        let outcome = gang.record.verdict.clone().unwrap_or(Outcome::Exited(0));
+        let verdict = gang.record.verdict.clone().unwrap_or(Outcome::Exited(0));
+        let outcome =
+            gang.record.rank_failure.filter(|_| verdict.may_hide_a_rank()).map_or(verdict, Outcome::Exited);
         // Lost members have reported nothing, so their time is known only from ours.
         let since_start_us = started_ms.map_or(0, |ms| self.epoch.unix_ms(now).saturating_sub(ms) * 1000);
         let usage = if usage.wall_us == 0 { Usage { wall_us: since_start_us, ..usage } } else { usage };
@@ -317,6 +380,7 @@ impl Server {
                 () if record.verdict.is_some() || self.jobs[record.step].closed().is_some() => {
                     ToWorker::Cancel(vec![loan])
                 }
+                () if record.awaits_leader && position > 0 => continue,
                 () => ToWorker::Go(loan, self.go_for(record, position)),
             };
             self.send(worker, Outgoing::Message(message));

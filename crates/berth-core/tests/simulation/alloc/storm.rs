@@ -42,7 +42,7 @@ pub fn run(seed: u64) {
     assert_eq!((site.batch.open().count(), site.batch.attempts), (0, attempts), "it goes on without work");
     assert!((1..=queues).all(|id| site.queue(id).open().next().is_none()));
 
-    [too_long, too_large].into_iter().for_each(|job| site.world.server.as_mut().unwrap().cancel_job(job));
+    [too_long, too_large].into_iter().for_each(|job| _ = site.world.server.as_mut().unwrap().cancel_job(job));
     site.world.run_to_the_end();
 }
 
@@ -80,7 +80,9 @@ fn disturb(site: &mut Site, queues: u64, random: &mut Rng) {
         }
         (13, ..) => {
             let job = random.choice(site.world.disk.unfinished().split_off(2));
-            job.zip(site.world.server.as_mut()).into_iter().for_each(|(job, server)| server.cancel_job(job));
+            job.zip(site.world.server.as_mut())
+                .into_iter()
+                .for_each(|(job, server)| _ = server.cancel_job(job));
         }
         (14..=16, Some(id), _) => site.batch.end(id, Ending::Preempted, &mut site.world),
         (17, Some(id), _) => site.batch.end(id, Ending::Cancelled, &mut site.world),
