@@ -84,7 +84,8 @@ impl Backlog for SpillingBacklog {
                 let mut report = vec![0; *length];
                 let read = self.file.as_ref()?.0.read_exact_at(&mut report, *offset);
                 // Reports must arrive without gaps, so there is no way on. The tasks run elsewhere.
-                read.map_err(|error| crate::hub::fail("cannot read output back from TMPDIR", &error)).ok()?;
+                read.map_err(|error| crate::failure::fatal("cannot read output back from TMPDIR", &error))
+                    .ok()?;
                 Some(report)
             }
         }

@@ -8,11 +8,12 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use berth_core::protocol::Leave;
 use berth_core::worker::Exit;
+use berth_host::procfs;
 use berth_wire::{Connection, Error, Receiver, Sender};
 use nix::unistd::{Pid, getpid};
 
+use crate::config::{Config, EXIT_CODES, News, SERVE_COMMAND};
 use crate::process::tree;
-use crate::{Config, EXIT_CODES, News, SERVE_COMMAND};
 
 pub struct Guardian {
     worker: Child,
@@ -35,15 +36,15 @@ impl Guardian {
     /// `server` is the socket pair of a worker that has no lease.
     pub fn start(config: &Config, server: Option<UnixStream>) -> Result<(Self, Remote), Error> {
         nix::sys::prctl::set_child_subreaper(true).map_err(io::Error::from)?;
-        let inherited = tree::children(getpid());
+        let inherited = procfs::children(getpid());
         let (ours, theirs) = UnixStream::pair()?;
-        let worker = Command::new(crate::OWN_PROGRAM)
+        let worker = Command::new(procfs::OWN_PROGRAM)
             .arg0("berth")
             .arg(SERVE_COMMAND)
             .stdin(OwnedFd::from(theirs))
             .stdout(server.map_or_else(Stdio::null, |server| OwnedFd::from(server).into()))
             .spawn()?;
-        let Connection { mut sender, receiver } = Connection::trusted(ours);
+        let Connection { mut sender, receiver, .. } = Connection::trusted(ours);
         sender.send(config)?;
         Ok((Self { worker, news: receiver, inherited }, Remote(sender)))
     }
@@ -51,7 +52,7 @@ impl Guardian {
     /// Returns once neither the worker nor any process of its tasks is left: with the reason why
     /// it ended, or else with how it died.
     pub fn watch(mut self, mut on_news: impl FnMut(News)) -> io::Result<Result<Exit, ExitStatus>> {
-        let inner = berth_wire::identity::process(self.worker.id());
+        let inner = berth_host::identity::process(self.worker.id());
         while let Ok(news) = self.news.receive() {
             on_news(news);
         }
@@ -59,7 +60,7 @@ impl Guardian {
         let exit = EXIT_CODES.iter().find(|(_, code)| status.code() == Some(*code));
         if exit.is_none() {
             tree::end_children(&self.inherited);
-            inner.iter().for_each(tree::end_guests);
+            inner.iter().for_each(tree::end_ranks);
         }
         Ok(exit.map(|(exit, _)| *exit).ok_or(status))
     }

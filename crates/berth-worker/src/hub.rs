@@ -5,38 +5,50 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::Sender;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use berth_core::job::Site;
-use berth_core::protocol::Ticket;
+use berth_core::protocol::{Look, Ticket};
 use berth_core::time::Allowance;
-use berth_core::worker::{Action, Exit, Setup, Worker};
-use berth_topo::{Cpu, CpuSet, Topology};
+use berth_core::worker::{Action, Batch, Exit, Setup, Shortage, Worker};
+use berth_core::{Outcome, Usage};
+use berth_topo::{Cpu, CpuSet};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::backlog::SpillingBacklog;
-use crate::chores::Chore;
-use crate::mpi::door::Door;
-use crate::process::oom::OomKills;
-use crate::process::orphans::Orphans;
-use crate::process::spawn::Spawner;
-use crate::task::{Doubt, Presence};
+use crate::cut_off::CutOffWatch;
+use crate::node::Node;
+use crate::ranks::rendezvous::Seating;
+use crate::task::Presence;
 
 /// How often orphans that have exited are reaped, and a full backlog is asked whether it may spill.
 const HOUSEKEEPING: Duration = Duration::from_millis(500);
 
-/// A lane that takes longer to answer is stuck, as on a file system that hangs.
+/// A lane that takes longer to answer is starved of CPU time.
 const ROLL_CALL: Duration = Duration::from_secs(2);
 
 pub type StateMachine = Worker<SpillingBacklog>;
 
-/// Ends the worker when it cannot go on. The guardian cleans up and tells the server.
-pub fn fail(what: &str, error: &dyn std::fmt::Display) -> ! {
-    tracing::error!("{what}: {error}");
-    std::process::exit(3)
+/// What takes too long to do under the lock, or in a lane.
+#[derive(Clone)]
+pub enum Work {
+    ReadAllowance,
+    MeasurePower,
+    Seat(Arc<Batch>),
+    Look(Look),
+    /// A task with an estimate has started although nothing says how much time there is.
+    WarnOfNoDeadline,
+    TellOfShortage(Shortage, usize),
+    /// Find out whether Slurm is why a launcher has failed, and then report its end.
+    ExplainFailure {
+        ticket: Ticket,
+        outcome: Outcome,
+        usage: Usage,
+        errors: Vec<u8>,
+    },
 }
 
 struct State {
@@ -61,19 +73,13 @@ pub struct Hub {
     timer_wake: Condvar,
     pub lane_wakes: Vec<EventFd>,
     lane_of_cpu: HashMap<Cpu, usize>,
-    chores: Sender<Chore>,
+    background: Sender<Work>,
     /// Of the seats that are taken and whose gangs have not gone.
-    doors: Mutex<HashMap<Ticket, Door>>,
-    pub site: Site,
-    pub topology: Topology,
-    /// Where this program was when it started.
-    pub own_path: PathBuf,
-    /// Whether placements name this machine's CPUs.
-    pub binds: bool,
-    pub spawner: Spawner,
-    pub orphans: Orphans,
-    pub oom_kills: OomKills,
-    pub doubt: Doubt,
+    pub seatings: Mutex<HashMap<Ticket, Seating>>,
+    /// How many tasks have processes.
+    started: AtomicUsize,
+    pub node: Arc<Node>,
+    pub cut_offs: CutOffWatch,
 }
 
 /// What a lane learns when it has brought its events.
@@ -84,15 +90,9 @@ pub struct Mail {
 }
 
 impl Hub {
-    pub fn new(setup: Setup, site: Site, lanes: &[CpuSet], chores: Sender<Chore>) -> io::Result<Self> {
-        let (machine, profile) = (setup.machine, &setup.profile);
-        let (now, backlog) = (Instant::now(), SpillingBacklog::new(profile.lease.is_some()));
-        let doubt = Doubt::new(profile.allocation.is_some())?;
-        let own_cpus = if machine.described {
-            lanes.iter().flat_map(CpuSet::iter).collect()
-        } else {
-            profile.cpus.clone()
-        };
+    pub fn new(setup: Setup, node: Node, lanes: &[CpuSet], background: Sender<Work>) -> io::Result<Self> {
+        let (now, backlog) = (Instant::now(), SpillingBacklog::new(setup.profile.lease.is_some()));
+        let cut_offs = CutOffWatch::new(setup.profile.allocation.is_some())?;
         let state = State {
             worker: Worker::new(setup, backlog),
             inboxes: lanes.iter().map(|_| VecDeque::new()).collect(),
@@ -117,37 +117,44 @@ impl Hub {
                 .enumerate()
                 .flat_map(|(lane, cpus)| cpus.iter().map(move |cpu| (cpu, lane)))
                 .collect(),
-            chores,
-            doors: Mutex::default(),
-            site,
-            topology: machine.topology.clone(),
-            own_path: std::env::current_exe()?,
-            binds: !machine.described,
-            spawner: Spawner::new(own_cpus)?,
-            orphans: Orphans::adopt()?,
-            oom_kills: OomKills::new(),
-            doubt,
+            background,
+            seatings: Mutex::default(),
+            started: AtomicUsize::new(0),
+            node: Arc::new(node),
+            cut_offs,
         })
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
-    pub fn ask_for(&self, chore: Chore) {
-        // Their thread lives as long as the process.
-        let _ = self.chores.send(chore);
+    pub fn ask_for(&self, work: Work) {
+        // Its thread lives as long as the process.
+        let _ = self.background.send(work);
     }
 
-    pub fn doors(&self) -> MutexGuard<'_, HashMap<Ticket, Door>> {
-        self.doors.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn note_started(&self) {
+        self.started.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn note_ended(&self) {
+        self.started.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    pub fn started(&self) -> usize {
+        self.started.load(Ordering::Relaxed)
+    }
+
+    pub fn wake_lanes(&self) {
+        self.lane_wakes.iter().for_each(|wake| _ = wake.write(1));
     }
 
     /// The running tasks. Asking the lanes for them costs a launch nothing.
     pub fn roll_call(&self) -> Vec<Presence> {
         let (sender, answers) = std::sync::mpsc::channel();
         self.lock().roll_calls.iter_mut().for_each(|waiting| waiting.push(sender.clone()));
-        self.lane_wakes.iter().for_each(|wake| _ = wake.write(1));
+        self.wake_lanes();
         drop(sender);
         std::iter::from_fn(|| answers.recv_timeout(ROLL_CALL).ok()).flatten().collect()
     }
@@ -182,42 +189,36 @@ impl Hub {
                 let _ = self.lane_wakes[lane].write(1);
             }
         };
-        let ask = |chore| self.ask_for(chore);
         while let Some(action) = state.worker.poll_action(now) {
+            let ask = |work| {
+                self.ask_for(work);
+                None
+            };
             let lane = match &action {
-                Action::ReadAllowance | Action::MeasurePower => {
-                    ask(if let Action::ReadAllowance = action {
-                        Chore::ReadAllowance
-                    } else {
-                        Chore::MeasurePower
-                    });
-                    continue;
-                }
-                Action::Seat(batch) => {
-                    ask(Chore::SetUpDoor(batch.clone()));
-                    continue;
-                }
-                Action::Unseat(ticket) => {
-                    self.doors().remove(ticket);
-                    continue;
-                }
+                Action::ReadAllowance => ask(Work::ReadAllowance),
+                Action::MeasurePower => ask(Work::MeasurePower),
+                Action::TellOfShortage(shortage, most) => ask(Work::TellOfShortage(*shortage, *most)),
+                Action::Seat(batch) => ask(Work::Seat(batch.clone())),
+                Action::Unseat(ticket) => self.seatings.lock().remove(ticket).and(None),
                 Action::Launch(launch) => {
                     if launch.batch.step.plan.timing.has_estimate()
                         && !std::mem::replace(&mut state.has_seen_estimate, true)
                     {
                         let Allowance { end_ms, is_unlimited, cpu_limit, .. } = state.worker.allowance();
                         (end_ms.is_none() && cpu_limit.is_none() && !is_unlimited)
-                            .then(|| ask(Chore::WarnOfNoDeadline));
+                            .then(|| ask(Work::WarnOfNoDeadline));
                     }
-                    let cpu = launch.placement.cores.first().and_then(CpuSet::first).filter(|_| self.binds);
+                    let cpu =
+                        launch.placement.cores.first().and_then(CpuSet::first).filter(|_| self.node.binds);
                     let beside = cpu.and_then(|cpu| self.lane_of_cpu.get(&cpu).copied());
                     let lane = beside.or(awake).unwrap_or(state.lanes.len() % state.inboxes.len());
-                    *state.lanes.entry(launch.ticket).or_insert(lane)
+                    Some(*state.lanes.entry(launch.ticket).or_insert(lane))
                 }
-                Action::End { ticket, .. } | Action::Warn { ticket, .. } => {
-                    state.lanes.get(ticket).copied().unwrap_or(0)
+                Action::End { ticket, .. } | Action::Warn { ticket, .. } | Action::AllRanksGone(ticket) => {
+                    state.lanes.get(ticket).copied()
                 }
             };
+            let Some(lane) = lane else { continue };
             if state.inboxes[lane].is_empty() {
                 wake(lane);
             }
@@ -239,14 +240,13 @@ impl Hub {
         }
     }
 
-    /// Starts or ends a connection, and gives the number under which it may send.
-    pub fn set_connected(&self, connected: bool) -> u64 {
+    /// Starts a connection that speaks this protocol, or ends one. Gives the number under which it may send.
+    pub fn set_connected(&self, protocol: Option<u16>) -> u64 {
         let mut state = self.lock();
         state.connection += 1;
-        if connected {
-            state.worker.handle_connected()
-        } else {
-            state.worker.handle_disconnected()
+        match protocol {
+            Some(protocol) => state.worker.handle_connected(protocol),
+            None => state.worker.handle_disconnected(),
         }
         self.sender_wake.notify_all();
         state.connection
@@ -262,7 +262,7 @@ impl Hub {
             }
             state.sender_alarm = state.worker.transmit_due();
             let wait = state.sender_alarm.map_or(Duration::MAX, |alarm| alarm.saturating_duration_since(now));
-            state = self.sender_wake.wait_timeout(state, wait).unwrap_or_else(PoisonError::into_inner).0;
+            self.sender_wake.wait_for(&mut state, wait);
         }
         None
     }
@@ -270,7 +270,8 @@ impl Hub {
     /// Serves the state machine's timers until it is done.
     pub fn keep_time(&self) -> Exit {
         loop {
-            self.orphans.tidy();
+            self.node.orphans.tidy();
+            self.node.oom_kills.look(Instant::now());
             let (mut state, now) = (self.lock(), Instant::now());
             state.worker.handle_timeout(now);
             self.dispatch(&mut state, None, now);
@@ -280,7 +281,7 @@ impl Hub {
             state.timer_alarm =
                 state.worker.poll_timeout().into_iter().fold(now + HOUSEKEEPING, Instant::min);
             let wait = state.timer_alarm.saturating_duration_since(now);
-            drop(self.timer_wake.wait_timeout(state, wait));
+            self.timer_wake.wait_for(&mut state, wait);
         }
     }
 }

@@ -4,18 +4,23 @@
 //! other. The [`Guardian`] is the one that the user started, and [`serve`] runs in its child and
 //! starts the tasks. Both adopt orphans, and whichever survives the other ends every descendant.
 
+mod background;
 mod backlog;
-mod chores;
+mod bindings;
+mod config;
+mod cut_off;
+mod failure;
 mod guardian;
 mod hub;
 mod lane;
-pub mod mpi;
+pub mod launchers;
 pub mod nest;
+mod node;
 pub mod observe;
 mod prepare;
 mod process;
+pub mod ranks;
 mod sampler;
-mod sight;
 pub mod signals;
 pub mod surroundings;
 mod task;
@@ -25,61 +30,30 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use berth_core::job::Site;
-use berth_core::protocol::{Leave, Profile};
-use berth_core::time::{Epoch, Overrides};
-use berth_core::worker::{Exit, Setup};
-use berth_core::{Bytes, WorkerId};
-use berth_topo::Machine;
+use berth_core::protocol::{self, Leave, Profile};
+use berth_core::time::Epoch;
+use berth_core::worker::Setup;
+use berth_host::identity;
+use berth_host::tag::Tag;
+use berth_topo::CpuSet;
 use berth_topo::ids::Inventory;
-use berth_wire::{Connection, identity};
-use minicbor::{Decode, Encode};
+use berth_wire::Connection;
+use nix::sys::signal::{SigSet, Signal};
 
+use self::config::EXIT_CODES;
+pub use self::config::{Config, News, SERVE_COMMAND};
+pub use self::failure::Failure;
 pub use self::guardian::{Guardian, Remote};
 use self::hub::Hub;
-pub use self::prepare::{find_program, own_environment};
+use self::node::Node;
+pub use self::prepare::own_environment;
+use self::process::inheritance;
 pub use self::process::sys::tie_to_this_thread;
+pub use self::sampler::wake_nvidia_driver;
 use self::surroundings::Surroundings;
-
-/// The hidden command that calls [`serve`].
-pub const SERVE_COMMAND: &str = "__worker";
-
-/// Unlike the program's path, this is still us after an upgrade has replaced the file.
-const OWN_PROGRAM: &str = "/proc/self/exe";
-
-#[derive(Debug, Encode, Decode)]
-pub struct Config {
-    #[n(0)]
-    pub machine: Machine,
-    /// The state folder, or one with a copy of its access file.
-    #[n(1)]
-    pub folder: Bytes,
-    #[n(2)]
-    pub token: u64,
-    /// Without one, the server is at the other end of a socket pair and the worker ends with it.
-    #[n(3)]
-    pub lease: Option<Duration>,
-    #[n(4)]
-    pub idle_timeout: Option<Duration>,
-    #[n(5)]
-    pub overrides: Overrides,
-    /// Whether a `berth run` has started it.
-    #[n(6)]
-    pub of_run: bool,
-}
-
-/// What the guardian hears from the worker.
-#[derive(Debug, Encode, Decode)]
-pub enum News {
-    #[n(0)]
-    Joined(#[n(0)] WorkerId),
-}
-
-/// The worker's exit codes. After any other end, the guardian has to clean up.
-const EXIT_CODES: [(Exit, i32); 4] =
-    [(Exit::Left, 0), (Exit::Unreachable, 10), (Exit::Dismissed, 11), (Exit::OutOfTime, 12)];
 
 fn inherited_socket(descriptor: BorrowedFd) -> io::Result<Connection> {
     Ok(Connection::trusted(UnixStream::from(descriptor.try_clone_to_owned()?)))
@@ -95,10 +69,16 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
     // Out of the terminal's reach, and of a signal to the guardian's whole process group.
     nix::unistd::setsid().map_err(io::Error::from)?;
     let signals = signals::Stops::block()?;
-    let Connection { sender: to_guardian, receiver: mut from_guardian } =
+    let Connection { sender: to_guardian, receiver: mut from_guardian, .. } =
         inherited_socket(io::stdin().as_fd())?;
-    let Config { machine, folder, token, lease, idle_timeout, overrides, of_run } =
+    let Config { machine, folder, token, lease, idle_timeout, overrides, of_run, passed_on } =
         from_guardian.receive()?;
+    inheritance::keep_from_tasks(&passed_on);
+    if !Tag::can_be_set() {
+        tracing::warn!(
+            "`ulimit -x` and `ulimit -R` both have a hard limit, so a task's daemons may outlast it, and a Berth in a task does not know its share; lift one of them"
+        );
+    }
     let surroundings = Arc::new(Surroundings::detect());
     let inner = identity::process(std::process::id())?;
     let profile = Profile {
@@ -110,13 +90,17 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
         lease,
         allocation: surroundings.name(),
         of_run,
-        slurm_node: mpi::slurm::this_node(),
+        slurm_node: launchers::slurm::this_node(),
+        protocol: Some(protocol::VERSION),
         inventory: Inventory::of(&machine),
     };
     let site = Site::new(&machine, own_environment(), folder.into());
     let (lanes, silence_limit) = (lane::plan(&machine)?, profile.silence_limit());
     let epoch = Epoch { instant: Instant::now(), unix_ms: surroundings::unix_ms(SystemTime::now()) };
     let overrides = overrides.within(surroundings.parent_end_ms);
+    let own_cpus =
+        if machine.described { lanes.iter().flat_map(CpuSet::iter).collect() } else { profile.cpus.clone() };
+    let node = Node::new(&machine, site, own_cpus)?;
     let setup = Setup {
         machine: &machine,
         profile,
@@ -125,13 +109,20 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
         overrides,
         first_guess: surroundings.allowance(),
     };
-    let (to_chores, chores) = std::sync::mpsc::channel();
-    let hub = Arc::new(Hub::new(setup, site, &lanes, to_chores)?);
-
-    for (index, cpus) in lanes.into_iter().enumerate() {
-        let lane = lane::Lane::new(hub.clone(), index, cpus)?;
-        thread("lane", move || lane.run())?;
+    let (to_background, work) = std::sync::mpsc::channel();
+    let hub = Arc::new(Hub::new(setup, node, &lanes, to_background)?);
+    if !hub.node.spawner.has_pidfds {
+        let (ours, ends) = (hub.clone(), SigSet::from(Signal::SIGCHLD));
+        ends.thread_block().map_err(io::Error::from)?;
+        thread("children", move || {
+            while ends.wait().is_ok() {
+                ours.wake_lanes()
+            }
+        })?;
     }
+    lane::threads::start(&hub, lanes)?;
+    let (most_tasks, shortage) = inheritance::most_tasks();
+    hub.update(|worker, _| worker.handle_limit(most_tasks, shortage));
     let pair = if lease.is_none() { Some(inherited_socket(io::stdout().as_fd())?) } else { None };
     let (ours, whole, (to_sampler, wishes)) =
         (hub.clone(), machine.clone(), std::sync::mpsc::sync_channel(sampler::MOST_WISHES));
@@ -147,7 +138,7 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
         ours.update(|worker, now| worker.handle_leave(Leave::Kill, now));
     })?;
     let (ours, around, cpus) = (hub.clone(), surroundings.clone(), surroundings::benchmark_cpus(&machine));
-    thread("chores", move || chores::run(&chores, &ours, &around, &cpus))?;
+    thread("background", move || background::run(&work, &ours, &around, &cpus))?;
     let ours = hub.clone();
     thread("signals", move || {
         while let Ok(signal) = signals.wait() {
@@ -158,8 +149,9 @@ pub fn serve() -> Result<i32, berth_wire::Error> {
     // This thread starts no process, so its children are exactly the orphans of tasks.
     let exit = hub.keep_time();
     process::tree::end_children(&[]);
-    if mpi::guests::HAS_HAD_GUESTS.load(std::sync::atomic::Ordering::Relaxed) {
-        process::tree::end_guests(&inner);
+    if ranks::table::HAS_HAD_RANKS.load(std::sync::atomic::Ordering::Relaxed) {
+        process::tree::end_ranks(&inner);
     }
+    hub.node.confinement.remove_links();
     Ok(EXIT_CODES.iter().find(|(known, _)| *known == exit).map_or(0, |(_, code)| *code))
 }

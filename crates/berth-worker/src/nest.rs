@@ -9,15 +9,16 @@ use std::time::Duration;
 use berth_core::worker::Launch;
 use berth_topo::Share;
 
-use crate::hub::Hub;
-use crate::mpi::LauncherCommand;
-use crate::process::orphans;
+use crate::failure::Failure;
+use crate::launchers::LauncherCommand;
+use crate::node::Node;
+use crate::prepare;
 
 /// `__nest FOLDER LEADS NODES GRACE_MS CMD…`
 pub const COMMAND: &str = "__nest";
 
 /// What one node of a child instance is told.
-pub struct Orders {
+pub struct Arguments {
     pub folder: PathBuf,
     /// Whether the server and the command run on this node.
     pub leads: bool,
@@ -27,7 +28,7 @@ pub struct Orders {
     pub command: Vec<OsString>,
 }
 
-impl Orders {
+impl Arguments {
     pub fn parse(arguments: &[OsString]) -> Option<Self> {
         let [folder, leads, nodes, grace_ms, command @ ..] = arguments else { return None };
         Some(Self {
@@ -41,23 +42,21 @@ impl Orders {
 }
 
 /// What takes the place of a task's command, if it nests.
-pub(crate) fn command(launch: &Launch, hub: &Hub) -> Result<Option<LauncherCommand>, String> {
+pub(crate) fn command(launch: &Launch, node: &Node) -> Result<Option<LauncherCommand>, Failure> {
     let invocation = launch.invocation();
     let Some(nest) = invocation.nest() else { return Ok(None) };
-    // No rank will call.
-    hub.doors().remove(&launch.ticket);
     let (leads, nodes) =
         launch.ranks.as_ref().map_or((true, 1), |ranks| (ranks.seat.leads(), ranks.layout.members.len()));
     let own = [
-        crate::OWN_PROGRAM.into(),
+        berth_host::procfs::OWN_PROGRAM.into(),
         COMMAND.into(),
-        [&hub.site.state_folder[..], b"/", nest.as_bytes()].concat(),
+        [&node.site.state_folder[..], b"/", nest.as_bytes()].concat(),
         leads.to_string().into(),
         nodes.to_string().into(),
         invocation.step.program.grace.as_millis().to_string().into(),
     ];
     Ok(Some(LauncherCommand {
-        argv: own.into_iter().chain(invocation.argv()?).collect(),
+        argv: own.into_iter().chain(prepare::argv(invocation, node)?).collect(),
         ..LauncherCommand::default()
     }))
 }
@@ -65,8 +64,8 @@ pub(crate) fn command(launch: &Launch, hub: &Hub) -> Result<Option<LauncherComma
 /// That of the task in which this process runs. The variable alone would not tell: `sbatch` in a
 /// task carries it into another allocation.
 pub fn own_share() -> Result<Option<Share>, String> {
-    let text =
-        std::env::var_os(Share::VARIABLE).filter(|text| !text.is_empty() && orphans::is_inside_a_task());
+    let text = std::env::var_os(Share::VARIABLE)
+        .filter(|text| !text.is_empty() && berth_host::tag::is_inside_a_task());
     let read = |text: OsString| Share::from_text(str::from_utf8(text.as_bytes()).ok()?);
     text.map(|text| read(text).ok_or(format!("{} is not what a Berth has set", Share::VARIABLE))).transpose()
 }

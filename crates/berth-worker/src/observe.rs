@@ -4,14 +4,11 @@
 //! is left out.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
 
+use berth_host::procfs::{self, Status};
 use berth_topo::affinity::{Rank, Thread};
 use berth_topo::{CpuSet, GpuToken, Gpus, Vendor};
-use bstr::ByteSlice;
 use nix::unistd::Pid;
-
-pub use crate::process::tree::with_descendants;
 
 /// A thread for each CPU of a large node, twice over. A rank's record stays below 100 kB.
 const MOST_THREADS: usize = 1024;
@@ -31,10 +28,14 @@ pub fn rank(processes: &[Pid], vendor: Option<Vendor>) -> Rank {
 }
 
 fn threads(pid: Pid) -> impl Iterator<Item = Thread> {
-    fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().filter_map(move |folder| {
-        let tid = folder.file_name().to_str()?.parse().ok()?;
-        let status = Status::read(&format!("{pid}/task/{tid}")).filter(|status| !status.has_ended)?;
-        Some(Thread { pid: pid.as_raw() as u32, tid, name: status.name, cpus: status.cpus })
+    procfs::threads(pid).filter_map(move |tid| {
+        let status = Status::of(tid).filter(|status| !status.has_ended)?;
+        Some(Thread {
+            pid: pid.as_raw() as u32,
+            tid: tid.as_raw() as u32,
+            name: status.name,
+            cpus: status.cpus,
+        })
     })
 }
 
@@ -82,16 +83,13 @@ impl Process {
     /// `None` if there is no such process, or it only waits to be reaped.
     pub fn read(pid: Pid) -> Option<Self> {
         // Its first thread may end before the others do.
-        let status = Status::read(&pid.to_string()).filter(|_| threads(pid).next().is_some())?;
-        let variables = words(pid, "environ")
-            .into_iter()
-            .filter_map(|pair| pair.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())));
+        let status = Status::of(pid).filter(|_| threads(pid).next().is_some())?;
         Some(Self {
             pid,
             parent: status.parent,
             name: status.name,
             cpus: status.cpus,
-            variables: variables.collect(),
+            variables: procfs::variables(pid),
         })
     }
 
@@ -101,33 +99,7 @@ impl Process {
     }
 
     pub fn arguments(&self) -> Vec<String> {
-        words(self.pid, "cmdline")
-    }
-}
-
-fn words(pid: Pid, file: &str) -> Vec<String> {
-    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    bytes.to_str_lossy().split_terminator('\0').map(String::from).collect()
-}
-
-struct Status {
-    name: String,
-    parent: Pid,
-    cpus: CpuSet,
-    has_ended: bool,
-}
-
-impl Status {
-    fn read(folder: &str) -> Option<Self> {
-        let bytes = fs::read(format!("/proc/{folder}/status")).ok()?;
-        let text = bytes.to_str_lossy();
-        let field = |key: &str| text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(":\t"));
-        Some(Self {
-            name: field("Name")?.to_owned(),
-            parent: Pid::from_raw(field("PPid")?.parse().ok()?),
-            cpus: field("Cpus_allowed_list")?.parse().ok()?,
-            has_ended: field("State")?.starts_with(['Z', 'X']),
-        })
+        procfs::arguments(self.pid)
     }
 }
 
@@ -149,7 +121,7 @@ mod tests {
             .spawn()
             .unwrap();
         BufReader::new(wrapper.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-        let mut tree = with_descendants(vec![Pid::from_raw(wrapper.id() as i32)]);
+        let mut tree = procfs::with_descendants(vec![Pid::from_raw(wrapper.id() as i32)]);
         for _ in 0..2 {
             let seen = rank(&tree, Some(Vendor::Nvidia));
             assert_eq!((GpuToken::comma_list(&seen.gpus).as_str(), seen.threads.len()), ("2,GPU-a", 2));

@@ -1,15 +1,18 @@
 //! What this process runs in: the allocations of batch systems, or a task of another Berth.
 
-use std::sync::{Mutex, PoisonError};
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use berth_batch::{Allocation, Limit, Reading};
 use berth_core::protocol::Leave;
 use berth_core::time::{Allowance, Power};
+use berth_host::{procfs, tag};
 use berth_topo::{CpuSet, Machine};
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use parking_lot::Mutex;
 
-use crate::process::{orphans, sys};
+use crate::process::sys;
 
 /// Controllers under load take seconds. Launches do not wait for this long.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
@@ -34,11 +37,11 @@ impl Surroundings {
         let variables = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
         // Variables alone would not tell: `sbatch` in a task carries them into another allocation.
-        let (allocations, parent_end_s) = match orphans::is_inside_a_task() {
+        let (allocations, parent_end_s) = match tag::is_inside_a_task() {
             true => {
                 (Vec::new(), std::env::var("BERTH_DEADLINE").ok().and_then(|end| end.parse::<u32>().ok()))
             }
-            false => (berth_batch::detect(&variables.collect()), None),
+            false => (with_outer_slurm(variables.collect()), None),
         };
         let known = allocations
             .iter()
@@ -52,13 +55,13 @@ impl Surroundings {
 
     /// The same on every node of the allocation, such as `slurm 4711`.
     pub fn name(&self) -> Option<String> {
-        let names = self.allocations.iter().map(|one| format!("{} {}", one.system.name(), one.id));
+        let names = self.allocations.iter().map(|one| one.name());
         names.reduce(|inner, outer| format!("{inner} in {outer}"))
     }
 
     /// The tightest of what is known so far, for one node.
     pub fn allowance(&self) -> Option<Allowance> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner).iter().copied().reduce(Allowance::within)
+        self.known.lock().iter().copied().reduce(Allowance::within)
     }
 
     /// Asks every batch system. One that fails keeps its last figures.
@@ -68,9 +71,7 @@ impl Surroundings {
             .iter()
             .map(|allocation| Answer { allocation, reading: allocation.read(QUERY_TIMEOUT) })
             .collect();
-        for (known, answer) in
-            self.known.lock().unwrap_or_else(PoisonError::into_inner).iter_mut().zip(&answers)
-        {
+        for (known, answer) in self.known.lock().iter_mut().zip(&answers) {
             if let Ok(reading) = &answer.reading {
                 let new = allowance(answer.allocation, reading);
                 *known = if reading.end == Limit::Unknown {
@@ -95,6 +96,17 @@ impl Surroundings {
             Leave::Stop
         }
     }
+}
+
+/// Flux takes Slurm's variables from what it starts. Its broker, an ancestor of ours, still has them.
+fn with_outer_slurm(mut variables: BTreeMap<String, String>) -> Vec<Allocation> {
+    if variables.contains_key("FLUX_URI") && !variables.contains_key("SLURM_JOB_ID") {
+        let outer = procfs::ancestors(Pid::this())
+            .map(procfs::variables)
+            .find(|outer| outer.contains_key("SLURM_JOB_ID"));
+        variables.extend(outer.into_iter().flatten().filter(|(name, _)| name.starts_with("SLURM")));
+    }
+    berth_batch::detect(&variables)
 }
 
 /// A CPU limit holds for all nodes together, and each gets an equal part.

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use berth_core::protocol::ToWorker;
 use berth_core::worker::Exit;
+use berth_host::identity;
 use berth_wire::api::Role;
-use berth_wire::{Access, Connection, Error, Sender, identity};
+use berth_wire::{Access, Connection, Error, Sender};
 
-use crate::News;
-use crate::chores::Chore;
-use crate::hub::Hub;
+use crate::config::News;
+use crate::hub::{Hub, Work};
 use crate::sampler::Wish;
 
 /// The pause between tries grows from the first to the second.
@@ -33,7 +33,7 @@ impl Uplink {
             self.converse(pair);
             return self.hub.update(|worker, now| worker.abandon(Exit::Unreachable, Duration::ZERO, now));
         }
-        let folder = Path::new(OsStr::from_bytes(&self.hub.site.state_folder)).to_owned();
+        let folder = Path::new(OsStr::from_bytes(&self.hub.node.site.state_folder)).to_owned();
         let longest_pause = REDIAL[1].min(self.silence_limit.unwrap_or(Duration::MAX) / 4);
         let (mut access, mut pause) = (None::<Access>, REDIAL[0]);
         loop {
@@ -63,9 +63,9 @@ impl Uplink {
     }
 
     /// Tells whether the server welcomed us, and what ended the conversation.
-    fn converse(&mut self, Connection { mut sender, mut receiver }: Connection) -> (bool, Error) {
+    fn converse(&mut self, Connection { mut sender, mut receiver, protocol }: Connection) -> (bool, Error) {
         let (hub, mut welcomed) = (&*self.hub, false);
-        let connection = hub.set_connected(true);
+        let connection = hub.set_connected(Some(protocol));
         let error = std::thread::scope(|scope| {
             let sending = move || {
                 while hub
@@ -78,12 +78,12 @@ impl Uplink {
                 loop {
                     let message = receiver.receive()?;
                     match &message {
-                        ToWorker::Look(look) => hub.ask_for(Chore::Look(look.clone())),
+                        ToWorker::Look(look) => hub.ask_for(Work::Look(look.clone())),
                         ToWorker::Pace(pace) => _ = self.sampler.try_send(Wish::Pace(*pace)),
                         ToWorker::SampleNow => _ = self.sampler.try_send(Wish::Now),
                         ToWorker::Welcome(id) => {
                             welcomed = true;
-                            hub.site.worker.get_or_init(|| *id);
+                            hub.node.site.worker.get_or_init(|| *id);
                             // If the guardian is gone, another thread is seeing to that.
                             let _ = self.guardian.send(&News::Joined(*id));
                         }
@@ -98,7 +98,7 @@ impl Uplink {
                 .map_err(Error::from)
                 .and_then(|_| receiving());
             receiver.hang_up();
-            hub.set_connected(false);
+            hub.set_connected(None);
             error
         });
         (welcomed, error)

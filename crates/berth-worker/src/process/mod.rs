@@ -1,11 +1,10 @@
-//! The kernel's side of a task. All `unsafe` code in Berth is in [`spawn`] and [`sys`].
+//! The kernel's side of a task. The worker's `unsafe` code is all in [`spawn`] and [`sys`].
 
-pub mod memory;
+pub mod inheritance;
 pub mod oom;
 pub mod orphans;
 #[allow(unsafe_code)]
 pub mod spawn;
-pub mod stat;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod tree;

@@ -1,5 +1,6 @@
 //! System calls for which no crate has a safe form that fits.
 
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::{io, mem, ptr};
@@ -7,11 +8,9 @@ use std::{io, mem, ptr};
 use berth_core::Usage;
 use berth_topo::{Cpu, CpuSet, MemoryPolicy};
 use nix::errno::Errno;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
-
-use super::orphans::Tag;
 
 /// For the calling thread. `cpu_set_t` would stop at 1,024 CPUs.
 pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
@@ -80,20 +79,6 @@ impl NodePolicy {
     }
 }
 
-/// Under a low hard limit the process goes untagged, which [`super::orphans`] copes with.
-pub fn set_tag(tag: Tag) {
-    let _ = getrlimit(Resource::RLIMIT_LOCKS)
-        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_LOCKS, tag.0, most));
-}
-
-/// See [`super::orphans`].
-pub fn tag_of(pid: Pid) -> Option<u64> {
-    let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: nothing is set, and the old limit is written to a live local.
-    (unsafe { libc::prlimit64(pid.as_raw(), libc::RLIMIT_LOCKS, ptr::null(), &mut limit) } == 0)
-        .then_some(limit.rlim_cur)
-}
-
 pub fn is_ignored(signal: Signal) -> bool {
     // SAFETY: `sigaction` is valid when zeroed; nothing is set, and the old action goes to a live local.
     unsafe {
@@ -108,13 +93,45 @@ pub fn restore_child_signal() {
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }
 
-/// Has a helper such as `srun` start with no signal blocked, outside the terminal's reach, and get
-/// TERM when the calling thread ends.
-pub fn tie_to_this_thread(command: &mut Command) {
-    let tie = || {
-        Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)
-            .and_then(|()| SigSet::empty().thread_set_mask())?)
-    };
+/// A program inherits which signals are ignored, but we clear its mask. Blocked, they do as little to us.
+pub fn block_instead_of_ignoring() {
+    let ignored = SigSet::from_iter(Signal::iterator().filter(|signal| is_ignored(*signal)));
+    let _ = ignored.thread_block();
+    // The C library refuses to touch its own two, which a parent may have left ignored all the same.
+    for signal in ignored.iter().map(|signal| signal as i32).chain(32..=64) {
+        // SAFETY: all zeros is the default action with no flags, and the kernel reads fewer bytes than these.
+        unsafe {
+            libc::syscall(libc::SYS_rt_sigaction, signal, [0u64; 8].as_ptr(), 0usize, size_of::<u64>())
+        };
+    }
+}
+
+pub fn close_on_exec(descriptor: RawFd) {
+    // SAFETY: it changes a flag, and fails harmlessly if the descriptor is not open.
+    unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+}
+
+/// Whether a descriptor can tell of a process's end. RHEL 8 before 8.7 gives one that cannot be polled.
+pub fn has_pidfds() -> bool {
+    // SAFETY: the call takes no pointer.
+    let opened = unsafe { libc::syscall(libc::SYS_pidfd_open, libc::getpid(), 0) };
+    // SAFETY: the kernel has just opened it for us, and nothing else owns it.
+    let pidfd = (opened >= 0).then(|| unsafe { OwnedFd::from_raw_fd(opened as RawFd) });
+    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).ok();
+    pidfd
+        .zip(epoll)
+        .is_some_and(|(pidfd, epoll)| epoll.add(pidfd, EpollEvent::new(EpollFlags::EPOLLIN, 0)).is_ok())
+}
+
+/// Has a program start with no signal blocked, and get `signal` when the calling thread ends.
+pub fn tie_with(command: &mut Command, signal: Signal) -> &mut Command {
+    let tie =
+        move || Ok(nix::sys::prctl::set_pdeathsig(signal).and_then(|()| SigSet::empty().thread_set_mask())?);
     // SAFETY: between `fork` and `exec` it makes two system calls and allocates nothing.
-    unsafe { command.process_group(0).pre_exec(tie) };
+    unsafe { command.pre_exec(tie) }
+}
+
+/// Has a helper such as `srun` start outside the terminal's reach, and get TERM when the calling thread ends.
+pub fn tie_to_this_thread(command: &mut Command) {
+    tie_with(command, Signal::SIGTERM).process_group(0);
 }

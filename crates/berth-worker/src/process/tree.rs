@@ -1,52 +1,97 @@
-//! Walking and ending process trees.
+//! Signalling, measuring and ending sets of processes.
 
-use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, getpid};
+use berth_core::supervisor::UNKILLABLE;
+use berth_host::procfs::{self, Stat, Status};
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::{Pid, getpgid};
 
 use super::sys;
 
-pub fn parse_pids(list: &[u8]) -> impl Iterator<Item = Pid> + '_ {
-    list.split(u8::is_ascii_whitespace)
-        .filter_map(|pid| str::from_utf8(pid).ok()?.parse().ok())
-        .map(Pid::from_raw)
-}
+/// Of how many leftovers the names are kept.
+const MOST_NAMED: usize = 5;
 
-/// Of all its threads. A process that has gone has none.
-pub fn children(pid: Pid) -> Vec<Pid> {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists = threads.filter_map(|thread| fs::read(thread.path().join("children")).ok());
-    lists.flat_map(|list| parse_pids(&list).collect::<Vec<_>>()).collect()
-}
-
-/// Parents come before their children.
-pub fn with_descendants(mut processes: Vec<Pid>) -> Vec<Pid> {
-    let mut next = 0;
-    while let Some(&pid) = processes.get(next) {
-        processes.extend(children(pid));
-        next += 1;
-    }
+/// Without those that only wait to be reaped.
+pub fn living(mut processes: Vec<Pid>) -> Vec<Pid> {
+    processes.retain(|pid| Stat::of(*pid).is_some_and(|stat| !stat.has_ended));
     processes
 }
 
-/// Whether a process catches the signal, or blocks it as one does that waits for it.
-pub fn awaits(pid: Pid, signal: Signal) -> bool {
-    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    String::from_utf8_lossy(&status).lines().any(|line| {
-        let mask = line
-            .strip_prefix("SigCgt:")
-            .or(line.strip_prefix("SigBlk:"))
-            .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-        // Shells block every signal for a moment now and then.
-        mask.is_some_and(|mask| mask >> (signal as u32 - 1) & 1 == 1 && mask.count_ones() < 40)
-    })
+pub fn add_new(all: &mut Vec<Pid>, more: impl IntoIterator<Item = Pid>) {
+    for pid in more {
+        if !all.contains(&pid) {
+            all.push(pid);
+        }
+    }
+}
+
+/// The group also reaches a child that was forked since we looked. Its number is ours only until its
+/// leader is reaped. Errors mean that a process has just ended.
+pub fn signal(processes: &[Pid], group: Option<Pid>, signal: Signal) {
+    let _ = group.map(|group| killpg(group, signal));
+    for pid in processes.iter().filter(|pid| group.is_none() || getpgid(Some(**pid)).ok() != group) {
+        let _ = kill(*pid, signal);
+    }
+}
+
+/// Who has had TERM.
+#[derive(Default)]
+pub struct Warned(Vec<Pid>);
+
+impl Warned {
+    pub fn among(&self, processes: &[Pid]) -> usize {
+        processes.iter().filter(|pid| self.0.contains(pid)).count()
+    }
+
+    pub fn term(&mut self, mut processes: Vec<Pid>, group: Option<Pid>) {
+        let group = group.filter(|_| self.0.is_empty());
+        processes.retain(|pid| !self.0.contains(pid));
+        signal(&processes, group, Signal::SIGTERM);
+        // A stopped process cannot act on it.
+        signal(&processes, group, Signal::SIGCONT);
+        self.0.extend(processes);
+    }
+}
+
+/// See [`berth_core::supervisor::Census`].
+pub fn activity(processes: &[Pid]) -> (u64, bool) {
+    let (mut sum, mut is_busy) = (0u64, false);
+    for (pid, stat) in processes.iter().filter_map(|pid| Some((*pid, Stat::of(*pid)?))) {
+        sum = [pid.as_raw() as u64, stat.cpu_us, stat.reaped_cpu_us, procfs::transferred_bytes(pid)]
+            .into_iter()
+            .fold(sum, u64::wrapping_add);
+        is_busy |= stat.is_busy || processes.contains(&stat.parent);
+    }
+    (sum, is_busy)
+}
+
+pub fn as_leftovers(processes: &[Pid], were_working: bool) -> berth_core::watch::Fault {
+    let mut names: Vec<String> = Vec::new();
+    for name in processes.iter().filter_map(|pid| Status::of(*pid)).map(|status| status.name) {
+        names.extend((!names.contains(&name) && names.len() < MOST_NAMED).then_some(name));
+    }
+    berth_core::watch::Fault::Leftovers { names, count: processes.len() as u32, were_working }
+}
+
+/// For `--mem-limit`, which works by looking. Users seldom have a cgroup that they may divide, and a
+/// limit on the address space breaks CUDA, Java and every program that maps more than it touches.
+///
+/// Resident sizes are cheap to read but count shared pages once for each process. The exact figure
+/// is taken only when the cheap one is over the limit.
+pub fn memory_bytes(processes: &[Pid], limit_bytes: u64) -> u64 {
+    match processes.iter().filter_map(|pid| Status::of(*pid)).map(|status| status.rss_bytes).sum() {
+        resident if resident > limit_bytes && processes.len() > 1 => {
+            processes.iter().copied().map(procfs::proportional_bytes).sum()
+        }
+        resident => resident,
+    }
 }
 
 /// Kills what a worker's tasks run outside its tree: the ranks that a site's daemon has started.
-pub fn end_guests(inner: &berth_core::protocol::Process) {
-    while berth_wire::identity::kill_tagged(inner) {
+pub fn end_ranks(inner: &berth_core::protocol::Process) {
+    let begun = Instant::now();
+    while berth_host::tag::kill_tasks_of(inner) && begun.elapsed() < UNKILLABLE {
         std::thread::sleep(Duration::from_millis(10));
     }
 }
@@ -54,15 +99,16 @@ pub fn end_guests(inner: &berth_core::protocol::Process) {
 /// Kills and reaps our children and their descendants. As we adopt orphans, one that forks while
 /// we kill is caught in the next round.
 pub fn end_children(spared: &[Pid]) {
-    loop {
-        // One that we may not signal, such as a command under `sudo`, would be waited for for ever.
-        let mut doomed = children(getpid());
+    let begun = Instant::now();
+    while begun.elapsed() < UNKILLABLE {
+        // One that we may not signal, such as a command under `sudo`, would be waited for in vain.
+        let mut doomed = procfs::children(Pid::this());
         doomed.retain(|pid| !spared.contains(pid) && kill(*pid, None).is_ok());
         if doomed.is_empty() {
             return;
         }
-        with_descendants(doomed.clone()).into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
-        std::thread::sleep(Duration::from_millis(1));
+        signal(&procfs::with_descendants(doomed.clone()), None, Signal::SIGKILL);
+        std::thread::sleep(Duration::from_millis(1).max(begun.elapsed() / 10));
         doomed.into_iter().for_each(|pid| _ = sys::try_reap(pid));
     }
 }

@@ -10,7 +10,7 @@ pub struct Loads(Vec<f32>);
 
 impl CpuClock {
     pub fn start() -> Self {
-        Self::parse(&std::fs::read_to_string("/proc/stat").unwrap_or_default())
+        Self::parse(&berth_host::procfs::cpu_times())
     }
 
     /// Interrupts and what a hypervisor takes are nobody's load. CPUs that are offline have no line.

@@ -51,6 +51,15 @@ impl GpuMeter {
     }
 }
 
+/// Without the persistence daemon, NVIDIA's device files are made when its library is first loaded.
+pub fn wake_nvidia_driver() {
+    if discover::nvidia_files_are_missing(Path::new("/")) {
+        let _ = Nvml::init().and_then(|nvml| {
+            (0..nvml.device_count()?).try_for_each(|index| nvml.device_by_index(index).map(drop))
+        });
+    }
+}
+
 type Figures = (Option<u64>, Option<(u64, u64)>);
 
 /// A token is an index, or the start of a UUID.
@@ -80,8 +89,8 @@ fn amd(folder: &Path) -> Figures {
 mod tests {
     use std::time::Duration;
 
-    use super::super::GpuTime;
     use super::*;
+    use crate::task::GpuTime;
 
     /// Two AMD GPUs, 97 % and 3 % busy.
     fn amd_sysfs() -> tempfile::TempDir {

@@ -4,7 +4,6 @@
 //! task that falls between two rounds costs nothing.
 
 mod cpus;
-mod gpu_time;
 mod gpus;
 mod task;
 mod tree;
@@ -20,10 +19,9 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
 use self::cpus::{CpuClock, Loads};
-pub use self::gpu_time::GpuTime;
 use self::gpus::GpuMeter;
+pub use self::gpus::wake_nvidia_driver;
 use self::task::{Round, Watched};
-use self::tree::Reader;
 use crate::hub::Hub;
 
 /// The pause between rounds lies within these bounds.
@@ -51,7 +49,6 @@ struct Sampler<'a> {
     node: CpuSet,
     clock: CpuClock,
     gpus: GpuMeter,
-    reader: Reader,
     tasks: HashMap<Ticket, Watched>,
     last_round: Instant,
 }
@@ -66,7 +63,6 @@ pub fn run(hub: &Hub, machine: &Machine, wishes: &Receiver<Wish>) {
         node: whole.topology.allowed,
         gpus: GpuMeter::new(machine),
         clock: CpuClock::start(),
-        reader: Reader::default(),
         tasks: HashMap::new(),
         last_round: Instant::now(),
     };
@@ -103,7 +99,7 @@ fn own_cpu_time() -> Duration {
 impl Sampler<'_> {
     fn round(&mut self) -> Sample {
         let present = self.hub.roll_call();
-        let (now, loads) = (Instant::now(), self.hub.binds.then(|| self.clock.lap()));
+        let (now, loads) = (Instant::now(), self.hub.node.binds.then(|| self.clock.lap()));
         let span = now - std::mem::replace(&mut self.last_round, now);
         let mut sample = Sample {
             span_ms: span.as_millis() as u64,
@@ -116,17 +112,17 @@ impl Sampler<'_> {
         self.hub.update(|worker, _| {
             for task in &present {
                 let ticket = task.launch.ticket;
-                let new = || Some(Watched::new(task, worker.held_by(ticket)?, self.hub.binds));
+                let new = || Some(Watched::new(task, worker.held_by(ticket)?, self.hub.node.binds));
                 self.tasks.extend(before.remove(&ticket).or_else(new).map(|watched| (ticket, watched)));
             }
         });
 
-        let orphans = self.hub.orphans.by_task();
+        let orphans = self.hub.node.orphans.by_task();
         let round = Round { span, loads: loads.as_ref(), gpus: &sample.gpus, orphans: &orphans };
         let mut news = Vec::new();
         for task in &present {
             let Some(watched) = self.tasks.get_mut(&task.launch.ticket) else { continue };
-            let (used, findings) = watched.measure(task, &round, &mut self.reader);
+            let (used, findings) = watched.measure(task, &round);
             news.extend(findings.map(|findings| (task.launch.ticket, findings)));
             sample.totals.assigned += used.cores;
             *sample.jobs.entry(used.job).or_default() += used.cores;

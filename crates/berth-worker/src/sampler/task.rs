@@ -9,10 +9,10 @@ use berth_topo::{CpuSet, GpuToken, Resources};
 use nix::unistd::Pid;
 
 use super::cpus::Loads;
-use super::tree::{Reader, Tree};
-use crate::process::memory;
-use crate::process::orphans::Tag;
+use super::tree::{self, Tree};
+use crate::process::tree::memory_bytes;
 use crate::task::Presence;
+use berth_host::tag::Tag;
 
 /// The kernel brings a process's times up to date only every few milliseconds. For a task younger
 /// than this, the load of its CPUs says more.
@@ -75,12 +75,7 @@ impl Watched {
     }
 
     /// Also gives the task's findings, if there is news among them.
-    pub fn measure(
-        &mut self,
-        task: &Presence,
-        round: &Round,
-        reader: &mut Reader,
-    ) -> (TaskUse, Option<Vec<Finding>>) {
+    pub fn measure(&mut self, task: &Presence, round: &Round) -> (TaskUse, Option<Vec<Finding>>) {
         let (launch, given) = (&task.launch, self.judge.given());
         let (step, cores) = (&launch.batch.step, &launch.placement.cores);
         let mut used = TaskUse {
@@ -103,7 +98,7 @@ impl Watched {
         }
 
         let (roots, ranks) = task.roots(round.orphans);
-        let (tree, now) = (reader.walk(&roots, ranks.as_deref()), Instant::now());
+        let (tree, now) = (tree::walk(&roots, ranks.as_deref()), Instant::now());
         let span = now - std::mem::replace(&mut self.last_look, now);
         let (mut reading, ran_cores) = self.read_threads(&tree, span.as_secs_f32(), cores);
         // The loads must be of the task's own time, and of cores that it has to itself.
@@ -173,7 +168,7 @@ impl Watched {
             return tree.rss_bytes;
         }
         if tree.rss_bytes > self.exact_memory.0 + self.exact_memory.0 / 20 {
-            self.exact_memory = (tree.rss_bytes, memory::used_bytes(&tree.processes, asked));
+            self.exact_memory = (tree.rss_bytes, memory_bytes(&tree.processes, asked));
         }
         self.exact_memory.1.min(tree.rss_bytes)
     }

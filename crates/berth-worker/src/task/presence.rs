@@ -1,17 +1,18 @@
-//! Which processes are a running task's.
+//! Which processes are a running task's. This is how a task is contained: by descent, and by its tag.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use berth_core::worker::Launch;
+use berth_host::procfs;
+use berth_host::tag::Tag;
 use nix::unistd::Pid;
 
-use crate::hub::Hub;
-use crate::mpi::guests::Guests;
-use crate::process::orphans::Tag;
+use super::gpu_time::GpuTime;
+use crate::node::Node;
 use crate::process::tree;
-use crate::sampler::GpuTime;
+use crate::ranks::rendezvous::Rendezvous;
 
 #[derive(Clone)]
 pub struct Presence {
@@ -25,35 +26,29 @@ pub struct Presence {
     /// The process group that it led.
     pub(super) group: Option<Pid>,
     pub(super) tag: Tag,
-    pub(super) guests: Option<Arc<Guests>>,
+    pub(super) ranks: Option<Arc<Rendezvous>>,
 }
 
 impl Presence {
     /// Parents come before their children.
-    pub fn processes(&self, hub: &Hub) -> Vec<Pid> {
-        let mut all = tree::with_descendants(
-            self.first.into_iter().chain(hub.orphans.of(self.tag, self.group)).collect(),
+    pub(super) fn processes(&self, node: &Node) -> Vec<Pid> {
+        let mut all = procfs::with_descendants(
+            self.first.into_iter().chain(node.orphans.of(self.tag, self.group)).collect(),
         );
-        add_new(&mut all, self.guests.iter().flat_map(|guests| guests.trees()).flatten());
+        if let Some(ranks) = &self.ranks {
+            tree::add_new(&mut all, procfs::with_descendants(ranks.table.steps()));
+        }
         all
     }
 
     /// Where a walk of its processes starts, given all tasks' orphans; and its ranks, if it has such.
     pub fn roots(&self, orphans: &BTreeMap<Tag, Vec<Pid>>) -> (Vec<Pid>, Option<Vec<Pid>>) {
         let own = self.first.iter().chain(orphans.get(&self.tag).into_iter().flatten());
-        (own.copied().collect(), self.guests.as_ref().map(|guests| guests.firsts()))
+        (own.copied().collect(), self.ranks.as_ref().map(|ranks| ranks.table.steps()))
     }
 
     /// The processes of each rank on this node. A task without ranks counts as one.
-    pub fn by_rank(&self, hub: &Hub) -> Vec<Vec<Pid>> {
-        self.guests.as_ref().map_or_else(|| vec![self.processes(hub)], |guests| guests.trees())
-    }
-}
-
-pub(super) fn add_new(all: &mut Vec<Pid>, more: impl IntoIterator<Item = Pid>) {
-    for pid in more {
-        if !all.contains(&pid) {
-            all.push(pid);
-        }
+    pub fn by_rank(&self, node: &Node) -> Vec<Vec<Pid>> {
+        self.ranks.as_ref().map_or_else(|| vec![self.processes(node)], |ranks| ranks.table.trees())
     }
 }

@@ -22,7 +22,7 @@ impl GpuTime {
 
     /// The task holds `held` GPUs in equal shares on the devices `own`. A driver tells only the load of
     /// a whole device, so each sharer gets its share of that. Nothing counts unless all could be read.
-    pub(super) fn add(&self, span: Duration, held: f64, own: &[GpuToken], all: &[GpuUse]) -> Option<()> {
+    pub fn add(&self, span: Duration, held: f64, own: &[GpuToken], all: &[GpuUse]) -> Option<()> {
         let percent = |token: &GpuToken| all.iter().find(|gpu| gpu.token == *token)?.percent.map(f64::from);
         let mean = own.iter().map(percent).sum::<Option<f64>>()? / own.len().max(1) as f64;
         let mut sums = self.lock();

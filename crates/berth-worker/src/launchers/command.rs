@@ -1,6 +1,6 @@
 //! Each launcher's command line. The worker and `--dry-run` both use this.
 //!
-//! It is the [`super::step`] that binds. A launcher is given the same masks where its flags can say
+//! It is the rank's step that binds. A launcher is given the same masks where its flags can say
 //! them in the kernel's numbers, and is otherwise told not to bind.
 
 use std::os::unix::ffi::OsStrExt;
@@ -12,13 +12,14 @@ use berth_core::job::{Environment, Launcher, Program};
 use berth_topo::{CpuSet, Placement};
 use bstr::ByteSlice;
 
-use super::{Chosen, slurm, step};
+use super::{Chosen, rank_command, slurm};
+use crate::failure::Failure;
 
 /// Only for `mpirun` itself: a rank that inherits it refuses to start.
-pub(super) const OPEN_MPI_FOLDER: &str = "OMPI_MCA_orte_local_tmpdir_base";
+pub(crate) const OPEN_MPI_FOLDER: &str = "OMPI_MCA_orte_local_tmpdir_base";
 
 /// The first of these flags among a user's arguments, with its value.
-pub(super) fn has_flag<'a>(
+pub(crate) fn has_flag<'a>(
     arguments: &'a [Bytes],
     flags: &[&'static str],
 ) -> Option<(&'static str, &'a [u8])> {
@@ -30,7 +31,7 @@ pub(super) fn has_flag<'a>(
 }
 
 /// The flag by which a user has taken the binding into their own hands.
-pub(super) fn binding_flag(launcher: Launcher, arguments: &[Bytes]) -> Option<(&'static str, &[u8])> {
+pub(crate) fn binding_flag(launcher: Launcher, arguments: &[Bytes]) -> Option<(&'static str, &[u8])> {
     let flags: &[&str] = match launcher {
         Launcher::None => &[],
         Launcher::OpenMpi => {
@@ -61,8 +62,8 @@ pub struct Wiring<'a> {
 pub struct LauncherCommand {
     pub argv: Vec<Vec<u8>>,
     pub variables: Environment,
-    /// Starts of the names of inherited variables that it must not see.
-    pub hidden: &'static [&'static str],
+    /// Picks the inherited variables that it must not see.
+    pub hides: Option<fn(&[u8]) -> bool>,
 }
 
 fn joined<T>(items: impl IntoIterator<Item = T>, separator: &str, text: impl Fn(T) -> String) -> String {
@@ -81,9 +82,9 @@ impl LauncherCommand {
 
 impl Wiring<'_> {
     /// The command that starts `argv` as every rank. `inherited` are the task's variables.
-    pub fn command(&self, argv: Vec<Vec<u8>>, inherited: &Environment) -> Result<LauncherCommand, String> {
+    pub fn command(&self, argv: Vec<Vec<u8>>, inherited: &Environment) -> Result<LauncherCommand, Failure> {
         let mut command =
-            LauncherCommand { hidden: &berth_batch::SLURM_PER_TASK_VARIABLES, ..LauncherCommand::default() };
+            LauncherCommand { hides: Some(berth_batch::describes_slurm_tasks), ..LauncherCommand::default() };
         command.add([self.chosen.program.as_os_str().as_bytes()]);
         command.set("BERTH_HOSTFILE", self.hostfile());
         match self.chosen.launcher {
@@ -93,8 +94,19 @@ impl Wiring<'_> {
             Launcher::Srun => self.srun(&mut command),
             Launcher::Pals => self.pals(&mut command)?,
         }
+        // These start their helpers on other nodes with `srun`.
+        let for_srun = match self.chosen.launcher {
+            Launcher::OpenMpi => &["OMPI_MCA_plm_slurm_args", "PRTE_MCA_plm_slurm_args"][..],
+            Launcher::Hydra => &["HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"],
+            _ => &[],
+        };
+        if self.layout.members.len() > 1 && !self.chosen.step_options.is_empty() {
+            for name in for_srun.iter().filter(|name| !inherited.contains_key(name.as_bytes())) {
+                command.set(name, self.chosen.step_options.join(" "));
+            }
+        }
         command.add(self.program.launcher.arguments.iter().map(|argument| &argument[..]));
-        command.add(step::command(self.berth, self.key, self.chosen.launcher, argv));
+        command.add(rank_command::command(self.berth, self.key, self.chosen.launcher, argv));
         Ok(command)
     }
 
@@ -170,6 +182,7 @@ impl Wiring<'_> {
         // The step gets the whole of its nodes, which it shares with the workers and all other tasks.
         command.add(["--overlap", "--whole", "--overcommit", &format!("--ntasks={}", self.ranks())]);
         command.add(["--distribution=arbitrary", "--kill-on-bad-exit=1", "--export=ALL"]);
+        command.add(&self.chosen.step_options);
         command.set("SLURM_HOSTFILE", self.hostfile());
         command.add(self.chosen.wire_up.map(|plugin| format!("--mpi={plugin}")));
         if self.own_binding().is_none() {
@@ -179,12 +192,14 @@ impl Wiring<'_> {
         }
     }
 
-    fn pals(&self, command: &mut LauncherCommand) -> Result<(), String> {
+    fn pals(&self, command: &mut LauncherCommand) -> Result<(), Failure> {
         let hosts = self.hosts();
         let each = hosts.first().map_or(0, |(_, ranks)| *ranks);
         let is_even = hosts.iter().rev().skip(1).all(|(_, ranks)| *ranks == each);
         if !is_even || hosts.last().is_some_and(|(_, ranks)| *ranks > each) {
-            return Err("PALS needs the same number of ranks on each node; give --ranks-per-node".into());
+            return Err(Failure::Cause(
+                "PALS needs the same number of ranks on each node; give --ranks-per-node".into(),
+            ));
         }
         command.add(["-n", &self.ranks(), "--ppn", &each.to_string()]);
         command.add(["--hosts", &joined(hosts, ",", |(host, _)| host.to_owned())]);

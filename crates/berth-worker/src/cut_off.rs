@@ -5,11 +5,11 @@
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use parking_lot::Mutex;
 
 use crate::signals::STOPS;
 
@@ -23,9 +23,9 @@ const PART: u32 = 500;
 const UNPROMPTED: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(100)];
 
 /// In an allocation: the CONTs that we have not read, and when we last read one.
-pub struct Doubt(Option<Mutex<(SignalFd, Option<Instant>)>>);
+pub struct CutOffWatch(Option<Mutex<(SignalFd, Option<Instant>)>>);
 
-impl Doubt {
+impl CutOffWatch {
     /// Call it before any thread is started, so that all leave CONT to us.
     pub fn new(is_in_allocation: bool) -> io::Result<Self> {
         let cont = SigSet::from(Signal::SIGCONT);
@@ -37,11 +37,11 @@ impl Doubt {
     }
 
     /// Until when to doubt a task that has just ended so.
-    pub fn until(&self, status: ExitStatus, wall: Duration, now: Instant) -> Option<Instant> {
+    pub fn doubt_until(&self, status: ExitStatus, wall: Duration, now: Instant) -> Option<Instant> {
         let signal = status.signal().or(status.code().map(|code| code - 128));
         let after_signal = STOPS.iter().any(|stop| signal == Some(*stop as i32)).then(|| now + AFTER_SIGNAL);
         let Some(state) = &self.0 else { return after_signal };
-        let (conts, last_cont) = &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
+        let (conts, last_cont) = &mut *state.lock();
         *last_cont = conts.read_signal().ok().flatten().map(|_| now).or(*last_cont);
         let after_cont = last_cont.map(|when| when + AFTER_CONT).filter(|until| *until > now);
         let unprompted =

@@ -5,15 +5,16 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use berth_core::job::{Environment, Launcher, LauncherWishes};
+use berth_host::{NoProgram, find_program};
 use bstr::ByteSlice;
+use parking_lot::Mutex;
 
 use super::command::{binding_flag, has_flag};
 use super::slurm;
-use crate::find_program;
+use crate::failure::Failure;
 
 /// In the order in which they are tried. Debian has all of them when two MPIs are installed.
 const NAMES: [&str; 5] = ["mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra"];
@@ -71,6 +72,8 @@ pub struct Chosen {
     /// The `--mpi` by which `srun` wires up this program's ranks, where the site's default may not.
     pub wire_up: Option<&'static str>,
     pub notes: Vec<String>,
+    /// What an `srun` needs to get all that the job has on the task's nodes.
+    pub step_options: Vec<String>,
 }
 
 /// A task as the node sees it on which its launcher would run.
@@ -83,25 +86,21 @@ pub struct Search<'a> {
 }
 
 impl Search<'_> {
-    pub fn choose(&self) -> Result<Chosen, String> {
+    pub fn choose(&self) -> Result<Chosen, Failure> {
         let library = self.find(self.program).ok().and_then(|file| Library::of(&file));
         let (launcher, program) = match (self.wishes.kind, &self.wishes.command) {
             (Some(Launcher::None), _) => (Launcher::None, PathBuf::new()),
             (kind, Some(command)) => {
-                let file = self.find(command).map_err(|why| format!("--launcher-command: {why}"))?;
-                let unknown = || {
-                    format!("cannot tell what kind of launcher {} is; say so with --launcher", file.display())
-                };
-                (kind.or_else(|| self.identify(&file)).ok_or_else(unknown)?, file)
+                let file =
+                    self.find(command).map_err(|why| Failure::Cause(format!("--launcher-command: {why}")))?;
+                (kind.map_or_else(|| self.identify(&file)?.ok_or_else(|| unknown_kind(&file)), Ok)?, file)
             }
             (Some(Launcher::Srun), None) => (Launcher::Srun, self.find(b"srun")?),
             (Some(kind), None) => (kind, self.of_kind(kind)?),
             (None, None) => self.automatic(library)?,
         };
-        let wire_up = Some(&program)
-            .filter(|_| launcher == Launcher::Srun)
-            .and_then(|srun| self.wire_up(srun, library));
-        let mut chosen = self.explained(Chosen { launcher, program, wire_up, notes: Vec::new() });
+        let wire_up = if launcher == Launcher::Srun { self.wire_up(&program, library)? } else { None };
+        let mut chosen = self.explained(Chosen { launcher, program, wire_up, ..Chosen::default() });
         if let Some(library) =
             library.filter(|library| launcher != Launcher::Srun && !library.starts_with(launcher))
         {
@@ -114,7 +113,7 @@ impl Search<'_> {
     }
 
     /// For a dry run, where the launcher that is asked for may be only on the machine described.
-    pub fn choose_or_pretend(&self) -> Result<Chosen, String> {
+    pub fn choose_or_pretend(&self) -> Result<Chosen, Failure> {
         self.choose().or_else(|why| {
             let launcher = self.wishes.kind.ok_or(why)?;
             let usual = if launcher == Launcher::Srun { "srun" } else { NAMES[0] };
@@ -125,7 +124,7 @@ impl Search<'_> {
     }
 
     fn explained(&self, mut chosen: Chosen) -> Chosen {
-        let Chosen { launcher, program, wire_up, notes } = &mut chosen;
+        let Chosen { launcher, program, wire_up, notes, .. } = &mut chosen;
         match (self.wishes.kind, *launcher) {
             (Some(_), _) => {}
             (None, Launcher::None) => notes.push(
@@ -144,72 +143,88 @@ impl Search<'_> {
         chosen
     }
 
-    fn automatic(&self, library: Option<Library>) -> Result<(Launcher, PathBuf), String> {
-        let mut known = self.candidates().filter_map(|file| Some((self.identify(&file)?, file)));
-        let own = known.find(|(launcher, _)| library.is_none_or(|library| library.starts_with(*launcher)));
-        let srun = self.find(b"srun").ok().filter(|_| slurm::is_in_a_job(self.variables));
-        // Intel MPI speaks to `srun` only through a library that the user has to name.
-        let needs_its_own = |srun: &PathBuf| match own.as_ref().map(|(launcher, _)| *launcher) {
-            Some(Launcher::OpenMpi) => !self.has_plugin(srun, "pmix"),
-            Some(Launcher::Hydra) => {
-                self.variables.contains_key(&b"I_MPI_ROOT"[..]) || !self.has_plugin(srun, "pmi2")
+    fn automatic(&self, library: Option<Library>) -> Result<(Launcher, PathBuf), Failure> {
+        let own = self.first_that(|kind| {
+            kind.is_some_and(|kind| library.is_none_or(|library| library.starts_with(kind)))
+        })?;
+        let own = own.and_then(|(kind, file)| Some((kind?, file)));
+        if let Some(srun) = self.find(b"srun").ok().filter(|_| slurm::is_in_a_job(self.variables)) {
+            let needs_its_own = match own.as_ref().map(|(launcher, _)| *launcher) {
+                Some(Launcher::OpenMpi) => !self.has_plugin(&srun, "pmix")?,
+                // Intel MPI speaks to `srun` only through a library that the user has to name.
+                Some(Launcher::Hydra) => {
+                    self.variables.contains_key(&b"I_MPI_ROOT"[..]) || !self.has_plugin(&srun, "pmi2")?
+                }
+                _ => false,
+            };
+            if !needs_its_own {
+                return Ok((Launcher::Srun, srun));
             }
-            _ => false,
-        };
-        match (srun.filter(|srun| !needs_its_own(srun)), own, library) {
-            (Some(srun), ..) => Ok((Launcher::Srun, srun)),
-            (None, Some(own), _) => Ok(own),
-            (None, None, Some(library)) => Err(format!(
+        }
+        match (own, library) {
+            (Some(own), _) => Ok(own),
+            (None, Some(library)) => Err(Failure::Cause(format!(
                 "`{}` is linked with {}, whose mpiexec is not in PATH; load its module, or give --launcher-command",
                 self.program.as_bstr(),
                 library.name()
-            )),
-            (None, None, None) => match self.candidates().next() {
-                Some(file) => Err(format!(
-                    "cannot tell what kind of launcher {} is; say so with --launcher",
-                    file.display()
-                )),
-                None => Ok((Launcher::None, PathBuf::new())),
-            },
+            ))),
+            (None, None) => self
+                .candidates()
+                .next()
+                .map_or(Ok((Launcher::None, PathBuf::new())), |file| Err(unknown_kind(&file))),
         }
     }
 
+    fn first_that(
+        &self,
+        suits: impl Fn(Option<Launcher>) -> bool,
+    ) -> Result<Option<(Option<Launcher>, PathBuf)>, Failure> {
+        let mut known = self.candidates().map(|file| Ok((self.identify(&file)?, file)));
+        known.find(|known| known.as_ref().map_or(true, |(kind, _)| suits(*kind))).transpose()
+    }
+
     /// A site's wrapper may not say what it is.
-    fn of_kind(&self, kind: Launcher) -> Result<PathBuf, String> {
-        let found = self.candidates().find(|file| self.identify(file).is_none_or(|other| other == kind));
-        found.ok_or_else(|| {
+    fn of_kind(&self, kind: Launcher) -> Result<PathBuf, Failure> {
+        let missing = || {
             format!(
                 "--launcher {}: its mpiexec is not in PATH; load its module, or give --launcher-command",
                 kind.name()
             )
-        })
+        };
+        self.first_that(|other| other.is_none_or(|other| other == kind))?
+            .map(|(_, file)| file)
+            .ok_or_else(|| Failure::Cause(missing()))
     }
 
-    fn wire_up(&self, srun: &Path, library: Option<Library>) -> Option<&'static str> {
+    fn wire_up(&self, srun: &Path, library: Option<Library>) -> Result<Option<&'static str>, Failure> {
         if has_flag(&self.wishes.arguments, &["--mpi"]).is_some()
             || self.variables.contains_key(&b"SLURM_MPI_TYPE"[..])
         {
-            return None;
+            return Ok(None);
         }
-        let by_mpiexec = || self.identify(&self.candidates().next()?);
-        let plugin = match library {
-            Some(Library::OpenMpi) => "pmix",
-            Some(Library::Mpich) => "pmi2",
-            Some(Library::Cray) => return None,
-            None => match by_mpiexec()? {
-                Launcher::OpenMpi => "pmix",
-                Launcher::Hydra => "pmi2",
-                _ => return None,
-            },
+        let by_mpiexec =
+            if library.is_none() { self.first_that(|_| true)?.and_then(|(kind, _)| kind) } else { None };
+        let plugin = match (library, by_mpiexec) {
+            (Some(Library::OpenMpi), _) | (_, Some(Launcher::OpenMpi)) => "pmix",
+            (Some(Library::Mpich), _) | (_, Some(Launcher::Hydra)) => "pmi2",
+            _ => return Ok(None),
         };
-        self.has_plugin(srun, plugin).then_some(plugin)
+        Ok(self.has_plugin(srun, plugin)?.then_some(plugin))
     }
 
-    fn has_plugin(&self, srun: &Path, plugin: &str) -> bool {
-        self.ask(srun, "--mpi=list").split_whitespace().any(|word| word == plugin)
+    /// Every list has `none`. Without that, `srun` has failed, and the ranks would each run alone.
+    fn has_plugin(&self, srun: &Path, plugin: &str) -> Result<bool, Failure> {
+        let has = |answer: &str, plugin| answer.split_whitespace().any(|word| word == plugin);
+        match self.ask(srun, "--mpi=list", |answer| has(answer, "none"))? {
+            answer if has(&answer, "none") => Ok(has(&answer, plugin)),
+            answer => Err(Failure::Cause(format!(
+                "`srun --mpi=list` has failed ({}); name the plugin with --launcher-arg=--mpi=NAME",
+                answer.lines().last().unwrap_or_default()
+            ))),
+        }
     }
 
-    fn find(&self, name: &[u8]) -> Result<PathBuf, String> {
+    fn find(&self, name: &[u8]) -> Result<PathBuf, NoProgram> {
         find_program(name, self.variables.get(&b"PATH"[..]).map(Vec::as_slice), self.cwd)
     }
 
@@ -217,7 +232,7 @@ impl Search<'_> {
         NAMES.iter().filter_map(|name| self.find(name.as_bytes()).ok())
     }
 
-    fn identify(&self, file: &Path) -> Option<Launcher> {
+    fn identify(&self, file: &Path) -> Result<Option<Launcher>, Failure> {
         let marks = [
             ("Open MPI", Launcher::OpenMpi),
             ("OpenRTE", Launcher::OpenMpi),
@@ -226,31 +241,44 @@ impl Search<'_> {
             ("mpiexec version", Launcher::Pals),
         ];
         if file.ends_with("srun") {
-            return Some(Launcher::Srun);
+            return Ok(Some(Launcher::Srun));
         }
-        let version = self.ask(file, "--version");
-        let by_version =
-            marks.into_iter().find(|(mark, _)| version.contains(mark)).map(|(_, launcher)| launcher);
-        by_version.or(file.iter().any(|folder| folder == "pals").then_some(Launcher::Pals))
+        let by_version = |version: &str| {
+            marks.into_iter().find(|(mark, _)| version.contains(mark)).map(|(_, launcher)| launcher)
+        };
+        let by_path = file.iter().any(|folder| folder == "pals").then_some(Launcher::Pals);
+        Ok(by_version(&self.ask(file, "--version", |version| by_version(version).or(by_path).is_some())?)
+            .or(by_path))
     }
 
-    /// Answers are remembered, since an ensemble asks the same for every task.
-    fn ask(&self, file: &Path, flag: &'static str) -> String {
+    /// Good answers are remembered, since an ensemble asks the same for every task.
+    fn ask(
+        &self,
+        file: &Path,
+        flag: &'static str,
+        is_good: impl Fn(&str) -> bool,
+    ) -> Result<String, Failure> {
         type Question = (PathBuf, Vec<u8>, &'static str);
         static ANSWERS: Mutex<BTreeMap<Question, String>> = Mutex::new(BTreeMap::new());
-        let mut answers = ANSWERS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut answers = ANSWERS.lock();
         // The same file may fail to load under another job's libraries.
-        let libraries = self.variables.get(&b"LD_LIBRARY_PATH"[..]).cloned().unwrap_or_default();
-        let key = (file.to_owned(), libraries, flag);
-        if !answers.contains_key(&key) {
-            let variables = self
-                .variables
-                .iter()
-                .map(|(name, value)| (name.to_str_lossy().into(), value.to_str_lossy().into()));
-            let answer =
-                berth_batch::words_of(&[&file.to_string_lossy(), flag], variables.collect(), ANSWER_TIME);
-            answers.extend(answer.ok().map(|answer| (key.clone(), answer)));
+        let key =
+            (file.to_owned(), self.variables.get(&b"LD_LIBRARY_PATH"[..]).cloned().unwrap_or_default(), flag);
+        if let Some(answer) = answers.get(&key) {
+            return Ok(answer.clone());
         }
-        answers.get(&key).cloned().unwrap_or_default()
+        let answer = berth_batch::words_of(
+            &[&file.to_string_lossy(), flag],
+            slurm::as_text(self.variables),
+            ANSWER_TIME,
+        );
+        let answer = answer
+            .map_err(|why| Failure::Cause(format!("`{} {flag}` gives no answer: {why}", file.display())))?;
+        answers.extend(is_good(&answer).then(|| (key, answer.clone())));
+        Ok(answer)
     }
+}
+
+fn unknown_kind(file: &Path) -> Failure {
+    Failure::Cause(format!("cannot tell what kind of launcher {} is; say so with --launcher", file.display()))
 }

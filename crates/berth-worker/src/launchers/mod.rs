@@ -1,0 +1,13 @@
+//! MPI launchers: the one that Berth runs for a task with ranks, and those that a task runs itself.
+
+mod choose;
+mod command;
+mod confine;
+pub mod own_srun;
+pub mod rank_command;
+pub(crate) mod slurm;
+
+pub use self::choose::{Chosen, Search};
+pub use self::command::{LauncherCommand, Wiring};
+pub(crate) use self::command::{OPEN_MPI_FOLDER, binding_flag};
+pub(crate) use self::confine::Confinement;

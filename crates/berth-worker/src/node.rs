@@ -1,0 +1,46 @@
+//! What all of a worker's threads share that is not its state machine.
+
+use std::io;
+use std::path::PathBuf;
+
+use berth_core::job::Site;
+use berth_topo::{CpuSet, Machine, Topology};
+
+use crate::launchers::Confinement;
+use crate::process::inheritance::Limits;
+use crate::process::oom::OomKills;
+use crate::process::orphans::Orphans;
+use crate::process::spawn::Spawner;
+
+pub struct Node {
+    pub site: Site,
+    pub topology: Topology,
+    /// Where this program was when it started.
+    pub own_path: PathBuf,
+    /// Whether placements name this machine's CPUs.
+    pub binds: bool,
+    pub limits: Limits,
+    pub confinement: Confinement,
+    pub spawner: Spawner,
+    pub orphans: Orphans,
+    pub oom_kills: OomKills,
+}
+
+impl Node {
+    /// `own_cpus` are those of this machine that unbound tasks may use.
+    pub fn new(machine: &Machine, site: Site, own_cpus: CpuSet) -> io::Result<Self> {
+        let (own_path, limits) = (std::env::current_exe()?, Limits::own());
+        berth_host::limits::raise_open_files();
+        Ok(Self {
+            topology: machine.topology.clone(),
+            binds: !machine.described,
+            confinement: Confinement::new(&site.environment, &own_path),
+            spawner: Spawner::new(own_cpus)?,
+            orphans: Orphans::adopt()?,
+            oom_kills: OomKills::new(),
+            site,
+            own_path,
+            limits,
+        })
+    }
+}

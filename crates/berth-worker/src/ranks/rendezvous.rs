@@ -1,0 +1,321 @@
+//! Where a task's ranks meet their worker. It is set up when the worker takes its seat, and opened
+//! when the gang goes.
+
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_core::Bytes;
+use berth_core::gang::Lead;
+use berth_core::job::{Bind, Environment, Launcher, describes_a_place, rank_variables};
+use berth_core::worker::{Batch, Launch, Ranks};
+use berth_host::tag::Tag;
+use berth_topo::{CpuSet, GPU_MASK_VARIABLES, GpuToken, MemoryPolicy, Placement};
+use berth_wire::Connection;
+use nix::poll::{PollFd, PollFlags, poll};
+use parking_lot::Mutex;
+use tempfile::TempDir;
+
+use super::step::{self, RankSetup};
+use super::table::RankTable;
+use crate::failure::Failure;
+use crate::launchers::{
+    Chosen, LauncherCommand, OPEN_MPI_FOLDER, Search, Wiring, binding_flag, rank_command, slurm,
+};
+use crate::node::Node;
+use crate::prepare;
+
+/// How soon we notice that no further rank is wanted.
+const CLOSING_MS: u16 = 100;
+/// A step answers at once, unless its node is very busy.
+const ANSWER_TIME: Duration = Duration::from_secs(10);
+
+pub struct Seating {
+    /// By local rank.
+    listeners: Vec<UnixListener>,
+    /// Only the leader has one.
+    chosen: Option<Chosen>,
+    /// For the host file, and whatever the launcher leaves behind.
+    scratch: TempDir,
+}
+
+impl Seating {
+    /// It may have to wait for a launcher to say what it is. `may_go_first` is whether the server knows of that.
+    pub fn new(node: &Node, batch: &Batch, may_go_first: bool) -> Result<(Self, Option<Lead>), Failure> {
+        let (seat, nowhere) = (batch.loan.seat.expect("only a seat is set up"), Placement::default());
+        let (invocation, step) = (batch.invocation(batch.loan.indexes.start, &nowhere), &batch.step);
+        let mut variables = prepare::inherited(invocation.job, step, node);
+        variables.extend(invocation.variables(&node.site, &Default::default())?);
+        let files = prepare::files(invocation, node);
+        let (argv, cwd) = (prepare::argv(invocation, node)?, files.folder()?);
+        let program = argv.first().map_or(&[][..], Vec::as_slice);
+        berth_host::find_program(program, variables.get(&b"PATH"[..]).map(Vec::as_slice), &cwd)?;
+
+        let listen = |rank| UnixListener::bind_addr(&step::address(seat.key, rank)?);
+        let listeners =
+            (seat.first_rank..seat.first_rank + seat.ranks).map(listen).collect::<io::Result<_>>();
+        let listeners = listeners.map_err(|error| Failure::of("listen for its ranks", error))?;
+        let scratch = TempDir::with_prefix("berth-").map_err(|error| Failure::of("use TMPDIR", error))?;
+        if !seat.leads() {
+            return Ok((Self { listeners, chosen: None, scratch }, None));
+        }
+        let is_alone = step.plan.shape.is_some_and(|shape| shape.ranks == seat.ranks);
+        let mut chosen =
+            Search { wishes: &step.program.launcher, variables: &variables, cwd: &cwd, program }.choose()?;
+        let has_launcher = chosen.launcher != Launcher::None;
+        if has_launcher {
+            chosen.step_options = slurm::step_options(&variables, is_alone);
+        }
+        // Without a launcher, every node writes to the output files.
+        let shares_files =
+            !has_launcher && !is_alone && step.program.stdout.file().or(step.program.stderr.file()).is_some();
+        if shares_files && !may_go_first {
+            files.streams(|| true)?;
+        }
+        let free_port = || Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?.local_addr().ok()?.port());
+        let (port, notes) = ((!has_launcher).then(free_port).flatten(), chosen.notes.clone());
+        let lead = Lead { launcher: chosen.launcher, notes, port, goes_first: shares_files && may_go_first };
+        Ok((Self { listeners, chosen: Some(chosen), scratch }, Some(lead)))
+    }
+}
+
+/// What the thread that meets the ranks has to tell.
+pub enum Notice {
+    /// The table has some.
+    News,
+    /// For the map, the mask of each local rank.
+    Masks(Vec<CpuSet>),
+}
+
+pub struct Rendezvous {
+    pub table: RankTable,
+    launch: Arc<Launch>,
+    tag: Tag,
+    chosen: Option<Chosen>,
+    hostfile: PathBuf,
+    /// Until a thread has them, and until the task has ended.
+    listeners: Mutex<Vec<UnixListener>>,
+    scratch: Mutex<Option<TempDir>>,
+}
+
+/// A rank that has yet to come, or to end.
+enum Awaited {
+    Coming(UnixListener),
+    Running(UnixStream, Connection),
+}
+
+impl Rendezvous {
+    pub fn new(Seating { listeners, chosen, scratch }: Seating, launch: Arc<Launch>, tag: Tag) -> Self {
+        let has_launcher =
+            launch.ranks.as_ref().is_some_and(|ranks| ranks.layout.lead.launcher != Launcher::None);
+        let (table, hostfile) = (RankTable::new(listeners.len(), has_launcher), scratch.path().join("hosts"));
+        Self {
+            table,
+            launch,
+            tag,
+            chosen,
+            hostfile,
+            listeners: Mutex::new(listeners),
+            scratch: Mutex::new(Some(scratch)),
+        }
+    }
+
+    fn ranks(&self) -> &Ranks {
+        self.launch.ranks.as_ref().expect("a task with a seat has ranks")
+    }
+
+    fn binds(&self, node: &Node) -> bool {
+        node.binds && self.launch.batch.step.program.bind != Bind::None
+    }
+
+    /// Lets the ranks in from now on. Gives the command that this node has to run, if any. After a
+    /// failure, it may be called again.
+    pub fn open(
+        self: &Arc<Self>,
+        node: &Arc<Node>,
+        notify: impl Fn(Notice) + Send + 'static,
+    ) -> Result<Option<LauncherCommand>, Failure> {
+        let (Ranks { seat, layout, .. }, hostfile) = (self.ranks(), &self.hostfile);
+        let lines =
+            layout.members.iter().map(|member| format!("{}\n", member.host).repeat(member.ranks as usize));
+        std::fs::write(hostfile, lines.collect::<String>())
+            .map_err(|error| Failure::of(format_args!("write {}", hostfile.display()), error))?;
+        let invocation = self.launch.invocation();
+        let (inherited, program) =
+            (prepare::inherited(invocation.job, invocation.step, node), &invocation.step.program);
+        let argv = prepare::argv(invocation, node)?;
+        let command = match &self.chosen {
+            _ if layout.lead.launcher == Launcher::None => {
+                Some(LauncherCommand { argv: rank_command::local_command(seat, argv), ..Default::default() })
+            }
+            Some(chosen) => {
+                let wiring = Wiring {
+                    chosen,
+                    layout,
+                    program,
+                    binds: self.binds(node),
+                    key: seat.key,
+                    berth: &node.own_path,
+                    hostfile,
+                };
+                Some(wiring.command(argv, &inherited)?)
+            }
+            None => None,
+        };
+        if !self.listeners.lock().is_empty() {
+            let (this, node) = (self.clone(), node.clone());
+            let meet = std::thread::Builder::new()
+                .name("ranks".into())
+                .spawn(move || this.meet(&node, &inherited, notify));
+            meet.map_err(|error| Failure::of("await its ranks", error))?;
+        }
+        Ok(command)
+    }
+
+    /// For a task that has no process left.
+    pub fn finish(&self) {
+        self.table.close();
+        self.table.release();
+        self.scratch.lock().take();
+    }
+
+    /// Returns when every rank has ended, or is no longer wanted.
+    fn meet(&self, node: &Node, inherited: &Environment, notify: impl Fn(Notice)) {
+        let listeners = std::mem::take(&mut *self.listeners.lock());
+        let mut masks = vec![None; listeners.len()];
+        let mut awaited: Vec<(usize, Awaited)> =
+            listeners.into_iter().map(Awaited::Coming).enumerate().collect();
+        while !awaited.is_empty() {
+            let is_coming = |(_, rank): &(usize, Awaited)| matches!(rank, Awaited::Coming(_));
+            let sockets = awaited.iter().map(|(_, rank)| match rank {
+                Awaited::Coming(listener) => listener.as_fd(),
+                Awaited::Running(stream, _) => stream.as_fd(),
+            });
+            let mut polled: Vec<PollFd> =
+                sockets.map(|socket| PollFd::new(socket, PollFlags::POLLIN)).collect();
+            let _ = poll(&mut polled, awaited.iter().any(is_coming).then_some(CLOSING_MS));
+            let ready: Vec<bool> = polled.iter().map(|socket| socket.any() == Some(true)).collect();
+            for ((local, rank), is_ready) in std::mem::take(&mut awaited).into_iter().zip(ready) {
+                let next = match rank {
+                    Awaited::Coming(_) if !self.table.is_open() => None,
+                    _ if !is_ready => Some(rank),
+                    Awaited::Coming(listener) => {
+                        match self.admit(local, &listener, node, inherited, &mut masks, &notify) {
+                            Ok(running) => running,
+                            // Not our rank, or no descriptor is free just now.
+                            Err(_) => {
+                                std::thread::sleep(Duration::from_millis(CLOSING_MS.into()));
+                                Some(Awaited::Coming(listener))
+                            }
+                        }
+                    }
+                    Awaited::Running(_, mut connection) => {
+                        // A step that was killed says nothing.
+                        self.table.note_end(
+                            local,
+                            connection.receiver.receive().unwrap_or_default(),
+                            connection,
+                        );
+                        notify(Notice::News);
+                        None
+                    }
+                };
+                awaited.extend(next.map(|rank| (local, rank)));
+            }
+        }
+    }
+
+    fn admit(
+        &self,
+        local: usize,
+        listener: &UnixListener,
+        node: &Node,
+        inherited: &Environment,
+        masks: &mut [Option<CpuSet>],
+        notify: impl Fn(Notice),
+    ) -> io::Result<Option<Awaited>> {
+        let setup = self.setup(local, node, inherited).map_err(io::Error::other)?;
+        // Taken first, so that a rank which has been accepted is not dropped for lack of it.
+        let spare = listener.try_clone()?;
+        let (stream, _) = listener.accept()?;
+        drop(spare);
+        let mut connection = Connection::trusted(stream.try_clone()?);
+        stream.set_write_timeout(Some(ANSWER_TIME)).and(stream.set_read_timeout(Some(ANSWER_TIME)))?;
+        if !self.table.admit(local, step::peer(&stream).ok_or(io::ErrorKind::PermissionDenied)?) {
+            return Ok(None);
+        }
+        // If the rank has died, its launcher will say so.
+        let _ = connection.sender.send(&setup);
+        if setup.reports {
+            masks[local] = Some(connection.receiver.receive().unwrap_or_default());
+            // The last rank to come waits until the map is recorded. A brief task could else end first.
+            masks
+                .iter()
+                .cloned()
+                .collect::<Option<_>>()
+                .into_iter()
+                .for_each(|all| notify(Notice::Masks(all)));
+            let _ = connection.sender.send(&());
+        }
+        Ok(setup.stays.map(|_| Awaited::Running(stream, connection)))
+    }
+
+    fn setup(&self, local: usize, node: &Node, inherited: &Environment) -> Result<RankSetup, Failure> {
+        let (Launch { ticket, batch, outlook, .. }, Ranks { seat, placements, layout }) =
+            (&*self.launch, self.ranks());
+        let (placement, site, program, launcher) =
+            (&placements[local], &node.site, &batch.step.program, layout.lead.launcher);
+        let invocation = batch.invocation(ticket.index, placement);
+        let mut variables =
+            rank_variables(layout, seat.first_rank + local as u32, self.hostfile.as_os_str().as_bytes());
+        variables.extend(invocation.variables(site, &outlook.of_one_of(seat.ranks))?);
+        if let Some((name, mask)) =
+            site.gpus.mask(&in_rank_order(placements)).filter(|_| program.shows_task_gpus)
+        {
+            variables.insert(name.into(), mask.into());
+        }
+        let mut removed: Vec<&str> = site.gpus.vendor.iter().flat_map(|_| GPU_MASK_VARIABLES).collect();
+        removed.push(OPEN_MPI_FOLDER);
+        let is_left_to_launcher = binding_flag(launcher, &program.launcher.arguments).is_some();
+        if is_left_to_launcher && program.bind == Bind::Threads {
+            // Our places name CPUs that the rank may not have.
+            variables.remove(&b"OMP_PLACES"[..]);
+            removed.push("OMP_PLACES");
+        }
+        let pair =
+            |(name, value): (&Vec<u8>, &Vec<u8>)| (Bytes::from(name.clone()), Bytes::from(value.clone()));
+        let binds = self.binds(node) && !is_left_to_launcher;
+        let may_lack_gpus = launcher != Launcher::None
+            && layout.members.len() > 1
+            && !placement.gpus.is_empty()
+            && slurm::is_in_a_job(inherited);
+        Ok(RankSetup {
+            inherited: inherited.iter().filter(|(name, _)| !describes_a_place(name)).map(pair).collect(),
+            removed: removed.into_iter().map(String::from).collect(),
+            variables: variables.iter().map(pair).collect(),
+            cwd: invocation.cwd()?.into(),
+            cpus: (!is_left_to_launcher)
+                .then(|| if binds { placement.cpus() } else { node.spawner.own_cpus.clone() }),
+            memory_policy: if binds { placement.memory_policy.clone() } else { MemoryPolicy::Inherit },
+            tag: self.tag.0,
+            reports: program.map_columns.is_some(),
+            stays: (launcher != Launcher::None).then_some((program.grace, program.waits_for_leftovers)),
+            umask: batch.job.umask,
+            ulimits: batch.job.ulimits.clone(),
+            open_gpus: may_lack_gpus.then(berth_topo::discover::open_gpus),
+        })
+    }
+}
+
+/// Each rank's first GPU, then each one's second. So device number `LOCAL_RANK` is that rank's own.
+fn in_rank_order(ranks: &[Placement]) -> Vec<GpuToken> {
+    let most = ranks.iter().map(|rank| rank.gpus.len()).max().unwrap_or(0);
+    (0..most)
+        .flat_map(|position| ranks.iter().filter_map(move |rank| rank.gpus.get(position).cloned()))
+        .collect()
+}
