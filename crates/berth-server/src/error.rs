@@ -26,8 +26,10 @@ pub enum Error {
          files aside and keeps what can still be read"
     )]
     Damaged(String),
-    #[error("cannot write to the state folder: its disk is full")]
-    Full,
+    #[error("the state folder {} has been deleted or moved", .0.display())]
+    Deleted(PathBuf),
+    #[error("cannot write to the state folder: {0}")]
+    Full(Shortage),
     /// The server is waiting for the store to come back; this is why it went.
     #[error("{0}")]
     Unwritable(String),
@@ -41,15 +43,42 @@ pub enum Error {
     System(#[from] io::Error),
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum Shortage {
+    #[error("its disk is full")]
+    Disk,
+    #[error("your quota there is used up")]
+    Quota,
+    #[error("a file has reached the size that `ulimit -f` allows")]
+    FileSize,
+    #[error("its disk is full, or your quota there is used up")]
+    Reserve,
+    /// SQLite does not say which.
+    #[error("is its quota used up, `ulimit -f` reached, or its file system gone?")]
+    Unknown,
+}
+
+impl Error {
+    /// Whether its server can only stop.
+    pub(crate) fn is_fatal(&self) -> bool {
+        matches!(self, Self::Replaced | Self::Deleted(_) | Self::Damaged(_))
+    }
+}
+
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         use rusqlite::Error::{FromSqlConversionFailure, InvalidColumnType, QueryReturnedNoRows};
         match (error.sqlite_error_code(), &error) {
-            (Some(ErrorCode::DiskFull), _) => Self::Full,
+            (Some(ErrorCode::DiskFull), _) => Self::Full(Shortage::Disk),
             // Rows that may be absent are read with `optional`; the others must be there.
             (Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase), _)
             | (_, FromSqlConversionFailure(..) | InvalidColumnType(..) | QueryReturnedNoRows) => {
                 Self::Damaged(error.to_string())
+            }
+            (_, rusqlite::Error::SqliteFailure(failure, _))
+                if i32::from(failure.extended_code) == rusqlite::ffi::SQLITE_IOERR_WRITE =>
+            {
+                Self::Full(Shortage::Unknown)
             }
             (Some(ErrorCode::SystemIoFailure), _) => {
                 Self::Database(format!("{error}; is its quota used up, or its file system gone?"))
@@ -74,7 +103,9 @@ impl From<Error> for Response {
 /// For `map_err`.
 pub(crate) fn cannot<'a>(action: &'static str, path: &'a Path) -> impl FnOnce(io::Error) -> Error + 'a {
     move |cause| match cause.kind() {
-        io::ErrorKind::StorageFull => Error::Full,
+        io::ErrorKind::StorageFull => Error::Full(Shortage::Disk),
+        io::ErrorKind::QuotaExceeded => Error::Full(Shortage::Quota),
+        io::ErrorKind::FileTooLarge => Error::Full(Shortage::FileSize),
         _ => Error::File { action, path: path.to_owned(), cause },
     }
 }

@@ -8,7 +8,7 @@ mod owner;
 mod serve;
 mod store;
 
-pub use error::Error;
+pub use error::{Error, Shortage};
 pub use owner::{Claim, Holder, Kind, Owner};
 pub use serve::{Admission, Committed, Config, Handle, Instance, Listen, Notice};
 pub use store::{Salvaged, Store, Upload};

@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use berth_core::protocol::Process;
-use berth_wire::identity;
+use berth_host::identity;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, cannot};
+use crate::store::Reserve;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -67,6 +68,7 @@ pub enum Claim {
 pub struct Owner {
     pub folder: PathBuf,
     file: PathBuf,
+    pub(crate) kind: Kind,
     /// Set if the last owner might still be running, and writing.
     pub(crate) contested: bool,
 }
@@ -104,6 +106,7 @@ impl Owner {
             let file = path(folder, generation + 1);
             match create(&file, &us) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
+                Err(_) if fs::remove_file(Reserve::path(folder)).is_ok() => continue,
                 created => created.map_err(cannot("create", &file))?,
             }
             // We may have been so slow that ours had been made and removed again meanwhile.
@@ -115,7 +118,7 @@ impl Owner {
                     .filter(|other| *other <= generation)
                     .for_each(|other| _ = fs::remove_file(path(folder, other)));
                 let contested = holder.is_some_and(|holder| holder.is_alive() != Some(false));
-                return Ok(Self { folder: folder.to_owned(), file, contested });
+                return Ok(Self { folder: folder.to_owned(), file, kind, contested });
             }
         }
     }
@@ -123,13 +126,19 @@ impl Owner {
     /// Opens the file, since on NFS only that is sure to ask the file server.
     fn open(&self) -> Result<File, Error> {
         File::options().write(true).open(&self.file).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle => Error::Replaced,
+            io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle => {
+                match generations(&self.folder) {
+                    Ok(others) if others.is_empty() => Error::Deleted(self.folder.clone()),
+                    _ => Error::Replaced,
+                }
+            }
             _ => cannot("open", &self.file)(cause),
         })
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        self.open().map(drop)
+        // The write before has gone through, so a lack of descriptors must not make it seem to have failed.
+        self.open().map(drop).or_else(|error| if error.is_fatal() { Err(error) } else { Ok(()) })
     }
 
     pub(crate) fn renew(&self) -> Result<(), Error> {

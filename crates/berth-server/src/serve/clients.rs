@@ -7,15 +7,14 @@ use std::time::{Duration, Instant};
 use berth_core::job::{Job, Outline, Step};
 use berth_core::server::{OpenJob, Server, WorkerEnd};
 use berth_core::{JobId, WorkerId, encode};
+use berth_host::identity;
+use berth_wire::alloc;
 use berth_wire::api::{Query, Request, Response, Status};
-use berth_wire::identity;
 
 use super::peer::Peer;
-use super::{Admission, Shared, Stop, off_loop};
+use super::{Admission, Shared, Stop, events, off_loop};
 use crate::{Error, Store, Upload};
 
-/// A client asks again after this at the latest, which shows both sides that the other is there.
-const LONGEST_WAIT: Duration = Duration::from_secs(20);
 /// So that the connections of clients on hosts that have died do not add up over weeks.
 const IDLE_TIME: Duration = Duration::from_secs(24 * 3600);
 
@@ -39,7 +38,7 @@ impl Draft {
     }
 }
 
-pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer }: Peer) {
+pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer, protocol }: Peer) {
     let mut draft = Draft::default();
     loop {
         let response = match tokio::time::timeout(IDLE_TIME, reader.receive()).await {
@@ -49,7 +48,9 @@ pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer 
                 if answer.is_err() {
                     std::mem::take(&mut draft).discard(&shared).await;
                 }
-                answer.unwrap_or_else(Response::from)
+                answer.map_or_else(Response::from, |response| {
+                    if protocol == 1 { for_protocol_1(response) } else { response }
+                })
             }
             Ok(Err(error @ berth_wire::Error::Malformed(_))) => {
                 Response::Failed(format!("the server says: {error}"))
@@ -63,25 +64,28 @@ pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer 
     draft.discard(&shared).await;
 }
 
+/// An older client could not read a message with a finding that it does not know.
+fn for_protocol_1(mut response: Response) -> Response {
+    match &mut response {
+        Response::Task(task) => task.findings.retain(|found| found.finding.kind().is_sampled()),
+        Response::Findings(tallies) => tallies.retain(|tally| tally.example.finding.kind().is_sampled()),
+        _ => {}
+    }
+    response
+}
+
 async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<Response, Error> {
-    let changes = !matches!(
+    let adds_work = matches!(
         request,
-        Request::Status
-            | Request::Stop(_)
-            | Request::Wait(..)
-            | Request::Why(..)
-            | Request::Read(_)
-            | Request::Look(..)
-            | Request::WorkerDied(_)
+        Request::Stage(..) | Request::Submit(..) | Request::Retry(_) | Request::Alloc(alloc::Request::Add(_))
     );
-    if let Some(why) = shared.trouble.borrow().clone().filter(|_| changes) {
-        return Err(Error::Unwritable(why));
+    if let Some(why) = shared.trouble.borrow().clone().filter(|_| adds_work) {
+        return Err(Error::Unwritable(format!("{why}; `berth job forget` makes room")));
     }
     match request {
         Request::Status => return Ok(Response::Status(status(shared))),
-        Request::Wait(job, most_ms) => {
-            return wait(shared, job, Duration::from_millis(most_ms).min(LONGEST_WAIT)).await;
-        }
+        Request::Wait(job, most_ms) => return events::wait(shared, job, most_ms).await,
+        Request::Read(Query::Events(query)) => return events::next(shared, query).await,
         Request::Why(job, index) => {
             return Ok(Response::Why(shared.core().obstacle(job, index, Instant::now())));
         }
@@ -103,14 +107,19 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
             shared.with_store(move |store| store.stage(upload, first, &steps, &entries)).await?;
         }
         Request::Cancel(jobs) => {
-            shared.tell(|core, _| jobs.into_iter().for_each(|job| core.cancel_job(job)));
-            shared.settle().await?;
+            let open =
+                shared.tell(|core, _| Vec::from_iter(jobs.into_iter().filter(|job| core.cancel_job(*job))));
+            shared.expendable.lock().jobs.extend(open);
+            shared.settle().await.map_err(|why| Error::Unwritable(format!("{why}; it is cancelled once there is room, or once the other jobs that write output are cancelled too")))?;
         }
         Request::Retry(job) => {
             open_jobs(shared, move |store| store.retry(job)).await?;
             shared.settle().await?;
         }
-        Request::Forget(jobs) => shared.with_store(move |store| store.forget(&jobs)).await?,
+        Request::Forget(jobs) => {
+            shared.with_store(move |store| store.with_reserve(|store| store.forget(&jobs))).await?;
+            while shared.with_store(|store| store.with_reserve(Store::sweep)).await? {}
+        }
         Request::StopWorkers(workers, leave) => {
             on_workers(shared, workers, |core, worker, _| core.stop_worker(worker, leave)).await?
         }
@@ -146,7 +155,7 @@ fn status(shared: &Shared) -> Status {
             .filter(|worker| worker.is_connected() && worker.record.leaving.is_none())
             .count() as u64,
         counts: core.counts(),
-        trouble: shared.trouble.borrow().clone(),
+        trouble: shared.trouble.borrow().clone().or_else(|| shared.connections.trouble()),
     }
 }
 
@@ -186,19 +195,6 @@ async fn submit(
             .await?;
     draft.upload = None;
     Ok(Response::Submitted(id.unwrap_or_default(), warning))
-}
-
-/// Listens before it looks, so an end that comes in between is not missed.
-async fn wait(shared: &Shared, job: JobId, most: Duration) -> Result<Response, Error> {
-    let mut ended = shared.ended_jobs.subscribe();
-    let mut summary = shared.with_store(move |store| store.summary(job)).await?;
-    if summary.counts.unfinished() > 0 {
-        let _ =
-            tokio::time::timeout(most, async { while ended.recv().await.is_ok_and(|other| other != job) {} })
-                .await;
-        summary = shared.with_store(move |store| store.summary(job)).await?;
-    }
-    Ok(Response::Jobs(vec![summary]))
 }
 
 async fn read(shared: &Shared, query: Query) -> Result<Response, Error> {

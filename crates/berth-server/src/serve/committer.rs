@@ -1,12 +1,14 @@
 //! The loop that takes the state machine's commits to disk and then sends their messages.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use berth_core::State;
 use berth_core::protocol::ToWorker;
-use berth_core::server::{Commit, Outgoing, Session};
+use berth_core::server::{Commit, Outgoing, Output, Session};
+use berth_core::watch::{Fault, Findings};
+use berth_core::{JobId, State, WorkerId};
 
 use super::workers::{Deferred, Parcel};
 use super::{Committed, Notice, Shared, Stop, off_loop};
@@ -14,6 +16,9 @@ use crate::{Error, Store};
 
 /// Between tries to write to a disk that is full or gone.
 const RETRY: Duration = Duration::from_millis(500);
+
+/// With so much output unacknowledged, workers stop taking more from their tasks.
+const HELD_UP_BYTES: usize = 1 << 20;
 
 pub(super) async fn run(shared: Arc<Shared>) {
     let Err(error) = commit_for_ever(&shared).await;
@@ -38,20 +43,22 @@ async fn commit_for_ever(shared: &Arc<Shared>) -> Result<std::convert::Infallibl
         };
         shared.commits.send_modify(|(begun, _)| *begun += 1);
 
-        let (mut store, keep_output) = (store, !shared.config.discard_output);
+        let mut store = store;
         let parcels = loop {
+            let ours = shared.clone();
             let (lock, (same, written)) = off_loop(store, move |store| {
-                let written = write(store, &mut commit, keep_output);
+                let written = write(store, &mut commit, &ours).map(|()| parcels(store, &mut commit));
                 (commit, written)
             })
             .await?;
             commit = same;
-            match written? {
+            match written {
                 Ok(parcels) => {
                     shared.core().handle_committed();
-                    break parcels;
+                    break parcels?;
                 }
-                Err(trouble) => report(shared, &trouble),
+                Err(fatal) if fatal.is_fatal() => return Err(fatal),
+                Err(trouble) => report(shared, &trouble, &commit),
             }
             // Clients can read meanwhile.
             drop(lock);
@@ -65,33 +72,56 @@ async fn commit_for_ever(shared: &Arc<Shared>) -> Result<std::convert::Infallibl
     }
 }
 
-/// The outer error is fatal. After the inner one, the commit can be tried again.
-fn write(
-    store: &mut Store,
-    commit: &mut Commit,
-    keep_output: bool,
-) -> Result<Result<Vec<(Session, Parcel)>, Error>, Error> {
-    let output = commit.announcements.iter().chain(&commit.output).filter(|_| keep_output);
-    match store.commit(commit, &output.collect::<Vec<_>>()) {
-        Err(fatal @ (Error::Replaced | Error::Damaged(_))) => return Err(fatal),
-        Err(trouble) => return Ok(Err(trouble)),
-        Ok(()) => {}
+/// Output that may be dropped when there is no room for it, so that its tasks can end.
+#[derive(Default)]
+pub(super) struct Expendable {
+    pub is_all: bool,
+    /// Those that are being cancelled.
+    pub jobs: BTreeSet<JobId>,
+}
+
+fn write(store: &mut Store, commit: &mut Commit, shared: &Shared) -> Result<(), Error> {
+    let mut output: Vec<&Output> =
+        commit.announcements.iter().chain(&commit.output).filter(|_| !shared.config.discard_output).collect();
+    let Err(error) = store.commit(commit, &output) else { return Ok(()) };
+    let expendable = shared.expendable.lock();
+    if !matches!(error, Error::Full(_)) || (!expendable.is_all && expendable.jobs.is_empty()) {
+        return Err(error);
     }
+    let dropped = output.extract_if(.., |piece| expendable.is_all || expendable.jobs.contains(&piece.id.job));
+    let lost = BTreeSet::from_iter(dropped.map(|piece| (piece.id.job, piece.id.index, piece.id.attempt)));
+    drop(expendable);
+    // Under no worker's name, so that no worker's next word on the attempt replaces it.
+    let finding = |(job, index, attempt)| {
+        (WorkerId(0), Findings { job, index, attempt, all: vec![Fault::OutputLost.into()] })
+    };
+    let count = commit.findings.len();
+    commit.findings.extend(lost.into_iter().map(finding));
+    store.reserve.spend();
+    store.commit(commit, &output).inspect_err(|_| commit.findings.truncate(count))
+}
+
+fn parcels(store: &mut Store, commit: &mut Commit) -> Result<Vec<(Session, Parcel)>, Error> {
     let parcels = commit.messages.drain(..).map(|(session, outgoing)| match outgoing {
         Outgoing::Loan(loan) => {
             store.complete(loan).map(|(lend, job)| (session, Parcel::Lend(Box::new(lend), job)))
         }
         Outgoing::Message(message) => Ok((session, Parcel::Message(message))),
     });
-    parcels.collect::<Result<_, _>>().map(Ok)
+    parcels.collect()
 }
 
-fn report(shared: &Shared, trouble: &Error) {
+fn report(shared: &Shared, trouble: &Error, commit: &Commit) {
     if shared.trouble.send_replace(Some(trouble.to_string())).is_none() {
         tracing::warn!("{trouble}; results are kept in memory until it can be written again");
     }
-    let running = shared.core().counts()[State::Running];
-    shared.notify(Notice::Trouble(trouble.to_string(), running));
+    let (running, waiting_bytes) = {
+        let core = shared.core();
+        (core.counts()[State::Running], core.pending_bytes())
+    };
+    let is_held_up =
+        waiting_bytes + commit.output.iter().map(|piece| piece.bytes.len()).sum::<usize>() >= HELD_UP_BYTES;
+    shared.notify(Notice::Trouble { why: trouble.to_string(), is_stalled: running == 0 || is_held_up });
 }
 
 fn announce(
@@ -111,8 +141,7 @@ fn announce(
     let ended = attempts.iter().filter(|attempt| attempt.state.is_final()).count();
     shared.samples.ended.fetch_add(ended as u64, Ordering::Relaxed);
     for (job, _) in jobs.iter().filter(|(_, counts)| counts.unfinished() == 0) {
-        // It fails when nobody waits.
-        let _ = shared.ended_jobs.send(*job);
+        shared.expendable.lock().jobs.remove(job);
     }
     shared.notify(Notice::Committed(Committed {
         jobs,

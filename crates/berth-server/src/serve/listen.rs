@@ -6,14 +6,16 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixListener};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{fmt, io};
 
+use berth_host::identity;
 use berth_wire::api::Role;
-use berth_wire::{Access, Key, identity};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use berth_wire::{Access, Key};
 use nix::sys::socket::{Backlog, listen};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
 use super::peer::Peer;
@@ -23,8 +25,12 @@ use crate::error::{Error, cannot};
 /// How long a peer has to prove that it holds the key.
 const STRANGER_TIME: Duration = Duration::from_secs(3);
 /// With more strangers than this, the one that has waited longest is dropped. A real peer is one
-/// for a single round trip, and the rest of the usual 1,024 descriptors stay free.
-const MAX_STRANGERS: usize = 256;
+/// for a single round trip.
+const MAX_STRANGERS: u64 = 256;
+/// For the store, the log, and the commands of allocation queues.
+const OWN_DESCRIPTORS: u64 = 32;
+/// Enough for a command. A client that waits for a job connects again.
+const UNPERMITTED_TIME: Duration = Duration::from_secs(30);
 
 /// `ADDR[:PORT]`. The default is every address.
 #[derive(Clone, Debug, Default)]
@@ -96,9 +102,6 @@ pub(super) fn open(folder: &Path, wish: Option<&Listen>) -> Result<(Listeners, A
 }
 
 fn bind(wish: &Listen, last_port: Option<u16>) -> io::Result<TcpListener> {
-    // Every worker takes a descriptor. If the limit cannot be raised, fewer fit.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let ports = wish.port.map_or_else(|| last_port.into_iter().chain([0]).collect(), |port| vec![port]);
     // The IPv6 wildcard takes IPv4 too, on hosts that have IPv6.
     let addresses = wish
@@ -142,51 +145,126 @@ fn advertised(bound: SocketAddr) -> Vec<String> {
 impl Listeners {
     pub fn serve(self, shared: &Arc<Shared>) -> io::Result<()> {
         self.local.set_nonblocking(true)?;
-        let (local, mut door) = (tokio::net::UnixListener::from_std(self.local)?, Door::new(shared));
+        let (local, mut acceptor) = (tokio::net::UnixListener::from_std(self.local)?, Acceptor::new(shared));
         tokio::spawn(async move {
             loop {
-                door.admit(local.accept().await.map(|(stream, _)| stream)).await;
+                acceptor.admit(local.accept().await.map(|(stream, _)| stream)).await;
             }
         });
         let Some(network) = self.network else { return Ok(()) };
         network.set_nonblocking(true)?;
-        let (network, mut door) = (tokio::net::TcpListener::from_std(network)?, Door::new(shared));
+        let (network, mut acceptor) = (tokio::net::TcpListener::from_std(network)?, Acceptor::new(shared));
         tokio::spawn(async move {
             loop {
-                door.admit(
-                    network.accept().await.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream)),
-                )
-                .await;
+                acceptor
+                    .admit(
+                        network
+                            .accept()
+                            .await
+                            .and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream)),
+                    )
+                    .await;
             }
         });
         Ok(())
     }
 }
 
-struct Door {
+/// Shares out descriptors, so that workers and waiting clients never take those that the store and
+/// a `server stop` need.
+pub(super) struct Connections {
+    limit: u64,
+    lasting: Arc<Semaphore>,
+    has_warned: AtomicBool,
+}
+
+impl Connections {
+    pub fn new() -> Self {
+        let limit = berth_host::limits::raise_open_files();
+        let lasting =
+            limit.saturating_sub(OWN_DESCRIPTORS + 2 * Self::spare(limit)).clamp(2, u32::MAX.into());
+        Self {
+            limit,
+            lasting: Arc::new(Semaphore::new(lasting as usize)),
+            has_warned: AtomicBool::new(false),
+        }
+    }
+
+    /// For each socket: how many connections may be without a permit. They are strangers, or clients
+    /// that get one anyway for a moment.
+    fn spare(limit: u64) -> u64 {
+        (limit / 8).clamp(4, MAX_STRANGERS)
+    }
+
+    fn permit(&self) -> Option<OwnedSemaphorePermit> {
+        let permit = self.lasting.clone().try_acquire_owned().ok();
+        if permit.is_none() {
+            self.warn();
+        }
+        permit
+    }
+
+    fn warn(&self) {
+        if !self.has_warned.swap(true, Ordering::Relaxed) {
+            tracing::warn!("{}", self.advice());
+        }
+    }
+
+    fn advice(&self) -> String {
+        format!(
+            "`ulimit -n` of {} allows no more connections, so further workers wait; start the server with a higher limit",
+            self.limit
+        )
+    }
+
+    /// While there is no room for another worker.
+    pub fn trouble(&self) -> Option<String> {
+        (self.lasting.available_permits() == 0).then(|| self.advice())
+    }
+}
+
+struct Acceptor {
     shared: Arc<Shared>,
     strangers: VecDeque<AbortHandle>,
 }
 
-impl Door {
+impl Acceptor {
     fn new(shared: &Arc<Shared>) -> Self {
         Self { shared: shared.clone(), strangers: VecDeque::new() }
     }
 
     async fn admit(&mut self, stream: io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>) {
         // Most likely we are out of descriptors, and trying again at once would only spin.
-        let Ok(stream) = stream else { return tokio::time::sleep(Duration::from_millis(50)).await };
+        let Ok(stream) = stream.inspect_err(|error| {
+            _ = (error.raw_os_error() == Some(nix::libc::EMFILE)).then(|| self.shared.connections.warn())
+        }) else {
+            return tokio::time::sleep(Duration::from_millis(50)).await;
+        };
         self.strangers.retain(|stranger| !stranger.is_finished());
-        if self.strangers.len() >= MAX_STRANGERS {
+        if self.strangers.len() as u64 >= Connections::spare(self.shared.connections.limit) {
             self.strangers.pop_front().iter().for_each(AbortHandle::abort);
         }
         let shared = self.shared.clone();
         let checking = tokio::spawn(async move {
-            match tokio::time::timeout(STRANGER_TIME, Peer::authenticate(stream, &shared.access.key)).await {
-                Ok(Ok((peer, Role::Client))) => drop(tokio::spawn(clients::converse(shared, peer))),
-                Ok(Ok((peer, Role::Worker))) => drop(tokio::spawn(workers::converse(shared, peer))),
-                // Not logged, or anyone could fill the disk.
-                Ok(Err(_)) | Err(_) => {}
+            // A failure is not logged, or anyone could fill the disk.
+            let Ok(Ok((peer, role))) =
+                tokio::time::timeout(STRANGER_TIME, Peer::authenticate(stream, &shared.access.key)).await
+            else {
+                return;
+            };
+            match (role, shared.connections.permit()) {
+                (Role::Client, None) => {
+                    _ = tokio::time::timeout(UNPERMITTED_TIME, clients::converse(shared, peer)).await
+                }
+                // It keeps calling.
+                (Role::Worker, None) => {}
+                (role, permit) => drop(tokio::spawn(async move {
+                    match role {
+                        Role::Client => clients::converse(shared, peer).await,
+                        Role::Worker => workers::converse(shared, peer).await,
+                    }
+                    drop(permit);
+                })),
             }
         });
         self.strangers.push_back(checking.abort_handle());

@@ -1,8 +1,8 @@
 //! Asking workers where their tasks are bound at this moment.
 
+use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use berth_topo::affinity::Host;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
+use super::Shared;
 use super::workers::Parcel;
-use super::{Shared, locked};
 
 /// Workers for one answer: few enough for a frame, also with thousands of threads on each.
 const PAGE: usize = 32;
@@ -30,7 +30,7 @@ pub(super) struct Looks {
 impl Looks {
     pub fn answer(&self, Sight { serial, host }: Sight) {
         // The client may have gone.
-        if let Some(asker) = locked(&self.waiting).remove(&serial) {
+        if let Some(asker) = self.waiting.lock().remove(&serial) {
             let _ = asker.send(host);
         }
     }
@@ -47,7 +47,7 @@ pub(super) async fn at(
         let (serial, (asker, answer)) =
             (shared.looks.serials.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         if let Some(outbox) = session.and_then(|session| shared.outbox(session)) {
-            locked(&shared.looks.waiting).insert(serial, asker);
+            shared.looks.waiting.lock().insert(serial, asker);
             outbox.post(Parcel::Message(ToWorker::Look(Look { serial, ..look.clone() })));
         }
         (worker, serial, answer)
@@ -57,7 +57,7 @@ pub(super) async fn at(
     let (deadline, mut sights) = (Instant::now() + ANSWER_TIME, Vec::new());
     for (worker, serial, answer) in asked {
         sights.push((worker, timeout_at(deadline, answer).await.ok().and_then(Result::ok)));
-        locked(&shared.looks.waiting).remove(&serial);
+        shared.looks.waiting.lock().remove(&serial);
     }
     sights
 }

@@ -3,6 +3,7 @@
 mod alloc;
 mod clients;
 mod committer;
+mod events;
 mod listen;
 mod look;
 mod peer;
@@ -12,7 +13,7 @@ mod workers;
 
 use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -20,18 +21,21 @@ use berth_core::protocol::Leave;
 use berth_core::server::{AttemptRecord, Output, Server, Session, WorkerEnd, WorkerRecord};
 use berth_core::time::Epoch;
 use berth_core::{Counts, JobId, WorkerId};
-use berth_wire::{Access, identity};
-use tokio::sync::{Notify, OwnedMutexGuard, broadcast, watch};
+use berth_wire::Access;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::{Notify, OwnedMutexGuard, watch};
 
 pub use self::listen::Listen;
 use self::peer::Peer;
 use self::workers::Outbox;
-use crate::{Error, Owner, Store, unix_ms};
+use crate::store::Recent;
+use crate::{Error, Kind, Owner, Store, unix_ms};
 
 /// How long a stopping server waits for its workers: a task's default grace, and a little.
 const WORKERS_PATIENCE: Duration = Duration::from_secs(15);
 /// How long it waits for its last commit, which a full disk would hold up for ever.
 const LAST_COMMIT_PATIENCE: Duration = Duration::from_secs(2);
+const SETTLE_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Config {
@@ -58,8 +62,12 @@ pub enum Admission {
 /// What an observer is told. It must not block.
 pub enum Notice {
     Committed(Committed),
-    /// The store cannot be written, and the server keeps trying. With how many tasks still run.
-    Trouble(String, u64),
+    /// The store cannot be written, and the server keeps trying.
+    Trouble {
+        why: String,
+        /// Whether no task runs, or tasks are held up in writing their output.
+        is_stalled: bool,
+    },
     Stopped,
 }
 
@@ -92,7 +100,9 @@ struct Shared {
     stirred: Notify,
     /// How many commits have been begun, and how many have ended.
     commits: watch::Sender<(u64, u64)>,
-    ended_jobs: broadcast::Sender<JobId>,
+    events: watch::Receiver<Recent>,
+    expendable: Mutex<committer::Expendable>,
+    connections: listen::Connections,
     /// Why the last commit failed, until one succeeds.
     trouble: watch::Sender<Option<String>>,
     stop: tokio::sync::mpsc::UnboundedSender<Stop>,
@@ -102,13 +112,9 @@ struct Shared {
     config: Config,
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Shared {
     fn core(&self) -> MutexGuard<'_, Server> {
-        locked(&self.core)
+        self.core.lock()
     }
 
     /// Gives the state machine input.
@@ -129,14 +135,19 @@ impl Shared {
         off_loop(self.lock_store().await, work).await?.1
     }
 
-    /// Returns when all that the state machine has been told so far is on disk.
+    /// Returns when all that the state machine has been told so far is on disk. A store that cannot
+    /// be written gets a few more tries, since room may just have been made.
     async fn settle(&self) -> Result<(), Error> {
         let (next, mut commits, mut trouble) =
             (self.commits.borrow().0 + 1, self.commits.subscribe(), self.trouble.subscribe());
         self.tell(|core, _| core.hurry());
         tokio::select! {
             _ = commits.wait_for(|(_, ended)| *ended >= next) => Ok(()),
-            Ok(why) = trouble.wait_for(Option::is_some) => Err(Error::Unwritable(why.clone().unwrap_or_default())),
+            Ok(why) = async {
+                let why = trouble.wait_for(Option::is_some).await.map(|why| why.clone());
+                tokio::time::sleep(SETTLE_PATIENCE).await;
+                why
+            } => Err(Error::Unwritable(why.unwrap_or_default())),
         }
     }
 
@@ -197,6 +208,11 @@ impl Handle {
         self.0.upgrade().iter().for_each(|shared| shared.send_off(leave));
     }
 
+    /// From now on, output for which the log has no room goes only to the observer.
+    pub fn let_output_go(&self) {
+        self.0.upgrade().iter().for_each(|shared| shared.expendable.lock().is_all = true);
+    }
+
     /// The caller vouches that nothing runs on the worker with this token any more.
     pub fn worker_died(&self, token: u64) {
         self.0.upgrade().iter().for_each(|shared| shared.worker_died(token));
@@ -205,7 +221,7 @@ impl Handle {
 
 impl Instance {
     /// Clients can connect when it returns.
-    pub fn start(store: Store, mut config: Config) -> Result<Self, Error> {
+    pub fn start(mut store: Store, mut config: Config) -> Result<Self, Error> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .max_blocking_threads(2)
@@ -222,7 +238,11 @@ impl Instance {
 
         let (listeners, access) = listen::open(store.folder(), config.listen.as_ref())?;
         let queues = alloc::Queues::load(&store)?;
-        let (owner, worker) = (store.owner(), config.worker.take());
+        let (owner, worker, events) = (store.owner(), config.worker.take(), store.recent_events());
+        // A short run is spared the time that it takes.
+        if owner.as_ref().is_some_and(|owner| owner.kind == Kind::Server) {
+            store.reserve.make();
+        }
         let (stop, mut stops) = tokio::sync::mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
             core: Mutex::new(core),
@@ -232,7 +252,9 @@ impl Instance {
             samples: samples::Samples::default(),
             stirred: Notify::new(),
             commits: watch::Sender::new((0, 0)),
-            ended_jobs: broadcast::Sender::new(1024),
+            events,
+            expendable: Mutex::default(),
+            connections: listen::Connections::new(),
             trouble: watch::Sender::new(None),
             stop,
             queues,
@@ -319,7 +341,7 @@ async fn keep_house(shared: Arc<Shared>, owner: Option<Arc<Owner>>) {
         let gone = move || {
             silent
                 .into_iter()
-                .filter(|profile| identity::ensure_gone(profile) == Some(true))
+                .filter(|profile| berth_host::tag::ensure_gone(profile) == Some(true))
                 .collect::<Vec<_>>()
         };
         tokio::task::spawn_blocking(gone)
@@ -329,10 +351,15 @@ async fn keep_house(shared: Arc<Shared>, owner: Option<Arc<Owner>>) {
             .for_each(|profile| shared.worker_died(profile.token));
 
         let owner = owner.clone();
-        if let Ok(Some(Err(Error::Replaced))) =
+        if let Ok(Some(Err(error))) =
             tokio::task::spawn_blocking(move || owner.map(|owner| owner.renew())).await
+            && error.is_fatal()
         {
-            return shared.stop(Stop::Failed(Error::Replaced));
+            return shared.stop(Stop::Failed(error));
+        }
+        // Not by waiting for the store, which could make the next renewal late.
+        if let Ok(store) = shared.store.clone().try_lock_owned() {
+            tokio::spawn(off_loop(store, |store| store.reserve.make()));
         }
     }
 }

@@ -18,6 +18,8 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) struct Peer {
     pub reader: Reader,
     pub writer: Writer,
+    /// The version that is spoken.
+    pub protocol: u16,
 }
 
 pub(super) struct Reader {
@@ -41,6 +43,7 @@ impl Peer {
         Self {
             reader: Reader { stream: Box::new(read), opener },
             writer: Writer { stream: Box::new(write), sealer },
+            protocol: berth_core::protocol::VERSION,
         }
     }
 
@@ -56,7 +59,7 @@ impl Peer {
         }
         let (answer, sealer, opener) = response?;
         stream.write_all(&answer).await?;
-        let mut peer = Self::new(stream, sealer, opener);
+        let mut peer = Self { protocol: handshake::version(&answer)?, ..Self::new(stream, sealer, opener) };
         let role = peer.reader.receive_up_to(STRANGER_FRAME_BYTES).await?;
         Ok((peer, role))
     }

@@ -1,9 +1,10 @@
 //! Workers' samples, on their way to the store and to clients. They pass the state machine by, and
 //! losing some does no harm.
 
+use parking_lot::Mutex;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use berth_core::WorkerId;
@@ -13,7 +14,7 @@ use berth_wire::api::{History, HistoryQuery};
 use tokio::sync::Notify;
 
 use super::workers::Parcel;
-use super::{Shared, locked, off_loop};
+use super::{Shared, off_loop};
 use crate::{Error, unix_ms};
 
 /// However many workers there are, they are told to send no more than about this together.
@@ -78,8 +79,8 @@ impl Samples {
     pub fn receive(&self, worker: WorkerId, mut sample: Sample) -> Duration {
         sample.end_ms = unix_ms();
         let is_watched = worker == HistoryQuery::ALL_WORKERS
-            || locked(&self.watched).get(&worker).is_some_and(|until| Instant::now() < *until);
-        let mut tracks = locked(&self.tracks);
+            || self.watched.lock().get(&worker).is_some_and(|until| Instant::now() < *until);
+        let mut tracks = self.tracks.lock();
         let rivals = if is_watched { 1 } else { tracks.len().max(1) };
         match tracks.get_mut(&worker) {
             Some(track) => track.push(sample, (MOST_UNSAVED[0] / rivals).clamp(1, MOST_UNSAVED[1])),
@@ -91,7 +92,7 @@ impl Samples {
 
     /// Takes out what is to be stored in this turn, or else all.
     fn take_due(&self, turn: Option<u64>, is_gone: impl Fn(WorkerId) -> bool) -> Due {
-        let mut tracks = locked(&self.tracks);
+        let mut tracks = self.tracks.lock();
         let mut due = Due { samples: Vec::new(), workers: tracks.len(), gone: 0 };
         let turns = (due.workers as u64 / WORKERS_PER_TURN).max(FEWEST_TURNS);
         let mut positions = 0..;
@@ -109,11 +110,11 @@ impl Samples {
     }
 
     pub fn totals(&self, worker: WorkerId) -> Option<Totals> {
-        locked(&self.tracks).get(&worker).map(|track| track.latest.totals)
+        self.tracks.lock().get(&worker).map(|track| track.latest.totals)
     }
 
     fn last_heard_ms(&self, worker: WorkerId) -> Option<u64> {
-        locked(&self.tracks).get(&worker).map(|track| track.latest.end_ms)
+        self.tracks.lock().get(&worker).map(|track| track.latest.end_ms)
     }
 }
 
@@ -125,7 +126,7 @@ pub(super) async fn keep(shared: Arc<Shared>) {
         let ended = shared.samples.ended.swap(0, Ordering::Relaxed);
         let mut sum = Sample { span_ms: span.as_millis() as u64, ended, ..Sample::default() };
         {
-            let (core, tracks) = (shared.core(), locked(&shared.samples.tracks));
+            let (core, tracks) = (shared.core(), shared.samples.tracks.lock());
             let connected = tracks.iter().filter(|(worker, _)| core.session_of(**worker).is_some());
             connected.for_each(|(_, track)| sum.add(&track.latest));
         }
@@ -143,7 +144,7 @@ pub(super) async fn save(shared: &Shared, turn: Option<u64>) {
         let is_gone = |worker| worker != HistoryQuery::ALL_WORKERS && core.session_of(worker).is_none();
         shared.samples.take_due(turn, is_gone)
     };
-    locked(&shared.samples.watched).retain(|_, until| Instant::now() < *until);
+    shared.samples.watched.lock().retain(|_, until| Instant::now() < *until);
     if !samples.is_empty() && shared.trouble.borrow().is_none() {
         // A store that cannot be written is the committer's to report.
         let _ = off_loop(store, move |store| store.add_samples(&samples, workers, gone > 0)).await;
@@ -154,7 +155,7 @@ pub(super) async fn history(shared: &Shared, query: HistoryQuery) -> Result<Hist
     let (samples, worker) = (&shared.samples, query.worker);
     let session = shared.core().session_of(worker);
     if let Some(outbox) = session.and_then(|session| shared.outbox(session)) {
-        let was_watched = locked(&samples.watched).insert(worker, Instant::now() + ATTENTION).is_some();
+        let was_watched = samples.watched.lock().insert(worker, Instant::now() + ATTENTION).is_some();
         let before = samples.last_heard_ms(worker);
         // The answer to this sample will tell it its new pace.
         if query.is_fresh || !was_watched {
@@ -168,7 +169,9 @@ pub(super) async fn history(shared: &Shared, query: HistoryQuery) -> Result<Hist
         let _ = tokio::time::timeout(ANSWER_TIME, arrival).await;
     }
     let store = shared.lock_store().await;
-    let newer = locked(&samples.tracks)
+    let newer = samples
+        .tracks
+        .lock()
         .get(&worker)
         .map(|track| track.unsaved.iter().chain([&track.latest]).cloned().collect());
     off_loop(store, move |store| store.history(&query, newer.unwrap_or_default())).await?.1
@@ -186,7 +189,7 @@ mod tests {
         let pace = |worker| samples.receive(WorkerId(worker), Sample::default()).as_secs();
         assert_eq!(pace(1), 0);
         assert_eq!((1..=10_001).map(pace).last(), Some(100));
-        locked(&samples.watched).insert(WorkerId(7), Instant::now() + Duration::from_secs(3600));
+        samples.watched.lock().insert(WorkerId(7), Instant::now() + Duration::from_secs(3600));
         assert_eq!((pace(7), pace(8)), (0, 100));
     }
 

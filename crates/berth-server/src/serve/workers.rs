@@ -12,8 +12,8 @@ use berth_wire::Error;
 use berth_wire::frame::MAX_FRAME_BYTES;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use super::Shared;
 use super::peer::{Peer, Reader, Writer};
-use super::{Shared, locked};
 
 /// A worker says hello as soon as it has connected.
 const HELLO_TIME: Duration = Duration::from_secs(30);
@@ -46,7 +46,7 @@ impl Drop for Deferred {
 
 impl Shared {
     pub(super) fn outbox(&self, session: Session) -> Option<Outbox> {
-        locked(&self.outboxes).get(&session).cloned()
+        self.outboxes.lock().get(&session).cloned()
     }
 
     pub(super) fn worker_died(&self, token: u64) {
@@ -56,11 +56,11 @@ impl Shared {
     }
 }
 
-pub(super) async fn converse(shared: Arc<Shared>, Peer { reader, writer }: Peer) {
+pub(super) async fn converse(shared: Arc<Shared>, Peer { reader, writer, .. }: Peer) {
     static SESSIONS: AtomicU64 = AtomicU64::new(0);
     let session = Session(SESSIONS.fetch_add(1, Ordering::Relaxed));
     let (outbox, parcels) = unbounded_channel();
-    locked(&shared.outboxes).insert(session, Outbox(outbox.clone()));
+    shared.outboxes.lock().insert(session, Outbox(outbox.clone()));
     // A failed write does not end the reading: what the worker said last may still be unread.
     let sending = tokio::spawn(send(writer, parcels));
     let Err(error) = receive(&shared, session, reader, Outbox(outbox)).await;
@@ -68,7 +68,7 @@ pub(super) async fn converse(shared: Arc<Shared>, Peer { reader, writer }: Peer)
         tracing::warn!("dropped a worker's connection: {error}");
     }
     sending.abort();
-    locked(&shared.outboxes).remove(&session);
+    shared.outboxes.lock().remove(&session);
     shared.tell(|core, _| core.handle_disconnected(session));
 }
 

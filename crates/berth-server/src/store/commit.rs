@@ -1,5 +1,6 @@
 //! The state machine's changes going to disk, and coming back after a restart.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use berth_core::job::{Entries, Job};
@@ -9,6 +10,7 @@ use berth_core::server::{
 };
 use berth_core::{Counts, JobId, LoanId, Outcome, State, StepId, WorkerId, encode};
 use berth_topo::GpuToken;
+use berth_wire::events::News;
 use rusqlite::params;
 
 use super::{Store, decoded};
@@ -19,13 +21,19 @@ impl Store {
     pub fn commit(&mut self, commit: &Commit, output: &[&Output]) -> Result<(), Error> {
         // Output is on disk before the rows that point to it.
         let bytes: Vec<u8> = output.iter().map(|piece| &piece.bytes[..]).collect::<Vec<_>>().concat();
-        let mut position = if bytes.is_empty() { 0 } else { self.log.write(&bytes)? };
+        let mut position = if bytes.is_empty() {
+            0
+        } else {
+            self.reserve.admit(bytes.len() as u64).and_then(|()| self.log.write(&bytes))?
+        };
         self.transaction(|| {
             for Output { id, stream, bytes } in output.iter().filter(|piece| !piece.bytes.is_empty()) {
                 let row = params![position, id.job.0, id.index, id.attempt, *stream as u8, bytes.len()];
                 self.db.run("INSERT INTO output VALUES (?, ?, ?, ?, ?, ?)", row)?;
                 position += bytes.len() as u64;
             }
+            BTreeSet::from_iter(output.iter().map(|piece| piece.id.job)).into_iter().for_each(|job| self.journal.record(Some(job), News::Output));
+            self.journal.record_attempts(&commit.attempts);
             commit.jobs.iter().try_for_each(|(job, counts)| self.write_counts(*job, counts))?;
             commit.steps.iter().try_for_each(|(step, progress)| self.write_progress(*step, progress))?;
             self.write_attempts(&commit.attempts)?;
@@ -34,6 +42,10 @@ impl Store {
                 self.db.run("REPLACE INTO worker_marks VALUES (?, ?, ?)", [worker.0, *last_report, last_loan.0])?;
             }
             for (worker, record) in &commit.workers {
+                if !self.db.value::<bool>("SELECT EXISTS (SELECT 1 FROM workers WHERE worker = ?)", [worker.0])? {
+                    self.journal.record(None, News::WorkerJoined(*worker));
+                }
+                record.end.inspect(|_| self.journal.record(None, News::WorkerEnded(*worker)));
                 self.db.run(
                     "INSERT INTO workers VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET ended_ms = ?4, record = ?5",
                     params![worker.0, record.profile.host, unix_ms(), record.end.map(|_| unix_ms()), encode(record)],
@@ -52,7 +64,7 @@ impl Store {
                 };
             }
             Ok(())
-        })?;
+        }).inspect_err(|error| _ = matches!(error, Error::Full(_)).then(|| self.log.drop_unkept()))?;
         self.log.keep(bytes.len());
         Ok(())
     }
@@ -60,6 +72,10 @@ impl Store {
     pub(super) fn write_counts(&self, job: JobId, counts: &Counts) -> Result<(), Error> {
         let [waiting, running, succeeded, failed, cancelled, skipped] = State::ALL.map(|state| counts[state]);
         let finished_ms = (counts.unfinished() == 0).then(unix_ms);
+        self.journal.record(
+            Some(job),
+            if finished_ms.is_some() { News::Finished(*counts) } else { News::Progress(*counts) },
+        );
         let sql = "UPDATE jobs SET waiting = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?, skipped = ?, finished_ms = ? WHERE job = ?";
         self.db
             .run(sql, params![waiting, running, succeeded, failed, cancelled, skipped, finished_ms, job.0])

@@ -15,7 +15,7 @@ use crate::error::{Error, cannot};
 
 /// Step N leads from format N to format N + 1, and the format is SQLite's `user_version`. A step
 /// that has been released is never edited.
-const MIGRATIONS: &[&str] = &[include_str!("format-1.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("format-1.sql"), include_str!("format-2.sql")];
 
 /// Up to this size, every page is checked before the first write. That takes about a tenth of a
 /// second. In a larger store, damage is found when it is met.
@@ -44,6 +44,7 @@ pub fn connect(path: &Path, flags: OpenFlags, locks: bool) -> Result<Connection,
     Ok(db)
 }
 
+/// The formats so far differ only by tables that a reader can do without.
 pub fn open_to_read(folder: &Path) -> Result<Connection, Error> {
     let path = path(folder);
     match File::open(&path) {
@@ -54,11 +55,7 @@ pub fn open_to_read(folder: &Path) -> Result<Connection, Error> {
     }
     wal::check(&wal_path(folder))?;
     let db = connect_to_read(folder)?;
-    if (format(&db, MIGRATIONS)? as usize) < MIGRATIONS.len() {
-        return Err(Error::Refused(
-            "the state folder has an older format; start a server on it once to bring it up to date".into(),
-        ));
-    }
+    check_format(&db)?;
     Ok(db)
 }
 
@@ -113,7 +110,9 @@ fn examine(folder: &Path) -> Result<(), Error> {
 pub fn create(folder: &Path) -> Result<tempfile::NamedTempFile, Error> {
     let file = tempfile::NamedTempFile::new_in(folder).map_err(cannot("write to", folder))?;
     let mut db = connect(file.path(), OpenFlags::SQLITE_OPEN_READ_WRITE, false)?;
-    db.execute_batch("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")?;
+    db.execute_batch(
+        "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF",
+    )?;
     migrate(&mut db, MIGRATIONS)?;
     db.execute_batch("PRAGMA journal_mode = WAL")?;
     drop(db);

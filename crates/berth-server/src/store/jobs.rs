@@ -1,4 +1,4 @@
-//! Jobs in the store: reading them, opening them again, and forgetting them.
+//! Jobs in the store: reading them, and opening them again.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -214,34 +214,6 @@ impl Store {
                 self.db.run(sql, [id.0, indexes.start, indexes.end])?;
             }
             self.reopen(id, true)
-        })
-    }
-
-    pub(crate) fn forget(&mut self, jobs: &[JobId]) -> Result<(), Error> {
-        self.transaction(|| {
-            for id in jobs {
-                if self.summary(*id)?.counts.unfinished() > 0 {
-                    return Err(Error::Refused(format!("job {id} has not finished; cancel it first")));
-                }
-                self.write_off(*id)?;
-                self.remove(*id)?;
-            }
-            Ok(())
-        })?;
-        // Most jobs have none.
-        jobs.iter()
-            .for_each(|id| _ = std::fs::remove_dir_all(self.folder().join(berth_core::job::nests_of(*id))));
-        let sql =
-            "SELECT EXISTS (SELECT 1 FROM output WHERE position >= ?1 << 32 AND position < (?1 + 1) << 32)";
-        self.log.prune(|number| self.db.value(sql, [number]))
-    }
-
-    pub(super) fn remove(&self, id: JobId) -> Result<(), Error> {
-        self.upload_of(id)?.into_iter().try_for_each(|upload| self.remove_upload(upload))?;
-        self.db.run("DELETE FROM job_order WHERE earlier = ?", [id.0])?;
-        let tables = ["attempts", "findings", "layouts", "output", "progress", "job_specs", "jobs"];
-        tables.iter().try_for_each(|table| {
-            self.db.run(&format!("DELETE FROM {table} WHERE job = ?"), [id.0]).map(drop)
         })
     }
 }

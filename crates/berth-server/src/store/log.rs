@@ -5,6 +5,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::{FallocateFlags, fallocate};
+
 use crate::error::{Error, cannot};
 
 /// Not a name that users give their own folders, since a state folder may be their working one.
@@ -12,6 +14,8 @@ pub const FOLDER: &str = "berth.output";
 
 /// Large enough for few files, small enough that forgetting old jobs frees some.
 const FILE_BYTES: u64 = 256 << 20;
+/// Less than this frees nothing.
+const BLOCK_BYTES: u64 = 4096;
 
 /// A position is a file's number in the high half and an offset in the low. Positions only grow.
 pub struct Log {
@@ -69,7 +73,31 @@ impl Log {
         };
         let written = file.write_all_at(bytes, offset(self.end)).and_then(|()| file.sync_data());
         self.writing = Some(file);
+        if let Err(error) = &written {
+            self.drop_unkept();
+            // `ulimit -f` is for each file.
+            self.writing.take_if(|_| error.kind() == io::ErrorKind::FileTooLarge && offset(self.end) > 0);
+        }
         written.map(|()| self.end).map_err(cannot("write to", &self.path(file_number(self.end))))
+    }
+
+    /// Gives back the room of a write that has come to nothing.
+    pub fn drop_unkept(&self) {
+        self.writing.iter().for_each(|file| _ = file.set_len(offset(self.end)));
+    }
+
+    /// Gives back the room of these pieces, each a position and a length, where the file system can.
+    pub fn free(&self, mut pieces: Vec<(u64, u64)>) {
+        pieces.sort_unstable();
+        for run in pieces.chunk_by(|(position, length), (next, _)| position + length == *next) {
+            let (start, length) = (run[0].0, run.iter().map(|(_, length)| length).sum::<u64>());
+            if length >= BLOCK_BYTES
+                && let Ok(file) = File::options().write(true).open(self.path(file_number(start)))
+            {
+                let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+                let _ = fallocate(file, hole, offset(start) as i64, length as i64);
+            }
+        }
     }
 
     pub fn keep(&mut self, length: usize) {

@@ -3,12 +3,15 @@
 mod alloc;
 mod commit;
 mod database;
+mod events;
 mod findings;
+mod forget;
 mod jobs;
 mod ledger;
 mod log;
 mod output;
 mod read;
+mod reserve;
 mod salvage;
 mod samples;
 mod upload;
@@ -22,15 +25,20 @@ use berth_core::job::Job;
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OptionalExtension, Params, Row};
 
+use self::events::Journal;
+pub(crate) use self::events::Recent;
 use self::log::Log;
+pub(crate) use self::reserve::Reserve;
 pub use self::salvage::Salvaged;
 pub use self::upload::Upload;
-use crate::{Error, Owner};
+use crate::{Error, Kind, Owner};
 
 pub struct Store {
     // Dropped in this order: the database is closed before the folder is given up.
     db: Db,
     log: Log,
+    journal: Journal,
+    pub(crate) reserve: Reserve,
     /// The job that was read last. Loans come in runs of one job.
     last_job: Option<(JobId, Arc<Job>)>,
     owner: Option<Arc<Owner>>,
@@ -40,11 +48,17 @@ pub struct Store {
 impl Store {
     /// Creates the store if the folder has none, and brings an older one up to date.
     pub fn open(owner: Owner) -> Result<Self, Error> {
-        let (db, folder) = (Db(database::open_to_write(&owner)?), owner.folder.clone());
+        let mut reserve = Reserve::new(&owner.folder, owner.kind == Kind::Server);
+        reserve.spend();
+        let db = Db(database::open_to_write(&owner)?);
         // Positions must go on growing also when the newest output has been forgotten.
         let sql = "SELECT max(coalesce((SELECT max(position) FROM output), 0), coalesce((SELECT max(log_start) FROM jobs), 0))";
-        let log = Log::new(&folder, db.value(sql, ())?);
-        let store = Self { db, log, last_job: None, owner: Some(Arc::new(owner)), folder };
+        let log = Log::new(&owner.folder, db.value(sql, ())?);
+        let unowned = Self::new(db, &owner.folder)?;
+        let mut store = Self { log, reserve, owner: Some(Arc::new(owner)), ..unowned };
+        if store.db.value("SELECT EXISTS (SELECT 1 FROM discarded)", ())? {
+            while store.sweep()? {}
+        }
         // Clients that were cut off in the middle of a submission.
         store
             .db
@@ -56,8 +70,12 @@ impl Store {
 
     /// Changes nothing in the folder, and does not keep a server from starting.
     pub fn open_to_read(folder: &Path) -> Result<Self, Error> {
-        let db = Db(database::open_to_read(folder)?);
-        Ok(Self { db, log: Log::new(folder, 0), last_job: None, owner: None, folder: folder.to_owned() })
+        Self::new(Db(database::open_to_read(folder)?), folder)
+    }
+
+    fn new(db: Db, folder: &Path) -> Result<Self, Error> {
+        let (log, journal, reserve) = (Log::new(folder, 0), Journal::open(&db)?, Reserve::new(folder, true));
+        Ok(Self { db, log, journal, reserve, last_job: None, owner: None, folder: folder.to_owned() })
     }
 
     pub fn exists(folder: &Path) -> bool {
@@ -72,13 +90,29 @@ impl Store {
         self.owner.clone()
     }
 
+    /// For work that makes room, and may need some first.
+    pub(crate) fn with_reserve<T>(
+        &mut self,
+        work: impl Fn(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        match work(self) {
+            Err(Error::Full(_)) => {
+                self.reserve.spend();
+                work(self)
+            }
+            outcome => outcome,
+        }
+    }
+
     /// On disk when it returns. A server that has been replaced gets an error also if its write
     /// went through, since that was to files which its successor has set aside.
     fn transaction<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         let transaction = self.db.0.unchecked_transaction()?;
-        let result = work()?;
+        self.journal.begin();
+        let (result, events) = (work()?, self.journal.write(&self.db)?);
         transaction.commit()?;
         self.owner.as_ref().map_or(Ok(()), |owner| owner.check())?;
+        self.journal.publish(events);
         Ok(result)
     }
 }

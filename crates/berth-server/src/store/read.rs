@@ -40,6 +40,7 @@ impl Store {
             Query::Tasks(job, from, states) => self.tasks(job, from, &states)?,
             Query::Task(job, index) => Response::Task(Box::new(self.task(job, index)?)),
             Query::Find(job, text) => Response::Indexes(self.find(job, &text)?),
+            Query::Events(query) => Response::Events(self.events(&query)?),
             Query::Stays(from) => Response::Stays(self.stays(from, None)?),
             Query::Ledger(cursor) => self.ledger(&cursor).map(|(page, next)| Response::Ledger(page, next))?,
             Query::Output(query) => Response::Output(self.output(&query)?),

@@ -10,7 +10,6 @@ use berth_core::{JobId, State};
 use rusqlite::types::Value;
 use rusqlite::{Connection, OpenFlags, params_from_iter};
 
-use super::log::Log;
 use super::{Db, Store, database};
 use crate::Owner;
 use crate::error::{Error, cannot};
@@ -32,7 +31,8 @@ impl Store {
         let file = database::create(folder)?;
         let db = Db(database::connect(file.path(), OpenFlags::SQLITE_OPEN_READ_WRITE, false)?);
         db.0.execute_batch("PRAGMA journal_mode = MEMORY")?;
-        let new = Self { db, log: Log::new(folder, 0), last_job: None, owner: None, folder: folder.clone() };
+        let new = Self::new(db, folder)?;
+        new.journal.leap();
         let mut salvaged = Salvaged {
             set_aside: PathBuf::new(),
             jobs_kept: 0,
@@ -107,7 +107,7 @@ impl Store {
                 self.copy(old, table, &format!("upload = {}", upload.unwrap_or(0)), "idx")?;
             }
             if self.is_runnable(id).is_err() {
-                self.remove(id)?;
+                self.discard_job(id)?;
                 salvaged.jobs_lost.push(id);
                 continue;
             }
@@ -123,6 +123,8 @@ impl Store {
             {
                 self.reopen(id, false)?;
                 salvaged.jobs_reopened.push(id);
+            } else {
+                self.journal.record(Some(id), berth_wire::events::News::Finished(counts));
             }
         }
         Ok(())

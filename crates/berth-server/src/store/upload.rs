@@ -3,7 +3,8 @@
 
 use berth_core::job::{Entries, Job, Outline, Step};
 use berth_core::server::OpenJob;
-use berth_core::{JobId, encode};
+use berth_core::{Counts, JobId, encode};
+use berth_wire::events::News;
 use rusqlite::params;
 
 use super::{Store, clamped};
@@ -15,7 +16,7 @@ pub struct Upload(pub(super) i64);
 
 impl Upload {
     pub fn new() -> Result<Self, Error> {
-        Ok(Self(berth_wire::identity::token()? as i64))
+        Ok(Self(berth_host::identity::token()? as i64))
     }
 }
 
@@ -76,6 +77,7 @@ impl Store {
                 self.db.run("REPLACE INTO job_order VALUES (?, ?)", [earlier.0, id.0])?;
             }
             self.db.run("DELETE FROM open_uploads WHERE upload = ?", [upload.0])?;
+            self.journal.record(Some(id), News::Submitted(Counts::waiting(outline.task_count())));
             Ok(OpenJob::new(id, job.limits, after, outline))
         })
     }
