@@ -1,0 +1,84 @@
+//! The options of tasks that have ranks.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use berth_core::job::{Launcher, LauncherWishes};
+use berth_topo::Shape;
+use bstr::ByteSlice;
+use clap::{Args, value_parser};
+
+use super::values::choice;
+use crate::error::{Error, Result, refuse};
+use crate::overlay;
+
+const LAUNCHERS: [(&str, Option<Launcher>); 6] = [
+    ("auto", None),
+    (Launcher::OpenMpi.name(), Some(Launcher::OpenMpi)),
+    (Launcher::Hydra.name(), Some(Launcher::Hydra)),
+    (Launcher::Srun.name(), Some(Launcher::Srun)),
+    (Launcher::Pals.name(), Some(Launcher::Pals)),
+    (Launcher::None.name(), Some(Launcher::None)),
+];
+
+/// `None` is `auto`.
+type Kind = Option<Launcher>;
+type ShowsTaskGpus = bool;
+
+#[derive(Args, Clone, Default, PartialEq)]
+pub struct RankOptions {
+    /// Run an MPI task of N ranks in all. --cores, --gpus and --mem are then for each rank
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = "MPI")]
+    ranks: Option<u32>,
+    /// So many ranks on each node
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = "MPI")]
+    ranks_per_node: Option<u32>,
+    /// On so many nodes [default: the fewest that have room]
+    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..), help_heading = "MPI")]
+    nodes: Option<u32>,
+    /// What starts the ranks: auto, openmpi, hydra, srun, pals, or none for the workers themselves [default: auto]
+    #[arg(long, value_name = "KIND", value_parser = choice(&LAUNCHERS), hide_possible_values = true, help_heading = "MPI")]
+    launcher: Option<Kind>,
+    /// The launcher's program [default: found in PATH]
+    #[arg(long, value_name = "PATH", help_heading = "MPI")]
+    launcher_command: Option<OsString>,
+    /// Pass an argument to the launcher
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true, help_heading = "MPI")]
+    launcher_arg: Vec<OsString>,
+    /// The GPUs that a rank sees: its own, or all that the task has on its node, as under torchrun [default: own]
+    #[arg(long, value_name = "own|task", value_parser = choice(&[("own", false), ("task", true)]), hide_possible_values = true, help_heading = "MPI")]
+    pub visible_gpus: Option<ShowsTaskGpus>,
+}
+
+impl RankOptions {
+    pub(super) fn over(self, base: &Self) -> Self {
+        overlay!(
+            self, base;
+            ranks, ranks_per_node, nodes, launcher, launcher_command, visible_gpus;
+            launcher_arg: [&base.launcher_arg[..], &self.launcher_arg].concat()
+        )
+    }
+
+    pub fn shape(&self) -> Result<Option<Shape>> {
+        Shape::new(self.ranks, self.ranks_per_node, self.nodes).map_err(Error::Refused)
+    }
+
+    pub fn launcher(&self) -> Result<LauncherWishes> {
+        let kind = self.launcher.flatten();
+        if kind == Some(Launcher::None) && (self.launcher_command.is_some() || !self.launcher_arg.is_empty())
+        {
+            refuse!("--launcher none runs no program, so it takes no --launcher-command or --launcher-arg");
+        }
+        // A flag and its value that were quoted together can only be meant as two words.
+        let words =
+            self.launcher_arg.iter().flat_map(|argument| match argument.as_bytes().split_once_str(" ") {
+                Some((flag, rest)) if flag.starts_with(b"-") && !flag.contains(&b'=') => [flag.to_vec()]
+                    .into_iter()
+                    .chain(shlex::bytes::split(rest).unwrap_or(vec![rest.to_vec()]))
+                    .collect(),
+                _ => vec![argument.as_bytes().to_vec()],
+            });
+        let command = self.launcher_command.clone().map(|command| command.into_vec().into());
+        Ok(LauncherWishes { kind, command, arguments: words.map(Into::into).collect() })
+    }
+}

@@ -1,0 +1,171 @@
+//! Finding placeholders in users' text.
+
+use std::collections::BTreeSet;
+
+use berth_core::job::{Piece, Template, Value};
+use bstr::ByteSlice;
+
+use crate::error::{Result, refuse};
+use crate::submitter::Submitter;
+
+const BUILT_IN: [(&str, Value); 3] =
+    [("task", Value::Task), ("job", Value::Job), ("attempt", Value::Attempt)];
+
+/// GNU parallel's, which its users will try, each with what says the same in `--shell`.
+const PARALLEL_FORMS: [(&str, &str); 6] = [
+    (".", r#""${BERTH_ENTRY%.*}" in --shell"#),
+    ("/", r#""${BERTH_ENTRY##*/}" in --shell"#),
+    ("//", r#""$(dirname {})" in --shell"#),
+    ("/.", r#""$(basename "${BERTH_ENTRY%.*}")" in --shell"#),
+    ("#", "{task}"),
+    ("%", "--gpus 1, which picks a free GPU, or $BERTH_CPUS"),
+];
+
+/// What a step's texts have in braces.
+#[derive(Default)]
+pub struct Written {
+    pub names: Vec<Vec<u8>>,
+    /// Whether they have `{}`, or read its variable.
+    pub uses_entry: bool,
+    /// Whether they call GNU parallel, whose forms they then mean.
+    pub calls_parallel: bool,
+}
+
+impl Written {
+    pub fn in_texts(texts: &[&[u8]]) -> Self {
+        let names: BTreeSet<&[u8]> = texts.iter().copied().flat_map(names).collect();
+        let is_parallel = |word: &[u8]| word == b"parallel" || word == b"env_parallel";
+        Self {
+            names: names.into_iter().map(<[u8]>::to_vec).collect(),
+            uses_entry: texts.iter().any(|text| text.contains_str("{}") || text.contains_str("BERTH_ENTRY")),
+            calls_parallel: texts
+                .iter()
+                .any(|text| text.split(|byte| b" \t\n/|;(".contains(byte)).any(is_parallel)),
+        }
+    }
+
+    /// Those that could name a column, unlike the code of awk or jq, and are not built in.
+    pub fn unknown_words(&self) -> impl Iterator<Item = &Vec<u8>> {
+        let is_letter = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii() || b"_- ".contains(byte);
+        self.names.iter().filter(move |name| {
+            let first = name.fields_with(char::is_whitespace).next().unwrap_or(b"print");
+            name.iter().all(is_letter)
+                && first != b"print"
+                && BUILT_IN.iter().all(|(own, _)| own.as_bytes() != *name)
+        })
+    }
+}
+
+/// What to write for it, if it is one of GNU parallel's.
+fn for_parallel_form(name: &[u8]) -> Option<&'static str> {
+    let form = name.trim_start_with(|c| c.is_ascii_digit());
+    let plain =
+        PARALLEL_FORMS.iter().find(|(known, _)| known.as_bytes() == form).map(|(_, instead)| *instead);
+    plain.or((form.len() > 1 && form.starts_with(b"=") && form.ends_with(b"="))
+        .then_some("code that reads $BERTH_ENTRY, in --shell"))
+}
+
+/// The placeholders that a step has. Any other braces are left alone.
+pub struct Placeholders {
+    /// A column comes before a built-in name that it shares.
+    known: Vec<(Vec<u8>, Value)>,
+}
+
+/// What stands between the braces at the start of `text`, if it starts with a pair.
+fn braced(text: &[u8]) -> Option<&[u8]> {
+    let inner = text.strip_prefix(b"{")?;
+    let end = inner.find_byteset(b"{}")?;
+    (inner[end] == b'}').then(|| &inner[..end])
+}
+
+/// The length of the `${…}` at the start of `text`, if it starts with one.
+pub fn shell_variable(text: &[u8]) -> Option<usize> {
+    let mut depth = 0;
+    let closes = |byte: &u8| {
+        depth += i32::from(*byte == b'{') - i32::from(*byte == b'}');
+        depth == 0
+    };
+    text.starts_with(b"${").then(|| text[1..].iter().position(closes).map_or(2, |end| end + 2))
+}
+
+/// Every name that stands in braces, known or not.
+pub fn names(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let starts = text.find_iter("{").filter(|start| !text[..*start].ends_with(b"$"));
+    starts.filter_map(|start| braced(&text[start..])).filter(|name| !name.is_empty())
+}
+
+impl Placeholders {
+    pub fn none() -> Self {
+        Self { known: Vec::new() }
+    }
+
+    pub fn new(has_entries: bool, columns: &[Vec<u8>]) -> Self {
+        let columns = columns
+            .iter()
+            .zip(0..)
+            .filter(|(name, _)| !name.is_empty())
+            .map(|(name, column)| (name.clone(), Value::Column(column)));
+        let built_in = BUILT_IN.into_iter().chain(has_entries.then_some(("", Value::Entry)));
+        Self { known: columns.chain(built_in.map(|(name, value)| (name.into(), value))).collect() }
+    }
+
+    /// The placeholder at the start of `text`, and its length.
+    pub fn at_start(&self, text: &[u8]) -> Option<(Value, usize)> {
+        let name = braced(text)?;
+        self.known.iter().find(|(known, _)| known == name).map(|(_, value)| (*value, name.len() + 2))
+    }
+
+    pub fn template(&self, mut text: &[u8]) -> Template {
+        let mut template = Template::default();
+        while !text.is_empty() {
+            if let Some((value, length)) = self.at_start(text) {
+                template.0.push(Piece::Value(value));
+                text = &text[length..];
+            } else {
+                let (literal, rest) = text.split_at(shell_variable(text).unwrap_or(1));
+                template.push_text(literal);
+                text = rest;
+            }
+        }
+        template
+    }
+
+    /// Warns of names that are nearly a placeholder's. They may be awk's or jq's, so it is no error.
+    pub fn point_out_slips(&self, written: &Written, submitter: &Submitter) -> Result<()> {
+        let has = |is_it: fn(&Value) -> bool| self.known.iter().any(|(_, value)| is_it(value));
+        let (has_entries, has_columns) =
+            (has(|value| *value == Value::Entry), has(|value| matches!(value, Value::Column(_))));
+        let words: Vec<&Vec<u8>> = written.unknown_words().collect();
+        for name in written.names.iter().filter(|name| self.known.iter().all(|(known, _)| known != *name)) {
+            let stays = format!("{{{}}} is not a placeholder and stays as it is", name.as_bstr());
+            if let Some(instead) = for_parallel_form(name).filter(|_| !written.calls_parallel) {
+                if has_entries {
+                    refuse!(
+                        "{{{}}} is GNU parallel's, and every task would get it as text; write {instead}. --no-placeholders keeps it as text",
+                        name.as_bstr()
+                    );
+                }
+                submitter.warn(stays);
+            } else if let Some(meant) = self.nearest(name) {
+                submitter.warn(format!("{stays}; did you mean {{{}}}?", meant.as_bstr()));
+            } else if has_columns && words.contains(&name) {
+                submitter.warn(stays);
+            } else if has_entries && name == b"1" && !written.calls_parallel {
+                submitter.warn(format!(
+                    "{stays}; the line is {{}}, and --table with --no-header numbers its fields"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// One slip in a short name, two in a long one.
+    fn nearest(&self, name: &[u8]) -> Option<&[u8]> {
+        let plain = |name: &[u8]| name.trim_ascii().to_str_lossy().to_lowercase();
+        let alike =
+            self.known.iter().filter(|(known, _)| !known.is_empty() && known.len().abs_diff(name.len()) < 8);
+        let (distance, known) =
+            alike.map(|(known, _)| (strsim::osa_distance(&plain(name), &plain(known)), known)).min()?;
+        (distance <= ((known.len() + 1) / 4).min(2)).then_some(known)
+    }
+}

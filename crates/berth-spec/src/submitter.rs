@@ -1,0 +1,82 @@
+//! Whoever a job is made for.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+
+use nix::unistd::Pid;
+
+/// A workflow may give cause for the same kind of remark a million times.
+const MOST_REMARKS: usize = 50;
+/// And name as many programs. Only so many are looked into.
+const MOST_FILES: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Remark {
+    /// What was done, which is most likely what was meant.
+    Note(String),
+    /// What was done, which may well not be.
+    Warning(String),
+}
+
+pub struct Submitter {
+    pub variables: Vec<(OsString, OsString)>,
+    /// The process whose limits and umask go with the job.
+    pub pid: Pid,
+    /// The width of their terminal.
+    pub columns: u16,
+    tell: Box<dyn Fn(&Remark)>,
+    told: RefCell<HashSet<Remark>>,
+    files: RefCell<HashSet<Vec<u8>>>,
+}
+
+impl Submitter {
+    /// `tell` hears each remark once.
+    pub fn this_process(tell: impl Fn(&Remark) + 'static) -> Self {
+        let (variables, tell) = (std::env::vars_os().collect(), Box::new(tell));
+        Self {
+            variables,
+            pid: Pid::this(),
+            columns: 80,
+            tell,
+            told: RefCell::default(),
+            files: RefCell::default(),
+        }
+    }
+
+    pub(crate) fn variable(&self, name: &[u8]) -> Option<&[u8]> {
+        self.variables.iter().find(|(known, _)| known.as_bytes() == name).map(|(_, value)| value.as_bytes())
+    }
+
+    pub fn warn(&self, text: impl Into<String>) {
+        self.remark(Remark::Warning(text.into()));
+    }
+
+    pub fn note(&self, text: impl Into<String>) {
+        self.remark(Remark::Note(text.into()));
+    }
+
+    fn remark(&self, remark: Remark) {
+        let mut told = self.told.borrow_mut();
+        if told.len() < MOST_REMARKS && !told.contains(&remark) {
+            (self.tell)(&remark);
+            told.insert(remark);
+        }
+    }
+
+    pub(crate) fn is_new_file(&self, name: &[u8]) -> bool {
+        let mut files = self.files.borrow_mut();
+        files.len() < MOST_FILES && !files.contains(name) && files.insert(name.to_vec())
+    }
+
+    #[cfg(test)]
+    pub(crate) fn silent() -> Self {
+        Self::this_process(|_| {})
+    }
+
+    #[cfg(test)]
+    pub(crate) fn remarks(&self) -> String {
+        format!("{:?}", self.told.borrow())
+    }
+}
