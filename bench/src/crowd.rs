@@ -127,12 +127,12 @@ fn live(mut sham: Sham, mut connection: Connection, access: &Access) -> Result<u
     while converse(&mut sham, connection).is_err() {
         losses += 1;
         connection = Connection::dial(access, Role::Worker)?;
-        sham.worker.handle_connected();
+        sham.worker.handle_connected(berth_core::protocol::VERSION);
     }
     Ok(losses)
 }
 
-fn converse(sham: &mut Sham, Connection { mut sender, mut receiver }: Connection) -> Result<()> {
+fn converse(sham: &mut Sham, Connection { mut sender, mut receiver, .. }: Connection) -> Result<()> {
     while sham.worker.poll_exit().is_none() {
         let now = Instant::now();
         sham.work(now);

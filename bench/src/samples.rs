@@ -75,7 +75,7 @@ fn full_node(cpus: &CpuSet) -> Sample {
 fn converse(
     mut sham: Sham,
     mut sample: Sample,
-    Connection { mut sender, mut receiver }: Connection,
+    Connection { mut sender, mut receiver, .. }: Connection,
 ) -> Result<()> {
     let (mut pace, mut sent) = (Duration::ZERO, Instant::now());
     while sham.worker.poll_exit().is_none() {

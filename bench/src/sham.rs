@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::time::{Duration, Instant, SystemTime};
 
-use berth_core::job::{Array, Job, Limits, Plan, Program, Step, Template};
+use berth_core::job::{Array, Job, Plan, Program, Step, Template};
 use berth_core::protocol::{Profile, Ticket};
 use berth_core::time::{Epoch, Overrides};
 use berth_core::worker::{Action, Backlog, Setup, Worker};
@@ -19,8 +19,7 @@ use crate::Result;
 const BACKLOG_BYTES: usize = 4 << 20;
 
 pub fn job() -> Job {
-    let (environment, folder) = (Vec::new(), b"/".to_vec().into());
-    Job { name: "bench".into(), environment, folder, after: Vec::new(), limits: Limits::default() }
+    Job::new("bench", b"/")
 }
 
 /// Its tasks take `mean_ms`, give or take a half.
@@ -102,6 +101,7 @@ impl Sham {
             allocation: None,
             of_run: false,
             slurm_node: None,
+            protocol: Some(berth_core::protocol::VERSION),
             inventory: Inventory::of(machine),
         };
         let setup = Setup {
@@ -113,7 +113,7 @@ impl Sham {
             first_guess: None,
         };
         let mut worker = Worker::new(setup, Reports::default());
-        worker.handle_connected();
+        worker.handle_connected(berth_core::protocol::VERSION);
         Self { worker, busy_cores: 0, tasks: BinaryHeap::new(), random: fastrand::Rng::with_seed(token) }
     }
 

@@ -28,17 +28,25 @@ class Unmet(Exception):
         self.need = need
 
 
+def _main() -> types.ModuleType:
+    return sys.modules["__main__"]
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Puts its value in the place of each future, however deep that lies."""
 
     def __init__(self, file: IO[bytes], future: Future[Any]) -> None:
         super().__init__(file)
         self._future = future
+        # The functions and classes of our script that the call uses.
+        self.of_main: dict[str, object] = {}
 
     def reducer_override(self, thing: object) -> Any:
         # Newer cloudpickles drop the file's name, and with it the source lines of tracebacks.
         if isinstance(thing, types.CodeType):
             return marshal.loads, (marshal.dumps(thing),)
+        if isinstance(thing, (type, types.FunctionType)) and vars(_main()).get(thing.__name__) is thing:
+            self.of_main[thing.__name__] = thing
         if not isinstance(thing, concurrent.futures.Future):
             return super().reducer_override(thing)
         if has_no_value(thing):
@@ -57,8 +65,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def write(future: Future[Any], call: object) -> list[str]:
     """Gives the command that runs it."""
     with open(f"{future._folder}/{_runner.WAITING}", "wb") as file:
-        pickle.dump([os.path.abspath(entry) for entry in sys.path], file)
-        _Pickler(file, future).dump(call)
+        script = getattr(_main(), "__file__", None)
+        search_path = [os.path.abspath(entry) for entry in sys.path]
+        pickle.dump((search_path, sys.argv, script and os.path.abspath(script)), file)
+        pickler = _Pickler(file, future)
+        pickler.dump(call)
+        pickler.dump(dict(pickler.of_main))
     return [sys.executable, _runner.__file__, future._folder, *(["ranks"] if future._has_ranks else [])]
 
 

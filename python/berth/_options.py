@@ -41,12 +41,14 @@ class CommandOptions(Request, total=False):
     launcher: Literal["auto", "openmpi", "hydra", "srun", "pals", "none"] | None
     launcher_command: File | None
     launcher_arg: Iterable[str] | None
+    visible_gpus: Literal["own", "task"] | None
     nest: bool
     time_request: Duration | None
     work: float | None
     warn: str | None
     time_limit: Duration | None
     grace: Duration | None
+    leftovers: Literal["end", "wait"] | None
     mem_limit: str | None
     retries: int | None
     max_requeues: int | None
@@ -59,6 +61,8 @@ class CommandOptions(Request, total=False):
 
 class TaskOptions(CommandOptions, total=False):
     shell: str | None
+    shell_program: File | None
+    no_header: bool
     array: str | Iterable[int] | None
     each_line: File | Iterable[Word] | None
     commands: File | Iterable[str] | None
@@ -75,6 +79,7 @@ class CallOptions(CommandOptions, total=False):
 
 class JobOptions(TaskOptions, CallOptions, total=False):
     workflow: File | None
+    snapshot: bool
 
 
 class WorkerOptions(TypedDict, total=False):

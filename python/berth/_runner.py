@@ -2,7 +2,8 @@
 
 A call has a folder of its own:
 
-    waiting          its search path, and then its function and arguments, as two pickles
+    waiting          three pickles: the caller's search path, `argv` and script; the function and its
+                     arguments; and what these use of that script, by name
     started          the same file, once an attempt has claimed it; cancelling removes `waiting`,
                      so exactly one of the two succeeds
     value.RANK       what the function returned
@@ -16,6 +17,8 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import types
+from io import BufferedIOBase, BytesIO
 
 WAITING, STARTED = "waiting", "started"
 
@@ -47,31 +50,65 @@ class _Unpickler(pickle.Unpickler):
         return globals()[name] if module == "berth._runner" else super().find_class(module, name)
 
 
-def _write(path: str, rank: int, value: object) -> None:
-    """The file appears whole or not at all."""
+def _without_constructor(kind: type[BaseException], arguments: tuple[object, ...]) -> BaseException:
+    """Python would call the class with the message, which is rarely what its constructor takes."""
+    built_in = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    error: BaseException = built_in.__new__(kind, *arguments)  # type: ignore[call-overload]
+    built_in.__init__(error, *arguments)  # type: ignore[misc]
+    return error
+
+
+def _dump(value: object, file: BufferedIOBase) -> None:
     import cloudpickle
 
+    def is_in_python(thing: object, method: str) -> bool:
+        return isinstance(getattr(type(thing), method), types.FunctionType)
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, thing: object) -> object:
+            if (
+                isinstance(thing, BaseException)
+                and (is_in_python(thing, "__init__") or is_in_python(thing, "__new__"))
+                and not (is_in_python(thing, "__reduce__") or is_in_python(thing, "__reduce_ex__"))
+                and type(thing) not in self.dispatch_table
+            ):
+                kind, arguments, *state = thing.__reduce__()
+                return _without_constructor, (kind, arguments), *state
+            return super().reducer_override(thing)
+
+    Pickler(file).dump(value)
+
+
+def _write(path: str, rank: int, value: object) -> None:
+    """The file appears whole or not at all."""
     with open(partial := f"{path}.by-{rank}", "wb") as file:
-        cloudpickle.dump(value, file)
+        _dump(value, file)
     os.replace(partial, path)
 
 
 def _write_error(path: str, rank: int, error: BaseException) -> None:
     import traceback
 
-    import cloudpickle
-
     # Without our own frame.
     frames = error.__traceback__ and error.__traceback__.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     summary = traceback.format_exception_only(type(error), error)[-1].strip()
     try:
-        pickled = cloudpickle.dumps(error)
+        _dump(error, file := BytesIO())
+        pickled = file.getvalue()
     except Exception:
         pickled = b""
     # Of several ranks, the first to fail has the cause.
     if not os.path.exists(path):
         _write(path, rank, (summary, text, pickled))
+
+
+def _stand_in_for(script: str | None) -> types.ModuleType:
+    """Takes our place as `__main__`. The caller's script itself is not run again."""
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    if script:
+        module.__file__ = script
+    return module
 
 
 def main(folder: str, has_ranks: bool) -> None:
@@ -84,8 +121,10 @@ def main(folder: str, has_ranks: bool) -> None:
             sys.exit(f"the call in {folder} was cancelled, or this node does not see that folder")
     try:
         with open(f"{folder}/{STARTED}", "rb") as file:
-            sys.path[:] = pickle.load(file)
-            function, arguments, keywords = _Unpickler(file).load()
+            sys.path[:], sys.argv[:], script = pickle.load(file)
+            stand_in, unpickler = _stand_in_for(script), _Unpickler(file)
+            function, arguments, keywords = unpickler.load()
+            vars(stand_in).update(unpickler.load())
         _write(value_file(folder, rank), rank, function(*arguments, **keywords))
     except BaseException as error:
         _write_error(error_file(folder, attempt), rank, error)

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    affinity, alloc, ids, job, log, report, run, server, setup, snakemake, submit, task, timeleft, top, topo,
-    why, worker,
+    affinity, alloc, clean, ids, job, log, report, run, server, setup, snakemake, submit, task, timeleft,
+    top, topo, why, worker,
 };
 
 const EXAMPLES: &str = "\
@@ -23,6 +23,22 @@ pub struct Cli {
     pub command: Command,
     #[command(flatten)]
     pub global: Global,
+}
+
+impl Cli {
+    pub fn read() -> crate::error::Result<Self> {
+        let (mut command, words) = (Self::command(), Vec::from_iter(std::env::args_os()));
+        berth_spec::command_line::review(
+            &command,
+            &["run", "submit"],
+            words.get(1..).unwrap_or_default(),
+            crate::show::submitter,
+        )?;
+        let parsed = command
+            .try_get_matches_from_mut(words)
+            .and_then(|mut matches| clap::FromArgMatches::from_arg_matches_mut(&mut matches));
+        Ok(parsed.unwrap_or_else(|error| error.format(&mut command).exit()))
+    }
 }
 
 #[derive(Args)]
@@ -68,6 +84,8 @@ pub enum Command {
     Top(top::Top),
     /// Show where the core-hours and GPU-hours went, and the requests that would have fitted
     Report(report::Report),
+    /// List and remove the folders of old runs that have not succeeded
+    Clean(clean::Clean),
     /// Show this machine, and the part of it that Berth would use
     Topo(topo::Topo),
     /// Show how much time this allocation has left, and where each figure came from

@@ -90,3 +90,31 @@ impl From<berth_wire::Error> for Error {
         }
     }
 }
+
+impl From<berth_spec::Error> for Error {
+    fn from(error: berth_spec::Error) -> Self {
+        match error {
+            berth_spec::Error::Refused(why) => Self::Usage(why),
+            _ => Self::System(error.to_string()),
+        }
+    }
+}
+
+impl From<berth_core::job::Unfillable> for Error {
+    fn from(error: berth_core::job::Unfillable) -> Self {
+        Self::Usage(error.to_string())
+    }
+}
+
+impl From<berth_host::NoProgram> for Error {
+    fn from(error: berth_host::NoProgram) -> Self {
+        Self::Usage(error.to_string())
+    }
+}
+
+/// Found before anything has started.
+impl From<berth_worker::Failure> for Error {
+    fn from(error: berth_worker::Failure) -> Self {
+        Self::Usage(error.to_string())
+    }
+}

@@ -44,9 +44,14 @@ pub fn path(global: &Global) -> Result<PathBuf> {
     let from_variable = std::env::var_os("BERTH_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from);
     match global.dir.clone().or(from_variable) {
         _ if global.last_run => history::newest(),
-        Some(dir) => Ok(std::path::absolute(dir)?),
+        Some(dir) => absolute(&dir),
         None => home(),
     }
+}
+
+/// `--dir=~/x` reaches us with its tilde.
+pub fn absolute(dir: &Path) -> Result<PathBuf> {
+    Ok(std::path::absolute(berth_spec::paths::of_file(dir, &show::submitter())?)?)
 }
 
 /// For commands that show what is going on now: with no server in the usual folder, the newest live run's.
@@ -110,6 +115,11 @@ impl Folder {
 
     pub fn is_live(&self) -> bool {
         matches!(self.source, Source::Server(_))
+    }
+
+    /// The version that its server speaks.
+    pub fn protocol(&self) -> Option<u16> {
+        if let Source::Server(client) = &self.source { Some(client.protocol()) } else { None }
     }
 
     pub fn into_client(self) -> Option<Client> {

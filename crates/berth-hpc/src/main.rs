@@ -9,21 +9,21 @@ mod detach;
 mod error;
 mod folder;
 mod hq;
-mod job;
 mod options;
 mod show;
 mod spread;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 fn main() -> ExitCode {
+    // A write beyond `ulimit -f` then fails as on a full disk, and does not kill us.
+    let _ = nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGXFSZ).thread_block();
     // Before any parsing: these are on the path of every `run` or rank, and they are not for users.
     let result = match commands::hidden::find(&std::env::args_os().nth(1).unwrap_or_default()) {
         Some(command) => command(&std::env::args_os().skip(2).collect::<Vec<_>>()),
         None if hq::is_our_name() => hq::execute(),
-        None => commands::execute(cli::Cli::parse()),
+        None => commands::hidden::as_slurm_command()
+            .unwrap_or_else(|| cli::Cli::read().and_then(commands::execute)),
     };
     ExitCode::from(result.unwrap_or_else(error::Error::report))
 }

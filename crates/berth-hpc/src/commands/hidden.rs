@@ -2,7 +2,8 @@
 
 use std::ffi::{OsStr, OsString};
 
-use berth_worker::mpi::step;
+use berth_worker::launchers::{own_srun, rank_command};
+use berth_worker::ranks::step;
 
 use crate::error::{Error, Result};
 use crate::show;
@@ -16,10 +17,13 @@ pub fn find(name: &OsStr) -> Option<Command> {
     Some(match name.to_str()? {
         berth_worker::SERVE_COMMAND => serve,
         berth_worker::nest::COMMAND => super::nest::execute,
-        step::RANK_COMMAND => {
-            |arguments| Ok(step::become_rank(arguments).map_or_else(not_started, |never| match never {}))
+        rank_command::RANK_COMMAND => |arguments| Ok(step::run_rank(arguments).unwrap_or_else(not_started)),
+        rank_command::RANKS_COMMAND => {
+            |arguments| Ok(step::start_ranks(arguments).unwrap_or_else(not_started))
         }
-        step::RANKS_COMMAND => |arguments| Ok(step::start_ranks(arguments).unwrap_or_else(not_started)),
+        own_srun::ENTER_COMMAND => {
+            |arguments| Ok(own_srun::enter(arguments).map_or_else(not_started, |never| match never {}))
+        }
         "__bridge" => super::python::bridge,
         "__instance" => super::python::instance,
         "__manuals" => super::manuals::write,
@@ -27,8 +31,18 @@ pub fn find(name: &OsStr) -> Option<Command> {
     })
 }
 
-fn not_started(why: String) -> u8 {
-    show::error(&why);
+/// If we have been started under the name of one.
+pub fn as_slurm_command() -> Option<Result<u8>> {
+    let words: Vec<OsString> = std::env::args_os().collect();
+    let name = own_srun::NAMES
+        .into_iter()
+        .find(|name| words.first().is_some_and(|word| std::path::Path::new(word).ends_with(name)))?;
+    let Err(error) = own_srun::run(name, &words[1..], show::warning);
+    Some(Ok(not_started(format!("cannot run {name}: {error}"))))
+}
+
+fn not_started(why: impl ToString) -> u8 {
+    show::error(&why.to_string());
     NOT_STARTED
 }
 

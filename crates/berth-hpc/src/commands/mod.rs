@@ -2,6 +2,7 @@
 
 pub mod affinity;
 pub mod alloc;
+pub mod clean;
 pub mod hidden;
 pub mod ids;
 pub mod job;
@@ -38,6 +39,7 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Alloc(command) => command.execute(&global),
         Command::Job(command) => command.execute(&global),
         Command::Task(command) => command.execute(&global),
+        Command::Clean(clean) => clean.execute(&global),
         Command::Log(log) => log.execute(&global),
         Command::Why(why) => why.execute(&global),
         Command::Top(top) => top.execute(&global),

@@ -17,7 +17,7 @@ use berth_core::time::Overrides;
 use berth_core::worker::{Exit, NEST_OUT_OF_TIME};
 use berth_core::{State, WorkerId};
 use berth_server::{Admission, Claim, Config, Instance, Kind, Listen, Notice, Owner, Store};
-use berth_worker::nest::Orders;
+use berth_worker::nest::Arguments;
 use berth_worker::signals::Stops;
 use berth_worker::{Guardian, Remote};
 use nix::sys::signal::{Signal, killpg};
@@ -52,7 +52,7 @@ enum Event {
 }
 
 struct Node {
-    orders: Orders,
+    orders: Arguments,
     sender: Sender<Event>,
     events: Receiver<Event>,
     worker: Option<Remote>,
@@ -61,7 +61,7 @@ struct Node {
 }
 
 pub fn execute(arguments: &[OsString]) -> Result<u8> {
-    let Some(orders) = Orders::parse(arguments) else { refuse!("this command is for Berth's own use") };
+    let Some(orders) = Arguments::parse(arguments) else { refuse!("this command is for Berth's own use") };
     let _ = nix::sys::prctl::set_name(c"berth-nest");
     let (signals, (sender, events)) = (Stops::block()?, mpsc::channel());
     let mut node = Node { orders, sender, events, worker: None, stop: None };
@@ -82,11 +82,12 @@ impl Node {
         let config = berth_worker::Config {
             machine: MachineOptions::default().machine()?,
             folder: self.orders.folder.as_os_str().as_bytes().to_vec().into(),
-            token: berth_wire::identity::token()?,
+            token: berth_host::identity::token()?,
             lease: server.is_none().then_some(LEASE),
             idle_timeout: None,
             overrides: Overrides::default(),
             of_run: true,
+            passed_on: Vec::new(),
         };
         let (guardian, remote) = Guardian::start(&config, server)?;
         self.worker = Some(remote);
@@ -256,7 +257,7 @@ impl Node {
 fn worker_failed() -> Error {
     Error::System(format!(
         "the nested worker on {} has died or lost its server",
-        berth_wire::identity::host()
+        berth_host::identity::host()
     ))
 }
 

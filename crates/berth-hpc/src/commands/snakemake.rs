@@ -15,9 +15,9 @@ use super::{submit, task};
 use crate::cli::Global;
 use crate::error::{Error, Result, SUCCESS, refuse};
 use crate::folder::{self, Folder, answer};
-use crate::job::JobArgs;
 use crate::options::from_words;
 use crate::show;
+use berth_spec::{JobArgs, ScriptFile};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -103,9 +103,10 @@ impl Command {
         match self {
             Self::Submit { script } => {
                 let properties = Properties::read(&script)?;
-                let options = properties.flags().and_then(|flags| from_words(&flags));
+                let options = properties.flags().and_then(|flags| Ok(from_words(&flags)?));
                 let options = options.map_err(|error| error.at(format!("rule {}", properties.rule)))?;
-                let draft = JobArgs::new(vec![script.into()], true, options).draft()?;
+                let draft = JobArgs::new(Some(ScriptFile::read(&script)?), Vec::new(), options)
+                    .draft(&show::submitter())?;
                 show::print(submit::queue_and_warn(&mut Folder::connect(global)?, draft)?)?;
             }
             Self::Status { job } => show::print(status(&mut Folder::open(global)?, JobId(job))?)?,

@@ -1,9 +1,14 @@
 //! `berth task`
 
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::Path;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
 
 use berth_core::job::Invocation;
+use berth_core::protocol::Stream;
 use berth_core::{AttemptId, JobId, Outcome, State};
 use berth_topo::{GpuToken, Placement, Size};
 use berth_wire::api::{Attempt, JobSummary, Query, Response, TaskDetails, TaskSummary};
@@ -21,6 +26,7 @@ use crate::options::{Selection, TaskRef};
 use crate::show::{self, Listing, Table};
 
 const TAIL_LINES: usize = 10;
+const TAIL_BYTES: u64 = 2_000;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -101,7 +107,79 @@ pub fn resolve(folder: &mut Folder, TaskRef { job, task }: &TaskRef) -> Result<(
 }
 
 pub fn details(folder: &mut Folder, job: JobId, index: u64) -> Result<TaskDetails> {
-    Ok(answer!(folder.read(Query::Task(job, index))?, Response::Task(details) => *details))
+    let mut task = answer!(folder.read(Query::Task(job, index))?, Response::Task(details) => *details);
+    add_tail_of_file(job, &mut task);
+    Ok(task)
+}
+
+/// The store has no errors that went to a file.
+pub fn add_tail_of_file(job: JobId, task: &mut TaskDetails) {
+    let tail = |path: PathBuf| {
+        let (mut file, mut tail) = (open_regular(&path)?, Vec::new());
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+        file.take(TAIL_BYTES).read_to_end(&mut tail).map(|_| tail)
+    };
+    if let Some(Ok(tail)) =
+        file(job, task, Stream::Stderr, None).filter(|_| task.summary.last.is_some()).map(tail)
+    {
+        task.stderr_tail = tail.into();
+    }
+}
+
+/// Reading a pipe or a terminal would take what is meant for another.
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    if path.metadata()?.is_file() && !path.starts_with("/dev") && !path.starts_with("/proc")
+        || path.starts_with("/dev/shm")
+    {
+        File::open(path)
+    } else {
+        Err(io::Error::other("it is no ordinary file"))
+    }
+}
+
+/// Where a stream of this attempt goes, or else of the last, unless Berth keeps it.
+pub fn file(job: JobId, task: &TaskDetails, stream: Stream, attempt: Option<u32>) -> Option<PathBuf> {
+    let placement = Placement::default();
+    let mut invocation = last_invocation(job, task, &placement);
+    invocation.id.attempt = attempt.unwrap_or(invocation.id.attempt);
+    Some(OsString::from_vec(invocation.file(stream).ok()??).into())
+}
+
+fn last_invocation<'a>(job: JobId, task: &'a TaskDetails, placement: &'a Placement) -> Invocation<'a> {
+    let id = AttemptId {
+        job,
+        index: task.summary.index,
+        attempt: task.summary.last.as_ref().map_or(1, |last| last.number),
+    };
+    Invocation {
+        id,
+        job: &task.job,
+        step: &task.step,
+        entry: task.entry.as_ref().map(|entry| &entry[..]),
+        placement,
+    }
+}
+
+/// Where a task's output is, as in "its output is in FILE", if it is in a file.
+pub fn whereabouts(job: JobId, task: &TaskDetails) -> Option<String> {
+    let shown = Stream::BOTH.map(|stream| {
+        file(job, task, stream, None).map(|path| show::safe(path.as_os_str().as_encoded_bytes()))
+    });
+    match shown {
+        [Some(output), Some(errors)] if output != errors => {
+            Some(format!("its output is in {output}, and its errors are in {errors}"))
+        }
+        [Some(output), _] => Some(format!("its output is in {output}")),
+        [None, errors] => errors.map(|errors| format!("its errors are in {errors}")),
+    }
+}
+
+/// For a failure whose cause is known to mislead.
+pub fn hint(task: &TaskDetails) -> Option<&'static str> {
+    let picks_by_rank = task.step.plan.shape.is_some()
+        && !task.step.program.shows_task_gpus
+        && task.stderr_tail.contains_str("invalid device ordinal");
+    picks_by_rank.then_some("each rank sees only its own GPU, as number 0; for code that picks one by LOCAL_RANK, give --visible-gpus task")
 }
 
 /// Calls `take` with each page from the index `from` on, until it says that it has enough.
@@ -134,22 +212,23 @@ pub fn first_in_state(
     indexes.into_iter().take(count).map(|index| details(folder, job, index)).collect()
 }
 
+pub const HEADINGS: [&str; 10] =
+    ["TASK", "STATE", "ATTEMPTS", "EXIT", "HOST", "CPUS", "GPUS", "WALL", "CPU", "MEMORY"];
+
+pub fn row(job: JobId, task: &TaskSummary) -> Vec<String> {
+    let name = task.name.as_ref().map_or(task.number.to_string(), show::safe);
+    let tried = task.last.as_ref().map_or(vec![String::new(); 8], attempt_row);
+    [vec![format!("{job}.{name}"), show::state(task.state)], tried].concat()
+}
+
 fn list(folder: &mut Folder, jobs: &[Selection], states: &[State], json: bool) -> Result<()> {
-    let mut listing = Listing::new(
-        json,
-        &["TASK", "STATE", "ATTEMPTS", "EXIT", "HOST", "CPUS", "GPUS", "WALL", "CPU", "MEMORY"],
-    );
+    let mut listing = Listing::new(json, &HEADINGS);
     for job in job::select(folder, jobs)?
         .iter()
         .filter(|job| states.is_empty() || states.iter().any(|state| job.counts[*state] > 0))
     {
-        let row = |task: &TaskSummary| {
-            let name = task.name.as_ref().map_or(task.number.to_string(), show::safe);
-            let tried = task.last.as_ref().map_or(vec![String::new(); 8], attempt_row);
-            [vec![format!("{}.{name}", job.id), show::state(task.state)], tried].concat()
-        };
         each_page(folder, job.id, 0, states, |tasks| {
-            listing.page(&tasks, row, |task| object(job.id, task)).map(|()| false)
+            listing.page(&tasks, |task| row(job.id, task), |task| object(job.id, task)).map(|()| false)
         })?;
     }
     listing.finish("no such tasks")
@@ -226,18 +305,8 @@ pub fn invocation(
     task: &TaskDetails,
     state_folder: &Path,
 ) -> (Vec<Vec<u8>>, Vec<u8>, Option<String>) {
-    let id = AttemptId {
-        job,
-        index: task.summary.index,
-        attempt: task.summary.last.as_ref().map_or(1, |last| last.number),
-    };
-    let invocation = Invocation {
-        id,
-        job: &task.job,
-        step: &task.step,
-        entry: task.entry.as_ref().map(|entry| &entry[..]),
-        placement: &Placement::default(),
-    };
+    let placement = Placement::default();
+    let invocation = last_invocation(job, task, &placement);
     let nest = invocation
         .nest()
         .filter(|_| task.summary.last.is_some())
@@ -259,6 +328,8 @@ fn details_object(job: JobId, task: &TaskDetails, state_folder: &Path) -> Value 
         "argv": Value::from_iter(argv.iter().map(|word| word.to_str_lossy())),
         "cwd": cwd.to_str_lossy(),
         "child_dir": nest,
+        "stdout_file": file(job, task, Stream::Stdout, None).map(|path| path.display().to_string()),
+        "stderr_file": file(job, task, Stream::Stderr, None).map(|path| path.display().to_string()),
         "entry": entry(task).map(|entry| entry.to_str_lossy().into_owned()),
         "launcher": task.layout.as_ref().map(|layout| layout.lead.launcher.name()),
         "ranks": match (&task.layout, &task.summary.last) {
@@ -296,6 +367,11 @@ pub fn fate(task: &TaskDetails) -> String {
 
 fn print_details(job: JobId, task: &TaskDetails, state_folder: &Path) -> Result<()> {
     let ((argv, cwd, nest), summary) = (invocation(job, task, state_folder), &task.summary);
+    let file_of = |stream| {
+        file(job, task, stream, None)
+            .map(|path| show::safe(path.as_os_str().as_encoded_bytes()))
+            .unwrap_or_default()
+    };
     show::fields(&[
         ("task", format!("{job}.{}", summary.number)),
         ("name", summary.name.as_ref().map(show::safe).unwrap_or_default()),
@@ -304,6 +380,9 @@ fn print_details(job: JobId, task: &TaskDetails, state_folder: &Path) -> Result<
         ("entry", entry(task).map(show::safe).unwrap_or_default()),
         ("command", show::shell_line(&argv)),
         ("folder", show::safe(cwd)),
+        ("stdout", file_of(Stream::Stdout)),
+        ("stderr", file_of(Stream::Stderr)),
+        ("hint", hint(task).unwrap_or_default().into()),
         ("child --dir", nest.map(show::safe).unwrap_or_default()),
         ("request", job::requests(&task.step)),
         (

@@ -59,7 +59,12 @@ pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<(JobId, State, Str
             )
         }
     };
-    Ok((job.id, state, why))
+    let tallies =
+        job::findings(folder, &[job.id]).map(|all| if what.task.is_none() { all } else { Vec::new() })?;
+    let found = tallies.iter().map(|tally| {
+        format!(" {} {}", show::findings::of_tally(tally), show::findings::advice(&tally.example.finding))
+    });
+    Ok((job.id, state, why + &String::from_iter(found)))
 }
 
 fn of_job(folder: &mut Folder, job: &JobSummary) -> Result<String> {
@@ -85,6 +90,17 @@ fn of_job(folder: &mut Folder, job: &JobSummary) -> Result<String> {
 /// Completes "The task …".
 fn of_task(folder: &mut Folder, job: &JobSummary, task: &TaskDetails) -> Result<String> {
     let last = task.summary.last.as_ref();
+    let own =
+        task.findings.iter().filter(|found| !found.finding.kind().is_sampled() && job.counts.total() > 1);
+    let remarks = task::whereabouts(job.id, task)
+        .filter(|_| last.is_some())
+        .into_iter()
+        .chain(task::hint(task).map(String::from));
+    let remarks = String::from_iter(
+        remarks
+            .chain(own.map(|found| format!("it {}", show::findings::seen(&found.finding))))
+            .map(|remark| format!("; {remark}")),
+    );
     Ok(match task.summary.state {
         State::Succeeded => "succeeded".into(),
         State::Running => {
@@ -111,7 +127,7 @@ fn of_task(folder: &mut Folder, job: &JobSummary, task: &TaskDetails) -> Result<
             }
         }
         State::Skipped => format!("was skipped because {}", culprit(folder, job.id, task)?),
-    })
+    } + &remarks)
 }
 
 fn name(steps: &[(Step, Counts)], position: u32) -> String {

@@ -2,11 +2,12 @@
 
 use berth_core::State;
 use berth_wire::api::JobSummary;
-use clap::{Subcommand, ValueEnum};
+use clap::Subcommand;
 use serde_json::{Value, json};
 
+use super::status::Status;
 use super::submit::Submit;
-use super::{Context, Mode, Words};
+use super::{Context, Mode, Words, ids, tasks};
 use crate::commands::job;
 use crate::error::{Error, Result, SUCCESS};
 use crate::folder::Folder;
@@ -25,47 +26,26 @@ pub enum Command {
         filter: Vec<Status>,
     },
     Info {
+        #[arg(value_parser = ids::selection)]
         jobs: Selection,
     },
     #[command(visible_alias = "progress")]
     Wait {
+        #[arg(value_parser = ids::selection)]
         jobs: Selection,
     },
     Cancel {
+        #[arg(value_parser = ids::selection)]
         jobs: Selection,
     },
+    /// Print the output of a job's tasks
+    Cat(tasks::Cat),
+    /// Print the ids of jobs' tasks
+    TaskIds(tasks::Choice),
     Forget {
+        #[arg(value_parser = ids::selection)]
         jobs: Selection,
     },
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Status {
-    Waiting,
-    Running,
-    Finished,
-    Failed,
-    Canceled,
-}
-
-impl Status {
-    fn of(state: State) -> Self {
-        match state {
-            State::Waiting => Self::Waiting,
-            State::Running => Self::Running,
-            State::Succeeded => Self::Finished,
-            State::Failed => Self::Failed,
-            State::Cancelled | State::Skipped => Self::Canceled,
-        }
-    }
-
-    fn name(self) -> &'static str {
-        ["waiting", "running", "finished", "failed", "canceled"][self as usize]
-    }
-
-    fn states(self) -> impl Iterator<Item = State> {
-        State::ALL.into_iter().filter(move |state| Self::of(*state) == self)
-    }
 }
 
 fn object(job: &JobSummary) -> Value {
@@ -75,7 +55,7 @@ fn object(job: &JobSummary) -> Value {
         "id": job.id.0,
         "name": job.name,
         "task_count": job.counts.total(),
-        "task_stats": Value::from_iter(Status::value_variants().iter().map(count)),
+        "task_stats": Value::from_iter(Status::IN_USE.iter().map(count)),
     })
 }
 
@@ -88,7 +68,7 @@ fn details(job: &JobSummary) -> Value {
 /// It needs a server, also where Berth's own would read the store: scripts poll it to wait for one.
 fn list(context: &Context, wanted: &[Status]) -> Result<u8> {
     let folder = &mut Folder::connect(&context.global)?;
-    if context.mode == Mode::Cli {
+    if context.mode == Mode::Cli && wanted.iter().any(|status| Status::IN_USE.contains(status)) {
         let states = wanted.iter().flat_map(|status| status.states()).map(State::name);
         return context.act(Words::of("job list").with("state", states));
     }
@@ -123,7 +103,7 @@ impl Command {
     pub(super) fn execute(self, context: &Context) -> Result<u8> {
         match self {
             Self::Submit(submit) => submit.execute(context),
-            Self::List { all: true, .. } => list(context, Status::value_variants()),
+            Self::List { all: true, .. } => list(context, &Status::IN_USE),
             Self::List { filter, .. } if filter.is_empty() => {
                 list(context, &[Status::Waiting, Status::Running])
             }
@@ -135,6 +115,8 @@ impl Command {
             Self::Info { jobs } => context.show(Words::of("job info").selecting(&[jobs])),
             Self::Wait { jobs } => context.act(Words::of("job wait").selecting(&[jobs])),
             Self::Cancel { jobs } => cancel(context, jobs),
+            Self::Cat(cat) => cat.execute(context),
+            Self::TaskIds(choice) => choice.print_ids(context),
             Self::Forget { jobs } => context.act(Words::of("job forget").selecting(&[jobs])),
         }
     }

@@ -4,14 +4,19 @@
 //! not declared here is refused by name.
 
 mod alloc;
+mod entries;
+mod ids;
 mod jobs;
 mod paths;
 mod resources;
+mod status;
 mod submit;
+mod tasks;
 mod worker;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Parser, Subcommand, ValueEnum};
@@ -50,6 +55,9 @@ enum Command {
     /// List, await and cancel jobs
     #[command(subcommand)]
     Job(jobs::Command),
+    /// List tasks
+    #[command(subcommand)]
+    Task(tasks::Command),
     /// Start, stop and check the server
     #[command(subcommand)]
     Server(Server),
@@ -67,9 +75,17 @@ enum Server {
         /// Listen only at this name's address
         #[arg(long)]
         host: Option<String>,
+        /// Berth always keeps its state, in the server's folder
+        #[arg(long, value_name = "FILE")]
+        journal: Option<PathBuf>,
     },
     Stop,
     Info,
+    /// Wait until a server answers
+    Wait {
+        #[arg(long, default_value = "5m", value_parser = options::duration)]
+        timeout: Duration,
+    },
 }
 
 /// What every command has.
@@ -138,7 +154,19 @@ fn refusal(error: clap::Error) -> Error {
     };
     match unknown {
         Some(name) => Error::Usage(unsupported(&format!("`{name}`; see `hq help` and `berth help`"))),
-        None => options::in_one_line(error),
+        None => options::in_one_line(error).into(),
+    }
+}
+
+fn await_server(context: &Context, timeout: Duration) -> Result<u8> {
+    let start = Instant::now();
+    loop {
+        match crate::folder::Folder::connect(&context.global) {
+            Err(Error::System(_)) if start.elapsed() < timeout => {
+                std::thread::sleep(Duration::from_millis(100))
+            }
+            outcome => return outcome.map(|_| crate::error::SUCCESS),
+        }
     }
 }
 
@@ -161,7 +189,17 @@ pub fn execute() -> Result<u8> {
     match command {
         Command::Submit(submit) => submit.execute(context),
         Command::Job(command) => command.execute(context),
-        Command::Server(Server::Start { host }) => {
+        Command::Task(command) => command.execute(context),
+        Command::Server(Server::Wait { timeout }) => await_server(context, timeout),
+        Command::Server(Server::Start { host, journal }) => {
+            if let Some(journal) = journal {
+                let folder = crate::folder::path(&context.global)?;
+                show::note(&format!(
+                    "{} is neither read nor written: jobs are kept in {}, and go on from there",
+                    journal.display(),
+                    folder.display()
+                ));
+            }
             context.act(Words::of("server start").with("listen", host))
         }
         Command::Server(Server::Stop) => context.act(Words::of("server stop")),

@@ -1,6 +1,9 @@
 //! What tasks ask for and workers offer, as flags of Berth's.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
+
+use berth_core::job::{Template, Value};
 
 use super::{Words, unsupported};
 use crate::error::{Result, refuse};
@@ -29,11 +32,37 @@ fn named(text: &str) -> Result<(&str, &str)> {
     Ok((name.trim(), value.trim()))
 }
 
+fn amount_and_strategy(value: &str) -> (&str, &str) {
+    value.split_once(' ').map_or((value, "compact"), |(amount, rest)| (amount, rest.trim()))
+}
+
+/// What a task is told of each resource: the request, and the items that it got.
+pub fn variables(requests: impl Iterator<Item = String>) -> Result<Vec<(String, Template)>> {
+    let mut values = BTreeMap::from([("cpus".to_owned(), "1".to_owned())]);
+    for text in requests {
+        named(&text).map(|(name, value)| values.insert(name.into(), value.into()))?;
+    }
+    let (mut variables, mut custom) = (Vec::new(), 0..);
+    for (name, value) in &values {
+        let (amount, strategy) = amount_and_strategy(value);
+        let request = if amount == "all" { amount.into() } else { format!("{amount} {strategy}") };
+        let items = match name.as_str() {
+            "mem" => None,
+            "cpus" => Some(Value::Cpus),
+            _ if is_gpu(name) => Some(Value::Gpus),
+            _ => custom.next().map(Value::Items),
+        };
+        let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        variables.push((format!("HQ_RESOURCE_REQUEST_{name}"), Template::literal(request)));
+        variables.extend(items.map(|items| (format!("HQ_RESOURCE_VALUES_{name}"), Template::value(items))));
+    }
+    Ok(variables)
+}
+
 /// From `NAME=AMOUNT`, where CPUs may have a strategy after the amount.
 pub fn request(text: &str) -> Result<Vec<OsString>> {
     let (name, value) = named(text)?;
-    let (amount, strategy) =
-        value.split_once(' ').map_or((value, "compact"), |(amount, rest)| (amount, rest.trim()));
+    let (amount, strategy) = amount_and_strategy(value);
     let words = match (name, strategy) {
         ("cpus", "compact") => Words::default().with("cores", [amount]),
         ("cpus", "compact!") => Words::of("--place=numa").with("cores", [amount]),

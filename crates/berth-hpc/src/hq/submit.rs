@@ -2,19 +2,23 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use berth_core::job::{Array, Sink, Step, Template, Value};
 use clap::{Args, ValueEnum};
 use serde_json::json;
 
-use super::{Context, Mode, Words, paths, refusal, resources, unsupported};
+use super::{Context, Mode, Words, entries, ids, paths, refusal, resources, unsupported};
 use crate::commands::{job, submit};
 use crate::error::{Result, SUCCESS, refuse};
 use crate::folder::{self, Folder};
-use crate::job::{Draft, JobArgs, check_own_files, script};
-use crate::options::{self, overlay};
+use crate::options;
 use crate::show;
+use berth_spec::directives::{Directive, HQ};
+use berth_spec::{Draft, JobArgs, ScriptFile, check_own_files, overlay};
+
+/// As many as Berth counts.
+const MOST_CRASHES: u32 = 1_000_000;
 
 #[derive(Args)]
 pub struct Submit {
@@ -54,10 +58,12 @@ struct Options {
     resource: Vec<String>,
     #[arg(long)]
     pin: Option<Pin>,
-    #[arg(long)]
-    array: Option<String>,
-    #[arg(long, value_name = "FILE", conflicts_with = "array")]
-    each_line: Option<OsString>,
+    #[arg(long, value_parser = ids::array)]
+    array: Option<Array>,
+    #[arg(long, value_name = "FILE")]
+    each_line: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", conflicts_with = "each_line")]
+    from_json: Option<PathBuf>,
     #[arg(long)]
     time_request: Option<String>,
     #[arg(long)]
@@ -66,7 +72,7 @@ struct Options {
     priority: Option<String>,
     #[arg(long)]
     max_fails: Option<String>,
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N|unlimited|never-restart", value_parser = crash_limit)]
     crash_limit: Option<u32>,
     #[arg(long, value_name = "K=V")]
     env: Vec<OsString>,
@@ -81,15 +87,26 @@ struct Options {
     stream: Option<OsString>,
 }
 
+fn crash_limit(text: &str) -> std::result::Result<u32, &'static str> {
+    match text {
+        "never-restart" => Ok(1),
+        "unlimited" => Ok(MOST_CRASHES),
+        _ => text
+            .parse()
+            .ok()
+            .filter(|count| *count > 0)
+            .ok_or("expected a number from 1 on, `unlimited` or `never-restart`"),
+    }
+}
+
 impl Options {
     fn over(self, base: &Self) -> Self {
-        let has_source = self.array.is_some() || self.each_line.is_some();
-        let source = if has_source { &self } else { base };
-        let (array, each_line) = (source.array.clone(), source.each_line.clone());
+        let source = if self.each_line.is_some() || self.from_json.is_some() { &self } else { base };
+        let (each_line, from_json) = (source.each_line.clone(), source.from_json.clone());
         overlay!(
             self, base;
-            name, cpus, pin, time_request, time_limit, priority, max_fails, crash_limit, cwd, stdout, stderr, stream;
-            array: array,
+            name, cpus, pin, array, time_request, time_limit, priority, max_fails, crash_limit, cwd, stdout, stderr, stream;
+            from_json: from_json,
             each_line: each_line,
             resource: [&base.resource[..], &self.resource].concat(),
             env: [&base.env[..], &self.env].concat()
@@ -97,7 +114,7 @@ impl Options {
     }
 
     /// All but the paths, whose placeholders Berth's flags cannot express.
-    fn translated(&self) -> Result<options::Options> {
+    fn translated(&mut self) -> Result<options::Options> {
         let bind = match self.pin {
             None => "none",
             Some(Pin::Taskset) => "cores",
@@ -106,27 +123,40 @@ impl Options {
         let mut words = Words::of("--no-placeholders")
             .with("bind", [bind])
             .with("name", &self.name)
-            .with("array", &self.array)
-            .with("each-line", &self.each_line)
             .with("time-request", &self.time_request)
             .with("time-limit", &self.time_limit)
             .with("priority", &self.priority)
             .with("max-fails", &self.max_fails)
             .with("max-requeues", self.crash_limit.map(|crashes| (crashes - 1).to_string()))
             .with("env", &self.env);
-        for request in
-            self.resource.iter().cloned().chain(self.cpus.iter().map(|cpus| format!("cpus={cpus}")))
-        {
+        for request in self.requests() {
             words = words.then(resources::request(&request)?);
         }
-        options::from_words(&words.0)
+        let mut options: options::Options = options::from_words(&words.0)?;
+        let source = &mut options.task.source;
+        let listed = match (&self.from_json, &self.each_line) {
+            (Some(file), _) => Some(entries::of_json(file)?),
+            (None, Some(file)) if self.array.is_some() => Some(entries::of_lines(file)?),
+            _ => None,
+        };
+        match (listed, &mut self.array) {
+            (Some(all), Some(array)) => {
+                (source.listed, *array) =
+                    entries::choose(all, array).map(|(chosen, ids)| (Some(chosen), ids))?
+            }
+            (Some(all), None) => source.listed = Some(all),
+            (None, array) => (source.array, source.each_line) = (array.clone(), self.each_line.clone()),
+        }
+        Ok(options)
+    }
+
+    fn requests(&self) -> impl Iterator<Item = String> {
+        self.resource.iter().cloned().chain(self.cpus.iter().map(|cpus| format!("cpus={cpus}")))
     }
 
     /// Numbers the tasks, and gives them their paths and variables, as HyperQueue would.
     fn adapt(&self, Step { array, plan, program, .. }: &mut Step, submit_dir: &[u8]) -> Result<()> {
-        if self.array.is_none() {
-            *array = Array::consecutive(0, plan.count());
-        }
+        *array = self.array.clone().unwrap_or(Array::consecutive(0, plan.count()));
         let cwd =
             self.cwd.as_ref().map(|cwd| paths::template(cwd.as_bytes(), submit_dir, None)).transpose()?;
         let folder = cwd.clone().unwrap_or_else(|| Template::literal(submit_dir));
@@ -142,6 +172,8 @@ impl Options {
         };
         (program.stdout, program.stderr) = (sink(&self.stdout, "stdout")?, sink(&self.stderr, "stderr")?);
         program.cwd = cwd;
+        // Several jobs may stream to one place.
+        program.appends = self.stream.is_some() && self.stdout.is_none() && self.stderr.is_none();
         let values = [
             ("HQ_JOB_ID", Value::Job),
             ("HQ_TASK_ID", Value::Task),
@@ -150,10 +182,15 @@ impl Options {
         ];
         let variables = (values.into_iter().chain(plan.entry_bytes.map(|_| ("HQ_ENTRY", Value::Entry))))
             .map(|(name, value)| (name, Template::value(value)))
-            .chain([("HQ_SUBMIT_DIR", Template::literal(submit_dir))]);
-        program
-            .environment
-            .splice(..0, variables.map(|(name, value)| (name.as_bytes().to_vec().into(), value)));
+            .chain([("HQ_SUBMIT_DIR", Template::literal(submit_dir))])
+            .chain(
+                self.pin
+                    .and_then(|pin| pin.to_possible_value())
+                    .map(|pin| ("HQ_PIN", Template::literal(pin.get_name()))),
+            )
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(resources::variables(self.requests())?);
+        program.environment.splice(..0, variables.map(|(name, value)| (name.into_bytes().into(), value)));
         match plan.count() > 1 && check_own_files(program).is_err() {
             true => refuse!(
                 "{}; put %{{TASK_ID}} into the path",
@@ -166,25 +203,43 @@ impl Options {
 
 impl Submit {
     fn draft(self) -> Result<Draft> {
-        let Self { command, mut options, directives, .. } = self;
-        let path = Path::new(&command[0]);
+        let Self { mut command, mut options, directives, .. } = self;
+        let (path, submitter) = (Path::new(&command[0]), &show::submitter());
         let is_script = match directives {
             Directives::Auto => path.extension().is_some_and(|extension| extension == "sh") && path.is_file(),
             Directives::File => true,
             Directives::Off => false,
         };
-        if is_script {
+        let script = is_script.then(|| ScriptFile::read(path)).transpose()?;
+        if let Some(ScriptFile { text, name, .. }) = &script {
             let mut written = Options::default();
-            script::each_directive(&script::head(path)?, path, "#HQ", |words| {
-                written = options::try_from_words::<Options>(words).map_err(refusal)?.over(&written);
-                Ok(())
-            })?;
+            for Directive { line, words, .. } in HQ.read(text, name, submitter)? {
+                let parsed = options::try_from_words::<Options>(&words);
+                written =
+                    parsed.map_err(|error| refusal(error).at(format!("{name} line {line}")))?.over(&written);
+            }
             options = options.over(&written);
+            command.remove(0);
+        } else if matches!(directives, Directives::Auto) {
+            let scripts = command.iter().take(2).map(Path::new).filter(|path| path.is_file());
+            if let Some(file) =
+                scripts.filter_map(|path| ScriptFile::read(path).ok()).find(|file| HQ.is_in(&file.text))
+            {
+                submitter.warn(format!(
+                    "the #HQ lines of {} are not read; give it as the command, with --directives file",
+                    file.name
+                ));
+            }
         }
-        let mut draft = JobArgs::new(command, is_script, options.translated()?).draft()?;
+        let mut draft = JobArgs::new(script, command, options.translated()?).draft(submitter)?;
         // Of the task that submits this job, if one does.
-        draft.job.environment.retain(|(name, _)| &name[..] != b"HQ_ENTRY");
-        draft.steps.iter_mut().try_for_each(|step| options.adapt(step, &draft.job.folder))?;
+        draft.job.environment.retain(|(name, _)| {
+            !["HQ_ENTRY", "HQ_PIN", "HQ_RESOURCE_"].iter().any(|start| name.starts_with(start.as_bytes()))
+        });
+        for step in &mut draft.steps {
+            options.adapt(step, &draft.job.folder)?;
+            step.note_protocol(&draft.job);
+        }
         Ok(draft)
     }
 

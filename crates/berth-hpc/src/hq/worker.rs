@@ -14,6 +14,7 @@ const SHORT_LEASE: &str = "30s";
 pub enum Command {
     Start(Start),
     Stop {
+        #[arg(value_parser = super::ids::selection)]
         workers: Selection,
     },
     List {

@@ -6,7 +6,7 @@ use berth_topo::{CpuSet, Machine, Prefer, Size, Supply, discover};
 use clap::Args;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
-use super::job::resource_name;
+use super::resource_name;
 use super::resource_set::ResourceSetFile;
 use crate::error::{Error, Result, refuse};
 
@@ -73,7 +73,7 @@ impl MachineOptions {
 
     pub fn leaves_out_this_host(&self) -> bool {
         self.topology.is_none()
-            && self.resource_set.as_ref().is_some_and(|set| !set.has(&berth_wire::identity::host()))
+            && self.resource_set.as_ref().is_some_and(|set| !set.has(&berth_host::identity::host()))
     }
 
     fn within(&self, set: Option<&ResourceSetFile>) -> Result<Machine> {
@@ -130,7 +130,10 @@ impl MachineOptions {
             Some(source) => {
                 discover::described(source, &variables).map_err(|error| Error::Usage(error.to_string()))?
             }
-            None => discover::this_machine(&variables).map_err(|error| Error::System(error.to_string()))?,
+            None => {
+                berth_worker::wake_nvidia_driver();
+                discover::this_machine(&variables).map_err(|error| Error::System(error.to_string()))?
+            }
         };
         let mut machine = Machine { described: source.is_some(), source, ..Machine::new(topology) };
         share.iter().for_each(|share| share.narrow(&mut machine));

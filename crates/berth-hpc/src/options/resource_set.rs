@@ -46,7 +46,7 @@ impl ResourceSetFile {
 
     /// A machine that is only described stands in for the set's first node, unless it has our name.
     pub fn narrow(&self, machine: &mut Machine) -> Result<()> {
-        let (host, file) = (berth_wire::identity::host(), self.path.display());
+        let (host, file) = (berth_host::identity::host(), self.path.display());
         let first = self.set.nodes().first().map_or("", |node| &node.host);
         let nodes: Vec<&Node> =
             self.nodes_of(if machine.described && !self.has(&host) { first } else { &host }).collect();

@@ -1,6 +1,6 @@
 //! Findings in plain words: what was seen, and what to change.
 
-use berth_core::watch::{Fault, Finding, Kind};
+use berth_core::watch::{Fault, Finding, Kind, Refusal};
 use berth_topo::{CpuSet, GpuToken, Size};
 use berth_wire::api::{Found, Tally, TaskDetails};
 use serde_json::{Value, json};
@@ -21,6 +21,11 @@ pub fn label(kind: Kind) -> &'static str {
         Kind::IdleGpus => "idle GPU",
         Kind::IdleCores => "idle",
         Kind::ForeignLoad => "disturbed",
+        Kind::Leftovers => "leftovers",
+        Kind::ScriptChanged => "new script",
+        Kind::LimitLowered => "ulimit",
+        Kind::OutputLost => "output lost",
+        Kind::NotLaunched => "no step",
     }
 }
 
@@ -29,7 +34,7 @@ fn cpus(cpus: &CpuSet) -> String {
 }
 
 /// Completes "The task …".
-fn seen(finding: &Finding) -> String {
+pub fn seen(finding: &Finding) -> String {
     let cores = |cores: &u32| count((*cores).into(), "core");
     match &finding.fault {
         Fault::Outside { given, strays } => {
@@ -56,6 +61,27 @@ fn seen(finding: &Finding) -> String {
         }
         Fault::Memory { asked_bytes, used_bytes } => {
             format!("uses {} of memory, above its request of {}", Size(*used_bytes), Size(*asked_bytes))
+        }
+        Fault::Leftovers { names, count, were_working } => format!(
+            "leaves {} behind ({}), which Berth has ended{}",
+            if *count == 1 { "a process".into() } else { format!("{count} processes") },
+            safe(names.join(", ")),
+            if *were_working { " in the middle of work" } else { "" }
+        ),
+        Fault::ScriptChanged => "runs a script that has changed since the job was submitted".into(),
+        Fault::LimitLowered { kind, wanted, given } => {
+            format!(
+                "has `ulimit {}` in place of your `ulimit {}`",
+                kind.as_option(*given),
+                kind.as_option(*wanted)
+            )
+        }
+        Fault::OutputLost => "lacks some of its output, for which the state folder had no room".into(),
+        Fault::NotLaunched(Refusal::StepLimit) => {
+            "gets no step from Slurm, since the allocation has used all that the site allows".into()
+        }
+        Fault::NotLaunched(Refusal::Interconnect) => {
+            "gets no step from Slurm, since the node's network has no room for another".into()
         }
     }
 }
@@ -97,6 +123,21 @@ pub fn advice(Finding { fault, ranks }: &Finding) -> String {
             let size = if mib > 4096 { format!("{}G", mib.div_ceil(1024)) } else { format!("{mib}M") };
             format!("Ask for --mem {size}, or too many such tasks may share a node.")
         }
+        Fault::Leftovers { .. } => {
+            "If that work should finish, end the script with `wait`, or give --leftovers wait.".into()
+        }
+        Fault::ScriptChanged => "With --snapshot, tasks run a script as it was at submission.".into(),
+        Fault::LimitLowered { .. } => {
+            "That is the worker's hard limit; start the worker where it is higher.".into()
+        }
+        Fault::OutputLost => "Make room there, or send output elsewhere with --stdout and --stderr.".into(),
+        Fault::NotLaunched(Refusal::StepLimit) => {
+            "Go on in a new allocation. Tasks on one node need no step with --launcher openmpi or hydra."
+                .into()
+        }
+        Fault::NotLaunched(Refusal::Interconnect) => {
+            "Have at most three such tasks share a node, with --max-running or larger tasks.".into()
+        }
     }
 }
 
@@ -115,6 +156,11 @@ pub fn of_tally(Tally { job, tasks, number: task, example }: &Tally) -> String {
         more => format!(" So do {} more.", number(more)),
     };
     format!("Task {job}.{task} {}.{others}", seen(&example.finding))
+}
+
+pub fn say(tally: &Tally) {
+    let label = console::style("finding:").for_stderr().yellow().bold();
+    super::say(&format!("{label} {}\n         {}", of_tally(tally), advice(&tally.example.finding)));
 }
 
 pub fn object(Found { worker, host, finding, .. }: &Found) -> Value {

@@ -12,6 +12,7 @@ mod words;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use berth_spec::{Remark, Submitter};
 use console::style;
 use serde_json::Value;
 
@@ -19,6 +20,9 @@ pub use self::progress::Progress;
 pub use self::table::{Table, fields};
 pub use self::words::*;
 use crate::error::Result;
+
+/// Where there is no terminal to ask.
+const USUAL_COLUMNS: usize = 80;
 
 /// Messages are best effort: with stderr gone, there is nobody to tell.
 pub fn say(line: &str) {
@@ -52,6 +56,21 @@ pub fn warning(message: &str) {
 
 pub fn note(message: &str) {
     remark(&format!("{} {}", style("note:").for_stderr().bold(), safe(message)));
+}
+
+/// Whoever has typed this command.
+pub fn submitter() -> Submitter {
+    let mut submitter = Submitter::this_process(|remark| match remark {
+        Remark::Note(text) => note(text),
+        Remark::Warning(text) => warning(text),
+    });
+    submitter.columns = default_columns().try_into().unwrap_or(u16::MAX);
+    submitter
+}
+
+pub fn default_columns() -> usize {
+    let size = console::Term::stdout().size_checked().or_else(|| console::Term::stderr().size_checked());
+    size.map_or(USUAL_COLUMNS, |(_, columns)| columns.into())
 }
 
 /// A result. Unlike `println!`, a closed pipe is an error here and not a panic.

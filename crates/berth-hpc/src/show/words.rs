@@ -26,10 +26,11 @@ pub fn shell_line(argv: &[Vec<u8>]) -> String {
     argv.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ")
 }
 
-/// A step's command with its placeholders.
-pub fn command(step: &Step) -> Vec<Vec<u8>> {
+/// With its placeholders, as they were written.
+pub fn template(Template(pieces): &Template, step: &Step) -> Vec<u8> {
     let piece = |piece: &Piece| match piece {
         Piece::Text(text) => text.to_vec(),
+        Piece::Export(_) => Vec::new(),
         Piece::Value(value) | Piece::Integer(value) => match value {
             Value::Entry => "{}".into(),
             Value::Task => "{task}".into(),
@@ -37,10 +38,26 @@ pub fn command(step: &Step) -> Vec<Vec<u8>> {
             Value::Attempt => "{attempt}".into(),
             Value::EarlierAttempts => "{attempt - 1}".into(),
             Value::Cpus => "{cpus}".into(),
-            Value::Column(column) => format!("{{#{}}}", column + 1).into(),
+            Value::Gpus => "{gpus}".into(),
+            Value::Items(_) => "{items}".into(),
+            Value::Column(column) => match step.program.columns.get(*column as usize) {
+                Some(name) => [b"{", &name[..], b"}"].concat(),
+                // Format 1 did not keep the names.
+                None => format!("{{#{}}}", column + 1).into(),
+            },
         },
     };
-    step.program.argv.iter().map(|Template(pieces)| pieces.iter().flat_map(piece).collect()).collect()
+    pieces.iter().flat_map(piece).collect()
+}
+
+/// A step's command with its placeholders.
+pub fn command(step: &Step) -> Vec<Vec<u8>> {
+    let word = |(word, position)| match &step.program.written_code {
+        Some((code_position, code)) if *code_position == position => code.to_vec(),
+        _ if position == 0 && step.program.prefers_bash => "bash".into(),
+        _ => template(word, step),
+    };
+    step.program.argv.iter().zip(0..).map(word).collect()
 }
 
 /// An entry as its file had it.
@@ -106,7 +123,7 @@ pub fn counts(counts: &Counts) -> String {
     parts.collect::<Vec<_>>().join(", ")
 }
 
-fn signal_name(number: i32) -> String {
+pub fn signal_name(number: i32) -> String {
     Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.to_string())
 }
 

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use berth_host::identity;
 use berth_topo::affinity::{Host, Rank};
 use berth_topo::{CpuSet, GPU_MASK_VARIABLES, Topology, discover};
-use berth_wire::identity;
 use berth_worker::observe::{self, Process};
 use nix::unistd::Pid;
 

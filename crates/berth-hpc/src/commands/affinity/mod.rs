@@ -23,9 +23,6 @@ use crate::folder::Folder;
 use crate::options::TaskRef;
 use crate::{folder, options, show};
 
-/// Where there is no terminal to ask.
-const USUAL_COLUMNS: usize = 80;
-
 #[derive(Args)]
 #[command(group = ArgGroup::new("subject"))]
 pub struct Affinity {
@@ -51,7 +48,7 @@ pub struct Affinity {
 
 impl Affinity {
     pub fn execute(self, global: &Global) -> Result<u8> {
-        let columns = self.columns.unwrap_or_else(default_columns);
+        let columns = self.columns.unwrap_or_else(show::default_columns);
         let print = |hosts: &[Host]| show(hosts, columns, global.json);
         if let Some(pid) = self.pid {
             print(&[tree::host(Pid::from_raw(pid))?])?;
@@ -67,11 +64,6 @@ impl Affinity {
         }
         Ok(SUCCESS)
     }
-}
-
-pub fn default_columns() -> usize {
-    let size = console::Term::stdout().size_checked().or_else(|| console::Term::stderr().size_checked());
-    size.map_or(USUAL_COLUMNS, |(_, columns)| columns.into())
 }
 
 /// Prints the map, the threads' masks where they are known, and the differences where there is a plan.

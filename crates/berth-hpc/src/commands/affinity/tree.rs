@@ -37,7 +37,7 @@ pub fn host(root: Pid) -> Result<Host> {
 
 /// Parents first, and without the process that is looking.
 fn family(roots: Vec<Pid>) -> Vec<Process> {
-    let pids = observe::with_descendants(roots.clone()).into_iter();
+    let pids = berth_host::procfs::with_descendants(roots.clone()).into_iter();
     pids.filter(|pid| *pid != Pid::this() || roots.contains(pid)).filter_map(Process::read).collect()
 }
 

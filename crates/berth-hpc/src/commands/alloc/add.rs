@@ -7,7 +7,8 @@ use std::time::Duration;
 use berth_batch::submit::{self, Submitter};
 use berth_core::alloc::{Script, Spec, System};
 use berth_core::time::{Allowance, Overrides};
-use berth_wire::{alloc, api, identity};
+use berth_host::identity;
+use berth_wire::{alloc, api};
 use clap::{Args, ValueEnum};
 use serde_json::json;
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use berth_core::{Counts, JobId, State};
-use berth_wire::api::{JobSummary, Query, Request, Response, TaskDetails};
+use berth_wire::api::{JobSummary, Query, Request, Response, Tally, TaskDetails};
 use clap::{Args, Subcommand};
 use console::style;
 use serde_json::{Value, json};
@@ -176,6 +176,7 @@ pub fn wait(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<JobSummary>> {
         }
     }
     drop(progress);
+    findings(folder, ids)?.iter().for_each(show::findings::say);
     for JobSummary { id, counts, .. } in jobs.iter().filter(|job| !job.counts.all_succeeded()) {
         let failed = task::first_in_state(
             folder,
@@ -184,9 +185,21 @@ pub fn wait(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<JobSummary>> {
             FAILURES_NAMED.min(counts[State::Failed] as usize),
         )?;
         show::say(&format!("job {id}: {}", show::counts(counts)));
-        report_failures(&failed, counts, &format!("berth task list {id} --state failed"));
+        report_failures(*id, &failed, counts, &format!("berth task list {id} --state failed"));
     }
     Ok(jobs)
+}
+
+/// Those that may bear on results.
+pub fn findings(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<Tally>> {
+    let mut all = Vec::new();
+    for ids in ids.chunks(Tally::MOST_JOBS) {
+        all.extend(
+            answer!(folder.read(Query::Findings(ids.to_vec()))?, Response::Findings(tallies) => tallies),
+        );
+    }
+    all.retain(|tally| !tally.example.finding.kind().is_sampled());
+    Ok(all)
 }
 
 pub fn exit_code(jobs: &[JobSummary]) -> u8 {
@@ -194,7 +207,7 @@ pub fn exit_code(jobs: &[JobSummary]) -> u8 {
 }
 
 /// Names failed tasks with the ends of their errors. `listing` is the command that shows them all.
-pub fn report_failures(tasks: &[TaskDetails], counts: &Counts, listing: &str) {
+pub fn report_failures(job: JobId, tasks: &[TaskDetails], counts: &Counts, listing: &str) {
     for task in tasks {
         show::say(&format!(
             "{} task {} {}",
@@ -203,7 +216,9 @@ pub fn report_failures(tasks: &[TaskDetails], counts: &Counts, listing: &str) {
             task::fate(task)
         ));
         show::tail(&task.stderr_tail, TAIL_LINES).iter().for_each(|line| show::say(line));
+        task::whereabouts(job, task).iter().for_each(|files| show::say(&format!("    ({files})")));
     }
+    tasks.iter().find_map(task::hint).into_iter().for_each(show::note);
     if let Some(more) = counts[State::Failed].checked_sub(tasks.len() as u64).filter(|more| *more > 0) {
         show::say(&format!("and {} more; see `{listing}`", show::number(more)));
     }

@@ -65,7 +65,7 @@ pub fn bridge(arguments: &[OsString]) -> Result<u8> {
 /// Is the instance of a `berth.local()`.
 pub fn instance(arguments: &[OsString]) -> Result<u8> {
     let ready = |workers| show::print(success(json!(workers)));
-    match from_words::<Standing>(arguments).and_then(|standing| standing.serve(ready)) {
+    match from_words::<Standing>(arguments).map_err(Error::from).and_then(|standing| standing.serve(ready)) {
         Ok(()) => Ok(SUCCESS),
         Err(error) => show::print(failure(error, true)?).map(|()| SUCCESS),
     }

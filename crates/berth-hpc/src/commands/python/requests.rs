@@ -15,8 +15,8 @@ use super::bytes::{self, Word};
 use crate::commands::{job, submit, task, why};
 use crate::error::{Error, Result};
 use crate::folder::{Folder, answer};
-use crate::job::JobArgs;
 use crate::options::{Selection, TaskRef, from_words};
+use berth_spec::JobArgs;
 
 #[derive(Deserialize)]
 #[serde(tag = "ask", rename_all = "snake_case")]
@@ -77,8 +77,10 @@ impl Ask {
                 std::env::set_current_dir(&cwd)
                     .map_err(|error| Error::Usage(format!("cannot enter {}: {error}", cwd.display())))?;
                 let arguments: JobArgs = from_words(&Vec::from_iter(words.into_iter().map(|word| word.0)))?;
-                let draft =
-                    arguments.draft_with(variables.into_iter().map(|(name, value)| (name.0, value.0)))?;
+                let mut submitter = crate::show::submitter();
+                submitter.variables = variables.into_iter().map(|(name, value)| (name.0, value.0)).collect();
+                submitter.pid = nix::unistd::getppid();
+                let draft = arguments.draft(&submitter)?;
                 let (id, too_large) = submit::queue(refreshed(folder)?, draft)?;
                 json!({"job": id.0, "too_large": too_large})
             }

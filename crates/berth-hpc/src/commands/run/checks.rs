@@ -6,7 +6,7 @@ use std::path::Path;
 use berth_core::job::{Invocation, Job, Site, Step};
 use berth_core::{AttemptId, JobId};
 use berth_topo::{Machine, Placement, Request, Resource, Resources};
-use berth_worker::mpi::Search;
+use berth_worker::launchers::Search;
 use bstr::ByteSlice;
 
 use crate::error::{Error, Result, refuse};
@@ -124,9 +124,7 @@ fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: b
             continue;
         }
         let id = AttemptId { job: JobId(1), index: step.plan.indexes.start, attempt: 1 };
-        let cwd = Invocation { id, job, step, entry: None, placement: &Placement::default() }
-            .cwd()
-            .map_err(Error::Usage)?;
+        let cwd = Invocation { id, job, step, entry: None, placement: &Placement::default() }.cwd()?;
         if !cwd.to_path().is_ok_and(Path::is_dir) {
             refuse!("--cwd: there is no folder {}", cwd.as_bstr());
         }
@@ -141,11 +139,11 @@ fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: b
                 Some(name) => error.at(format!("task `{name}`")),
                 None => error,
             };
-            berth_worker::find_program(name, search_path, &cwd).map_err(Error::Usage).map_err(in_step)?;
+            berth_host::find_program(name, search_path, &cwd).map_err(Error::from).map_err(in_step)?;
             if launches_here && step.plan.shape.is_some() && own_path.is_none() {
                 let search =
                     Search { wishes: &program.launcher, variables: &inherited, cwd: &cwd, program: name };
-                search.choose().map_err(Error::Usage).map_err(in_step)?;
+                search.choose().map_err(Error::from).map_err(in_step)?;
             }
         }
     }

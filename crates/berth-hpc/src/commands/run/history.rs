@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use berth_host::procfs::{self, Status};
 use berth_server::{Kind, Owner, Store};
-use berth_worker::observe::Process;
 use nix::unistd::Pid;
 
 use crate::error::{Error, Result};
@@ -15,7 +15,7 @@ const KEPT: usize = 20;
 /// A file that marks such a run, so that pruning opens no database.
 const DONE: &str = "done";
 
-fn root() -> Result<PathBuf> {
+pub fn root() -> Result<PathBuf> {
     Ok(folder::home()?.join("runs"))
 }
 
@@ -35,6 +35,14 @@ fn newest_first(root: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     folders.into_iter().rev()
 }
 
+/// Those that have work left and are not in use, oldest first.
+pub fn unsuccessful() -> Result<Vec<PathBuf>> {
+    let is_left = |folder: &PathBuf| {
+        Store::exists(folder) && !folder.join(DONE).exists() && matches!(Owner::current(folder), Ok(None))
+    };
+    Ok(Vec::from_iter(newest_first(&root()?).filter(is_left)).into_iter().rev().collect())
+}
+
 pub fn newest() -> Result<PathBuf> {
     let root = root()?;
     newest_first(&root)
@@ -52,22 +60,11 @@ pub fn newest_live() -> Option<PathBuf> {
 /// The state folders that Berth's processes have open, as far as they have our home. Asking the
 /// kernel costs a run nothing, and leaves nothing behind when one is killed.
 fn open_on_this_host() -> Vec<PathBuf> {
-    let (home, name) = (std::env::var("HOME").ok(), fs::read("/proc/self/comm").ok());
-    let is_ours = |process: &PathBuf| {
-        let pid = process
-            .file_name()?
-            .to_str()?
-            .parse()
-            .ok()
-            .filter(|_| fs::read(process.join("comm")).ok() == name)?;
-        Some(Process::read(Pid::from_raw(pid))?.variable("HOME") == home.as_deref())
-    };
-    let entries =
-        |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let processes = entries(Path::new("/proc")).filter(|process| is_ours(process) == Some(true));
-    let files = processes.flat_map(|process| {
-        entries(&process.join("fd")).filter_map(|link| link.read_link().ok()).collect::<Vec<_>>()
-    });
+    let (home, name) = (std::env::var("HOME").ok(), |pid| Status::of(pid).map(|status| status.name));
+    let ours = name(Pid::this());
+    let processes = procfs::all()
+        .filter(|pid| name(*pid) == ours && procfs::variables(*pid).get("HOME") == home.as_ref());
+    let files = processes.flat_map(procfs::descriptors).map(|(_, file)| file);
     let stores = files.filter(|file| file.ends_with("berth.db"));
     let mut folders: Vec<PathBuf> = stores.filter_map(|file| Some(file.parent()?.to_owned())).collect();
     // Higher pids are as a rule newer.

@@ -30,10 +30,10 @@ use self::summary::{Summary, print_json};
 use self::supervise::Engine;
 use crate::cli::Global;
 use crate::error::{Error, Result, SUCCESS, refuse};
-use crate::job::JobArgs;
 use crate::options::{MachineOptions, StayOptions, TimeOptions};
 use crate::show;
 use crate::spread::Nodes;
+use berth_spec::{Draft, JobArgs};
 
 #[derive(Args)]
 #[command(override_usage = "berth run [OPTIONS] [-- CMD... | SCRIPT]\n       berth run --dir DIR  (resumes)")]
@@ -88,7 +88,7 @@ impl Place {
     ) -> Result<Workers> {
         let Some(nodes) = nodes else {
             let (folder, token) =
-                (folder.as_os_str().as_bytes().to_vec().into(), berth_wire::identity::token()?);
+                (folder.as_os_str().as_bytes().to_vec().into(), berth_host::identity::token()?);
             let config = berth_worker::Config {
                 machine,
                 folder,
@@ -97,6 +97,7 @@ impl Place {
                 idle_timeout: None,
                 overrides: self.time.overrides().within(self.machine.end_ms()),
                 of_run: true,
+                passed_on: Vec::new(),
             };
             return Ok(Workers::Local(Box::new(config)));
         };
@@ -139,7 +140,7 @@ impl Run {
         let given = if global.last_run {
             Some(history::newest()?)
         } else {
-            global.dir.as_ref().map(std::path::absolute).transpose()?
+            global.dir.as_deref().map(crate::folder::absolute).transpose()?
         };
         let folder = given.clone().map_or_else(history::new_folder, Ok)?;
         let resumes = given.is_some() && !self.job.has_command();
@@ -148,7 +149,7 @@ impl Run {
         } else if resumes && (!self.job.is_empty() || self.dry_run) {
             refuse!("to resume with other task options, repeat the command and its entries too");
         }
-        let draft = if resumes { None } else { Some(self.job.draft()?) };
+        let draft = if resumes { None } else { Some(self.job.draft(&show::submitter())?) };
         if draft.as_ref().is_some_and(|draft| !draft.after.is_empty()) {
             refuse!(
                 "--after names jobs of a server, and a `run` is its own instance; use `submit` or --workflow"
@@ -177,7 +178,15 @@ impl Run {
             );
         }
 
-        let workers = self.place.workers(nodes, machine.clone(), &surroundings, &folder)?;
+        let descriptors = draft.as_ref().map(Draft::named_descriptors).unwrap_or_default();
+        let mut workers = self.place.workers(nodes, machine.clone(), &surroundings, &folder)?;
+        match (&mut workers, descriptors.first()) {
+            (Workers::Local(config), _) => config.passed_on = descriptors,
+            (_, Some(number)) => refuse!(
+                "/dev/fd/{number} is open only on this node, as for a `<( )`; use a file, or put it inside --shell"
+            ),
+            _ => {}
+        }
         let owner = setup::claim(&folder, if self.take_over { Claim::TakeOver } else { Claim::IfFree })?;
         let engine = Engine::start(workers, surroundings.clone())?;
         let store = Store::open(owner)?;
@@ -216,7 +225,9 @@ impl Run {
             return Err(Error::ClosedPipe);
         }
         global.json.then(|| print_json(&summary.job, &folder)).transpose()?;
-        Ok(summary.conclude(ending, started.elapsed(), &folder, &self.place.flags()))
+        let code = summary.conclude(ending, started.elapsed(), &folder, &self.place.flags());
+        (code != SUCCESS && given.is_none()).then(super::clean::note_if_large);
+        Ok(code)
     }
 }
 

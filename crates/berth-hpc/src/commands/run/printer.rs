@@ -10,7 +10,6 @@ use std::path::PathBuf;
 use berth_core::protocol::Stream;
 use berth_core::server::{AttemptRecord, Output};
 use berth_core::{AttemptId, IndexSet, Outcome, State};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tempfile::SpooledTempFile;
 
 use super::unprinted;
@@ -105,8 +104,7 @@ impl Printer {
         reserve_stdout: bool,
     ) -> Result<Self> {
         // Each running task may need two files. If the limit cannot be raised, see `hold`.
-        let _ = getrlimit(Resource::RLIMIT_NOFILE)
-            .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+        berth_host::limits::raise_open_files();
         if !is_logged {
             unprinted::write(&folder, &unfinished);
         }

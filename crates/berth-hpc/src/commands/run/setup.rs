@@ -8,13 +8,12 @@ use berth_core::JobId;
 use berth_core::job::{Outline, Step};
 use berth_core::protocol::Profile;
 use berth_server::{Claim, Kind, Owner, Store, Upload};
-use berth_wire::identity;
 
 use super::checks::Checks;
 use super::unprinted;
 use crate::error::{Error, Result, refuse};
-use crate::job::Draft;
 use crate::show;
+use berth_spec::Draft;
 
 /// The worker of a run that was killed a moment ago is still killing its tasks.
 const SWEEP_TIME: Duration = Duration::from_secs(10);
@@ -56,7 +55,7 @@ pub fn install(
         (None, None) => refuse!("{folder} holds no run to resume; give a command after --"),
         (None, Some(draft)) => {
             let (upload, fingerprint) = (Upload::new()?, draft.fingerprint());
-            draft.entries.drain(|chunks| Ok(store.stage(upload, 0, &[], &chunks)?))?;
+            draft.entries.drain(|chunks| Result::Ok(store.stage(upload, 0, &[], &chunks)?))?;
             let outline = Outline::of(&draft.steps).map_err(Error::Usage)?;
             Ok(store.insert(&draft.job, outline, &draft.steps, upload, Some(&fingerprint))?.id)
         }
@@ -73,6 +72,13 @@ pub fn install(
         }
         (Some((id, _)), draft) => {
             let (job, void) = (store.job(id)?, unprinted::read(store.folder()));
+            if let Some(script) = job.script.as_ref().filter(|script| berth_host::script::has_changed(script))
+            {
+                show::note(&format!(
+                    "{} has changed, so the tasks that are left run another text than those before",
+                    show::safe(&script.path[..])
+                ));
+            }
             match &draft {
                 None if !store.summary(id)?.counts.all_succeeded() => checks.run(&job, &store.steps(id)?)?,
                 Some(draft) if draft.job.folder != job.folder => {
@@ -99,7 +105,7 @@ pub fn await_end(worker: &Profile, allocation: &Option<String>) -> Result<()> {
     // All workers lost the run at the same moment, so one wait serves for all.
     static SINCE: OnceLock<Instant> = OnceLock::new();
     let since = SINCE.get_or_init(Instant::now);
-    while identity::ensure_gone(worker) == Some(false) {
+    while berth_host::tag::ensure_gone(worker) == Some(false) {
         if since.elapsed() > SWEEP_TIME {
             let pid = worker.processes.last().map_or(0, |process| process.pid);
             return Err(Error::System(format!(
@@ -109,7 +115,7 @@ pub fn await_end(worker: &Profile, allocation: &Option<String>) -> Result<()> {
         std::thread::sleep(Duration::from_millis(10));
     }
     // One in another allocation has ended with that.
-    let may_go_on = identity::ensure_gone(worker).is_none()
+    let may_go_on = berth_host::tag::ensure_gone(worker).is_none()
         && (worker.allocation.is_none() || worker.allocation == *allocation);
     if let Some(wait) = worker
         .lease

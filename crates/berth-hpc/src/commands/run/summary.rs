@@ -7,7 +7,6 @@ use std::time::Duration;
 use berth_core::JobId;
 use berth_server::Store;
 use berth_wire::api::{JobSummary, Tally, TaskDetails};
-use console::style;
 
 use super::supervise::Ending;
 use crate::commands::job::{job_object, report_failures};
@@ -41,6 +40,7 @@ impl Summary {
             .iter()
             .map(|index| store.task(id, *index))
             .collect::<std::result::Result<Vec<_>, _>>()?;
+        failures.iter_mut().for_each(|task| crate::commands::task::add_tail_of_file(id, task));
         failures.sort_by_key(|task| task.summary.index);
         let jobs = store.load()?.jobs;
         let unlent = || jobs.iter().flat_map(|job| job.unlent());
@@ -59,14 +59,7 @@ impl Summary {
     pub fn conclude(mut self, ending: Ending, elapsed: Duration, folder: &Path, flags: &[String]) -> u8 {
         let (counts, time, on_terminal) =
             (self.job.counts, show::duration(elapsed), std::io::stderr().is_terminal());
-        for tally in &self.findings {
-            let (what, advice) =
-                (show::findings::of_tally(tally), show::findings::advice(&tally.example.finding));
-            show::say(&format!(
-                "{} {what}\n         {advice}",
-                style("finding:").for_stderr().yellow().bold()
-            ));
-        }
+        self.findings.iter().for_each(show::findings::say);
         let code = match (ending.error, ending.signal) {
             (Some(error), _) => error.report(),
             _ if counts.all_succeeded() => SUCCESS,
@@ -84,10 +77,15 @@ impl Summary {
         // A single task's errors have just been shown live.
         self.failures
             .iter_mut()
-            .filter(|_| counts.total() == 1 && on_terminal)
+            .filter(|task| counts.total() == 1 && on_terminal && task.step.program.stderr.file().is_none())
             .for_each(|task| task.stderr_tail.clear());
         let dir = format!("--dir {}", show::shell_word(folder.as_os_str().as_encoded_bytes()));
-        report_failures(&self.failures, &counts, &format!("berth task list 1 --state failed {dir}"));
+        report_failures(
+            self.job.id,
+            &self.failures,
+            &counts,
+            &format!("berth task list 1 --state failed {dir}"),
+        );
         show::say(&format!("{} after {time}", show::counts(&counts)));
         if code == OUT_OF_TIME {
             let request = self

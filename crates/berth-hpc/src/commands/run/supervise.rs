@@ -19,7 +19,7 @@ use super::printer::Printer;
 use crate::error::{Error, Result};
 use crate::show::{self, Progress};
 
-/// How long a run with nothing running waits for room on a full disk.
+/// How long a run that cannot go on waits for room on a full disk.
 const DISK_PATIENCE: Duration = Duration::from_secs(10);
 /// How many failed tasks are named at the end.
 const FAILURES_NAMED: usize = 10;
@@ -100,7 +100,7 @@ impl Engine {
         while server_runs || workers_run {
             match events.recv().map_err(|error| Error::System(error.to_string()))? {
                 Event::Server(Notice::Committed(commit)) => run.committed(&commit),
-                Event::Server(Notice::Trouble(why, running)) => run.troubled(why, running),
+                Event::Server(Notice::Trouble { why, is_stalled }) => run.troubled(why, is_stalled),
                 Event::Server(Notice::Stopped) => {
                     server_runs = false;
                     crew.server_stopped();
@@ -201,14 +201,18 @@ impl Running {
         }
     }
 
-    /// Running tasks may have hours of work in them, so they are never ended for a full disk.
-    fn troubled(&mut self, why: String, running: u64) {
+    /// Running tasks may have hours of work in them, so they are not ended for a full disk while they
+    /// can go on. Their output is printed anyway, so the log's copy of it is given up first.
+    fn troubled(&mut self, why: String, is_stalled: bool) {
         let since = *self.stuck_since.get_or_insert_with(|| {
             self.progress
                 .aside(|| show::warning(&format!("{why}; results wait in memory until there is room")));
             Instant::now()
         });
-        if running == 0 && since.elapsed() > DISK_PATIENCE {
+        if is_stalled && since.elapsed() > DISK_PATIENCE / 2 {
+            self.instance.handle().let_output_go();
+        }
+        if is_stalled && since.elapsed() > DISK_PATIENCE {
             self.ending.error.get_or_insert(Error::System(why));
         }
     }

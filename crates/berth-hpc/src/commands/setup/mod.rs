@@ -65,7 +65,7 @@ fn link(berth: &Path, folder: Option<PathBuf>) -> Result<PathBuf> {
         fs::create_dir_all(folder).and_then(|()| symlink(berth, &link)).map_err(cannot_write(&link))?;
     }
     let search_path = std::env::var_os("PATH").unwrap_or_default();
-    match berth_worker::find_program(hq::NAME.as_bytes(), Some(search_path.as_encoded_bytes()), b".") {
+    match berth_host::find_program(hq::NAME.as_bytes(), Some(search_path.as_encoded_bytes()), b".") {
         Ok(found) if is_ours(&found) => {}
         Ok(found) => show::warning(&format!("{} comes first on your PATH", found.display())),
         Err(_) => show::note("its folder is not on your PATH yet"),

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use berth_core::protocol::Leave;
 use berth_core::worker::Exit;
+use berth_host::identity;
 use berth_topo::Machine;
 use berth_wire::api::{Request, Role};
-use berth_wire::{Access, Connection, identity};
+use berth_wire::{Access, Connection};
 use berth_worker::signals::{FirstStop, Stops};
 use berth_worker::surroundings::Surroundings;
 use berth_worker::{Config, Guardian, News};
@@ -150,6 +151,7 @@ impl Start {
             idle_timeout: self.stay.idle_timeout,
             overrides: self.time.overrides().within(self.machine.end_ms()),
             of_run: self.of_run,
+            passed_on: Vec::new(),
         };
         let (guardian, remote) = Guardian::start(&config, None)?;
         let remote = Arc::new(Mutex::new(remote));

@@ -12,15 +12,15 @@ use berth_core::time::Overrides;
 use berth_core::{AttemptId, JobId};
 use berth_topo::affinity::{self, Host, Rank};
 use berth_topo::{Machine, Placement};
-use berth_worker::mpi::{Search, Wiring};
+use berth_worker::launchers::{Search, Wiring};
 use bstr::ByteSlice;
 use serde_json::{Value, json};
 
 use self::place::Placed;
 use super::checks;
-use crate::error::{Error, Result};
-use crate::job::Draft;
+use crate::error::Result;
 use crate::show::{self, JsonArray, Table};
+use berth_spec::Draft;
 
 /// It is written on each node as the task starts.
 const HOSTFILE: &str = "$BERTH_HOSTFILE";
@@ -49,7 +49,7 @@ impl DryRun<'_> {
     pub fn print(&self, Draft { job, steps, entries, .. }: Draft, json: bool) -> Result<()> {
         let hosts = self.hosts.clone().unwrap_or_else(|| {
             match steps.iter().filter_map(|step| step.plan.shape?.nodes).max().unwrap_or(1) {
-                1 => vec![berth_wire::identity::host()],
+                1 => vec![berth_host::identity::host()],
                 count => (0..count).map(|node| format!("node{node}")).collect(),
             }
         });
@@ -65,11 +65,11 @@ impl DryRun<'_> {
             for Placed { index, entry, .. } in placed.iter_mut().filter(|placed| placed.entry.is_none()) {
                 *entry = chunks.iter().find_map(|chunk| chunk.get(*index)).map(<[u8]>::to_vec);
             }
-            Ok(())
+            Result::Ok(())
         })?;
         let site = checks::site(self.machine, self.folder);
         let planned = placed.into_iter().map(|placed| plan(placed, &job, &site));
-        let planned = planned.collect::<std::result::Result<Vec<_>, String>>().map_err(Error::Usage)?;
+        let planned = planned.collect::<Result<Vec<_>>>()?;
         let notes: BTreeSet<&String> = planned.iter().flat_map(|task| &task.layout.lead.notes).collect();
         notes.into_iter().for_each(|note| show::note(note));
 
@@ -124,7 +124,7 @@ fn plan<'a>(
     Placed { step, index, mut layout, outlook, entry }: Placed<'a>,
     job: &Job,
     site: &Site,
-) -> std::result::Result<Planned<'a>, String> {
+) -> Result<Planned<'a>> {
     let placement: Placement = layout.ranks().next().map(|(_, first)| first.clone()).unwrap_or_default();
     let id = AttemptId { job: JobId(1), index, attempt: 1 };
     let invocation = Invocation { id, job, step, entry: entry.as_deref(), placement: &placement };
@@ -140,8 +140,7 @@ fn plan<'a>(
         };
         let chosen = search.choose_or_pretend()?;
         (layout.lead.launcher, layout.lead.notes) = (chosen.launcher, chosen.notes.clone());
-        let (berth, hostfile) =
-            (&std::env::current_exe().map_err(|error| error.to_string())?, Path::new(HOSTFILE));
+        let (berth, hostfile) = (&std::env::current_exe()?, Path::new(HOSTFILE));
         let binds = program.bind != Bind::None;
         let command = Wiring { chosen: &chosen, layout: &layout, program, binds, key: 0, berth, hostfile }
             .command(argv, &inherited)?;
