@@ -1,13 +1,16 @@
 //! The tree of commands. Each command's own arguments are in its module.
 
-use std::path::PathBuf;
+use std::io::Write;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    affinity, alloc, clean, ids, job, log, report, run, server, setup, snakemake, submit, task, timeleft,
-    top, topo, why, worker,
+    affinity, alloc, clean, events, ids, job, log, report, run, server, setup, snakemake, submit, task,
+    timeleft, top, topo, why, worker,
 };
+
+use crate::error::{Result, SUCCESS};
+use crate::global::Global;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -26,7 +29,7 @@ pub struct Cli {
 }
 
 impl Cli {
-    pub fn read() -> crate::error::Result<Self> {
+    pub fn read() -> Result<Self> {
         let (mut command, words) = (Self::command(), Vec::from_iter(std::env::args_os()));
         berth_spec::command_line::review(
             &command,
@@ -39,20 +42,6 @@ impl Cli {
             .and_then(|mut matches| clap::FromArgMatches::from_arg_matches_mut(&mut matches));
         Ok(parsed.unwrap_or_else(|error| error.format(&mut command).exit()))
     }
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Global options")]
-pub struct Global {
-    /// The state folder [default: $BERTH_DIR, then ~/.berth; for `run`, a new one]
-    #[arg(long, global = true, display_order = 900)]
-    pub dir: Option<PathBuf>,
-    /// Use the folder of the newest `berth run` that had no --dir
-    #[arg(long, global = true, conflicts_with = "dir", display_order = 901)]
-    pub last_run: bool,
-    /// Print the result as JSON
-    #[arg(long, global = true, display_order = 902)]
-    pub json: bool,
 }
 
 #[derive(Subcommand)]
@@ -78,6 +67,8 @@ pub enum Command {
     Task(task::Command),
     /// Print the output of a job or task
     Log(log::Log),
+    /// Print what has happened to jobs and workers, as lines of JSON
+    Events(events::Events),
     /// Say why a job or task waits or failed
     Why(why::Why),
     /// Watch jobs, workers and the use of their CPUs on a dashboard
@@ -101,4 +92,34 @@ pub enum Command {
     Snakemake(snakemake::Command),
     /// Print a script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
+}
+
+pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
+    crate::logging::start_if_asked();
+    match command {
+        Command::Run(run) => run.execute(&global),
+        Command::Submit(submit) => submit.execute(&global),
+        Command::Server(command) => command.execute(&global),
+        Command::Worker(command) => command.execute(&global),
+        Command::Alloc(command) => command.execute(&global),
+        Command::Job(command) => command.execute(&global),
+        Command::Task(command) => command.execute(&global),
+        Command::Clean(clean) => clean.execute(&global),
+        Command::Log(log) => log.execute(&global),
+        Command::Events(events) => events.execute(&global),
+        Command::Why(why) => why.execute(&global),
+        Command::Top(top) => top.execute(&global),
+        Command::Report(report) => report.execute(&global),
+        Command::Topo(topo) => topo.execute(&global),
+        Command::Timeleft(timeleft) => timeleft.execute(&global),
+        Command::Ids(ids) => ids.execute(&global),
+        Command::Affinity(affinity) => affinity.execute(&global),
+        Command::Setup(command) => command.execute(&global),
+        Command::Snakemake(command) => command.execute(&global),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "berth", &mut script);
+            Ok(std::io::stdout().write_all(&script).map(|()| SUCCESS)?)
+        }
+    }
 }

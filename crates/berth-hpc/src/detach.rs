@@ -1,7 +1,7 @@
 //! `--detach`: the command starts itself again in the background, and returns once that is ready.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufRead, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -9,6 +9,11 @@ use std::process::{Command, Stdio};
 use clap::Args;
 
 use crate::error::{Error, Result, SUCCESS};
+
+use crate::show;
+
+/// Starts a line that the foreground process is to show as a warning.
+const WARNING: char = '\x07';
 
 #[derive(Args)]
 pub struct Detach {
@@ -35,7 +40,15 @@ impl Detach {
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .spawn()?;
-        let announcement = child.stdout.take().map(io::read_to_string).transpose()?.unwrap_or_default();
+        let mut announcement = String::new();
+        for line in child.stdout.take().into_iter().flat_map(|output| io::BufReader::new(output).split(b'\n'))
+        {
+            let line = String::from_utf8_lossy(&line?).into_owned();
+            match line.strip_prefix(WARNING) {
+                Some(warning) => show::warning(warning),
+                None => announcement += &format!("{}{line}", if announcement.is_empty() { "" } else { "\n" }),
+            }
+        }
         match announcement.strip_suffix('\0') {
             Some(ready) => {
                 io::stdout().write_all(ready.as_bytes()).map(|()| Some(SUCCESS)).map_err(Error::from)
@@ -66,6 +79,14 @@ impl Detach {
                 .map_err(io::Error::from)?;
         }
         Ok(())
+    }
+
+    /// To the log, and before [`Self::ready`] also to the user.
+    pub fn warn(&self, warning: &str) {
+        show::warning(warning);
+        if self.detached {
+            let _ = writeln!(io::stdout(), "{WARNING}{warning}");
+        }
     }
 
     /// Tells the foreground process of a failure that comes after [`Self::log_to`] and before [`Self::ready`].

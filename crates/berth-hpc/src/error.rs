@@ -5,8 +5,6 @@ use std::io;
 use berth_core::protocol::Leave;
 use nix::sys::signal::Signal;
 
-use crate::show;
-
 pub const SUCCESS: u8 = 0;
 /// A task failed or was cancelled.
 pub const TASK_FAILED: u8 = 1;
@@ -14,6 +12,9 @@ const USAGE: u8 = 2;
 const SYSTEM: u8 = 3;
 /// Tasks are left for lack of time.
 pub const OUT_OF_TIME: u8 = 4;
+
+/// As a shell has it for a command that could not be run.
+pub const NOT_STARTED: u8 = 127;
 
 /// `leave` is what the signal meant.
 pub fn stopped_by(signal: Signal, leave: Leave) -> u8 {
@@ -49,15 +50,12 @@ impl Error {
         }
     }
 
-    /// Prints it, and gives the exit code.
-    pub fn report(self) -> u8 {
-        let (message, code) = match self {
-            Self::Usage(message) => (message, USAGE),
-            Self::System(message) => (message, SYSTEM),
-            Self::ClosedPipe => return stopped_by(Signal::SIGPIPE, Leave::Stop),
-        };
-        show::error(&message);
-        code
+    pub fn exit_code(&self) -> u8 {
+        match self {
+            Self::Usage(_) => USAGE,
+            Self::System(_) => SYSTEM,
+            Self::ClosedPipe => stopped_by(Signal::SIGPIPE, Leave::Stop),
+        }
     }
 }
 
@@ -82,11 +80,26 @@ impl From<berth_server::Error> for Error {
     }
 }
 
-impl From<berth_wire::Error> for Error {
-    fn from(error: berth_wire::Error) -> Self {
+impl From<berth_client::Error> for Error {
+    fn from(error: berth_client::Error) -> Self {
         match error {
-            berth_wire::Error::TooLarge { .. } => Self::Usage(error.to_string()),
-            _ => Self::System(format!("lost the server: {error}")),
+            berth_client::Error::Refused(why) => Self::Usage(why),
+            berth_client::Error::Lost(error @ berth_wire::Error::TooLarge { .. }) => {
+                Self::Usage(error.to_string())
+            }
+            berth_client::Error::Store(error) => error.into(),
+            berth_client::Error::Spec(error) => error.into(),
+            _ => Self::System(error.to_string()),
+        }
+    }
+}
+
+impl From<berth_instance::Error> for Error {
+    fn from(error: berth_instance::Error) -> Self {
+        match error {
+            berth_instance::Error::Refused(why) => Self::Usage(why),
+            berth_instance::Error::Store(error) => error.into(),
+            _ => Self::System(error.to_string()),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The server's driver: it connects [`berth_core::server::Server`] to sockets and to the store.
 //!
 //! A state folder has one [`Owner`] at a time, which opens its [`Store`] and hands it to an
-//! [`Instance`]. Anyone may open a store to read it while it has no owner.
+//! [`Service`]. Anyone may open a store to read it while it has no owner.
 
 mod error;
 mod owner;
@@ -10,7 +10,7 @@ mod store;
 
 pub use error::{Error, Shortage};
 pub use owner::{Claim, Holder, Kind, Owner};
-pub use serve::{Admission, Committed, Config, Handle, Instance, Listen, Notice};
+pub use serve::{Admission, Committed, Config, Handle, Listen, Notice, Service};
 pub use store::{Salvaged, Store, Upload};
 
 fn unix_ms() -> u64 {

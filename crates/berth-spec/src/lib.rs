@@ -23,6 +23,7 @@ mod spool;
 mod step;
 mod submitter;
 mod table;
+pub mod words;
 mod workflow;
 
 pub use self::draft::{Draft, JobArgs};
@@ -31,4 +32,4 @@ pub use self::input::Input;
 pub use self::outputs::check_own_files;
 pub use self::script::ScriptFile;
 pub use self::spool::Spool;
-pub use self::submitter::{Remark, Submitter};
+pub use self::submitter::{Remark, Submitter, Tell};

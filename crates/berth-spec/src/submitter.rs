@@ -20,6 +20,9 @@ pub enum Remark {
     Warning(String),
 }
 
+/// Hears what a library has to say beside its results.
+pub type Tell = fn(&Remark);
+
 pub struct Submitter {
     pub variables: Vec<(OsString, OsString)>,
     /// The process whose limits and umask go with the job.

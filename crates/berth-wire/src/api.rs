@@ -8,7 +8,7 @@ use std::ops::Range;
 use berth_core::gang::Layout;
 use berth_core::job::{Entries, Job, Step};
 use berth_core::protocol::{Leave, Stream};
-use berth_core::server::{Obstacle, WorkerRecord};
+use berth_core::server::{Obstacle, WorkerEnd, WorkerRecord};
 use berth_core::watch::{Finding, Focus, Point, Sample, Totals};
 use berth_core::{Bytes, Counts, JobId, Outcome, State, Usage, WorkerId};
 use berth_topo::{CpuSet, GpuToken, affinity};
@@ -383,4 +383,22 @@ pub struct WorkerSummary {
     pub queued: u64,
     #[n(20)]
     pub totals: Option<Totals>,
+}
+
+impl WorkerSummary {
+    pub fn state(&self) -> &'static str {
+        match (self.record.end, self.record.leaving) {
+            (Some(WorkerEnd::Left), _) => "stopped",
+            (Some(_), _) => "lost",
+            (None, _) if !self.connected => "disconnected",
+            (None, Some(Leave::Drain | Leave::Exhausted)) => "draining",
+            (None, Some(_)) => "stopping",
+            (None, None) => "running",
+        }
+    }
+
+    /// That of the process which the user started.
+    pub fn pid(&self) -> u32 {
+        self.record.profile.processes.first().map_or(0, |process| process.pid)
+    }
 }

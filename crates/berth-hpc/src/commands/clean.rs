@@ -10,11 +10,11 @@ use berth_wire::api::JobSummary;
 use clap::Args;
 use serde_json::json;
 
-use super::run::history;
-use crate::cli::Global;
 use crate::error::{Error, Result, SUCCESS, refuse};
+use crate::global::Global;
 use crate::options;
 use crate::show::{self, Listing};
+use berth_client::runs;
 
 /// Home folders have quotas of some gigabytes, and of files, of which a run has about ten.
 const LARGE_BYTES: u64 = 500 << 20;
@@ -78,7 +78,7 @@ impl Clean {
                 "`clean` is for the runs that had no --dir; in a server's folder, `berth job forget` makes room"
             );
         }
-        let mut runs: Vec<OldRun> = history::unsuccessful()?.into_iter().map(OldRun::read).collect();
+        let mut runs: Vec<OldRun> = runs::unsuccessful()?.into_iter().map(OldRun::read).collect();
         runs.retain(|run| self.older_than.is_none_or(|least| run.age >= least));
         let row = |run: &OldRun| {
             let (name, tasks) = run
@@ -114,7 +114,7 @@ impl Clean {
 }
 
 pub fn note_if_large() {
-    let (Ok(root), Ok(runs)) = (history::root(), history::unsuccessful()) else { return };
+    let (Ok(root), Ok(runs)) = (runs::root(), runs::unsuccessful()) else { return };
     // Measuring them all would slow every failing run down.
     let bytes = (runs.len() < MANY_RUNS).then(|| runs.iter().map(|folder| bytes_in(folder)).sum::<u64>());
     if bytes.is_none_or(|bytes| bytes >= LARGE_BYTES) {

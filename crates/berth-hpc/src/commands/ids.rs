@@ -7,13 +7,12 @@ use berth_topo::{CpuSet, GpuToken};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::topo::cpu_numbers;
-use super::worker;
-use crate::cli::Global;
 use crate::error::{Error, Result, SUCCESS, TASK_FAILED};
-use crate::folder::Folder;
+use crate::global::Global;
 use crate::options::Selection;
 use crate::show::{self, Table};
+use berth_client::Folder;
+use berth_client::json::cpu_numbers;
 
 #[derive(Args)]
 pub struct Ids {
@@ -29,7 +28,7 @@ pub struct Ids {
 
 impl Ids {
     pub fn execute(self, global: &Global) -> Result<u8> {
-        let folder = &mut Folder::open(global)?;
+        let folder = &mut global.open()?;
         let map = map(folder)?;
         let not_nested =
             format!("the instance in {} is not nested, so it maps no ids", folder.path.display());
@@ -57,7 +56,7 @@ impl Ids {
 
 /// Its ranks are in the order of their outer ones. A worker that was started again keeps its rank.
 fn map(folder: &mut Folder) -> Result<IdMap> {
-    let workers = worker::select(folder, &[Selection::All])?;
+    let workers = folder.workers(&[Selection::All])?;
     let nodes = workers.iter().filter_map(|worker| worker.record.profile.inventory.outer_node());
     let nodes: BTreeMap<_, _> = nodes
         .map(|node| ((node.rank, node.cores.first().and_then(|core| core.cpus.first())), node))

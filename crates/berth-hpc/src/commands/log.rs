@@ -5,22 +5,22 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::ops::Range;
 use std::time::Duration;
 
+use berth_client::events::{Filter, Topic};
+use berth_client::task_files;
 use berth_core::JobId;
 use berth_core::job::Step;
 use berth_core::protocol::Stream;
 use berth_core::watch::Kind;
-use berth_wire::api::{OutputOrder, OutputQuery, Query, Response};
+use berth_wire::api::{OutputOrder, OutputQuery};
 use bstr::ByteSlice;
 use clap::Args;
 
-use super::{job, task};
-use crate::cli::Global;
 use crate::error::{Result, SUCCESS, refuse};
-use crate::folder::{Folder, answer};
+use crate::global::Global;
 use crate::options::TaskRef;
 use crate::show;
+use berth_client::Folder;
 
-const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 /// A line that grows beyond this is printed unfinished.
 const LINE_BYTES: usize = 64 << 10;
 
@@ -45,15 +45,16 @@ impl Log {
         if global.json {
             refuse!("`log` prints tasks' own bytes and has no JSON form");
         }
-        let (folder, out) = (&mut Folder::open(global)?, &mut BufWriter::new(io::stdout().lock()));
-        let (job, indexes) = task::resolve(folder, &self.what)?;
+        let (folder, out) = (&mut global.open()?, &mut BufWriter::new(io::stdout().lock()));
+        let (job, indexes) = folder.resolve(&self.what)?;
         let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
         let has_output = match self.follow && job.counts.unfinished() > 0 {
             true => follow(folder, job.id, indexes, stream, out)?,
             false => write_all(folder, job.id, indexes, stream, self.attempt, out)?,
         };
         out.flush()?;
-        if let Some(tally) = job::findings(folder, &[job.id])?
+        if let Some(tally) = folder
+            .serious_findings(&[job.id])?
             .iter()
             .find(|tally| tally.example.finding.kind() == Kind::OutputLost)
         {
@@ -73,8 +74,8 @@ fn parts(
     stream: Stream,
 ) -> Result<Vec<(Range<u64>, bool)>> {
     let steps = match indexes.end - indexes.start {
-        1 => vec![task::details(folder, job, indexes.start)?.step],
-        _ => job::steps(folder, job)?.1.into_iter().map(|(step, _)| step).collect(),
+        1 => vec![folder.task(job, indexes.start)?.step],
+        _ => folder.steps(job)?.1.into_iter().map(|(step, _)| step).collect(),
     };
     let has_files = |step: &Step| step.program.sink(stream).file().is_some();
     let part = |alike: &[Step]| {
@@ -120,7 +121,7 @@ fn each_chunk(
 ) -> Result<bool> {
     let mut has_output = false;
     loop {
-        let page = answer!(folder.read(Query::Output(query.clone()))?, Response::Output(page) => page);
+        let page = folder.output_page(query.clone())?;
         page.chunks.iter().try_for_each(|(index, bytes)| take(*index, bytes))?;
         (query.cursor, has_output) = (page.cursor, has_output || !page.chunks.is_empty());
         if !page.has_more {
@@ -137,7 +138,7 @@ fn write_files(
     out: &mut impl Write,
 ) -> Result<bool> {
     let mut tried = Vec::new();
-    task::each_page(folder, *job, indexes.start, &[], |tasks| {
+    folder.each_task_page(*job, indexes.start, &[], |tasks| {
         let is_last = tasks.last().is_some_and(|task| task.index + 1 >= indexes.end);
         tried.extend(
             tasks
@@ -145,11 +146,11 @@ fn write_files(
                 .filter(|task| task.last.is_some() && indexes.contains(&task.index))
                 .map(|task| task.index),
         );
-        Ok(is_last)
+        is_last
     })?;
     let mut seen = HashSet::new();
     for index in tried {
-        let Some(path) = task::file(*job, &task::details(folder, *job, index)?, *stream, attempt) else {
+        let Some(path) = task_files::file(*job, &folder.task(*job, index)?, *stream, attempt) else {
             continue;
         };
         if seen.is_empty() {
@@ -159,7 +160,7 @@ fn write_files(
                 if indexes.end - indexes.start > 1 { " and the files of the other tasks" } else { "" }
             ));
         }
-        match seen.insert(path.clone()).then(|| task::open_regular(&path)) {
+        match seen.insert(path.clone()).then(|| task_files::open_regular(&path)) {
             Some(Ok(mut file)) => _ = io::copy(&mut file, out)?,
             Some(Err(error)) => show::warning(&format!("cannot read {}: {error}", path.display())),
             None => {}
@@ -184,8 +185,12 @@ fn follow(
     let mut query = OutputQuery { job, indexes, stream, order: OutputOrder::ByArrival, cursor: (0, 0) };
     // The unfinished last line of each task.
     let mut partial: BTreeMap<u64, Vec<u8>> = BTreeMap::new();
-    let (mut finished, mut has_output) = (false, false);
+    let topics = [Topic::Output, Topic::Ends].into_iter().chain(is_single.then_some(Topic::Tasks)).collect();
+    let (mut subscription, mut has_output) = (folder.subscribe(Filter { jobs: vec![job], topics })?, false);
     loop {
+        // Output is stored before its task's end, so a look after that finds all of it.
+        let finished = folder.job(job)?.counts.unfinished() == 0
+            || (is_single && folder.task(job, query.indexes.start)?.summary.state.is_final());
         has_output |= each_chunk(folder, &mut query, |index, bytes| {
             let mut text = partial.remove(&index).unwrap_or_default();
             text.extend_from_slice(bytes);
@@ -199,9 +204,7 @@ fn follow(
         if finished {
             break;
         }
-        // Output is stored before its task's end, so one more look after this finds all of it.
-        finished = folder.wait(job, FOLLOW_INTERVAL)?.counts.unfinished() == 0
-            || (is_single && task::details(folder, job, query.indexes.start)?.summary.state.is_final());
+        while !folder.await_events(&mut subscription, Duration::MAX)?.has_news() {}
     }
     partial.values().try_for_each(|rest| out.write_all(rest))?;
     for (indexes, _) in in_files {

@@ -1,22 +1,15 @@
 //! `berth server`
 
-use std::time::{Duration, Instant};
-
-use berth_server::{Claim, Config, Instance, Kind, Listen, Owner, Store};
-use berth_wire::api::{Request, Response};
-use berth_worker::signals::Stops;
+use berth_client::json;
+use berth_instance::{OnSignal, Settings, Starting, Workers};
+use berth_server::{Claim, Kind, Listen, Owner, Store};
 use clap::Subcommand;
 use serde_json::json;
 
-use super::job::counts_object;
-use crate::cli::Global;
 use crate::detach::Detach;
 use crate::error::{Error, Result, SUCCESS};
-use crate::folder::{self, Folder, answer};
+use crate::global::Global;
 use crate::show;
-
-/// How long `stop` waits for the store to be closed once the server has hung up.
-const CLOSING_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -64,7 +57,7 @@ impl Command {
 }
 
 fn start(global: &Global, detach: &Detach, listen: Listen, claim: Claim) -> Result<()> {
-    let (path, signals) = (folder::path(global)?, Stops::block()?);
+    let (path, starting) = (global.path()?, Starting::begin(Workers::None, OnSignal::StopServer)?);
     let owner = Owner::claim(&path, Kind::Server, claim).map_err(|error| match &error {
         berth_server::Error::Owned { holder, .. } if holder.is_alive().is_none() => Error::System(format!(
             "{error}, last heard {} ago; if it has gone, wait {} or use --take-over",
@@ -73,11 +66,11 @@ fn start(global: &Global, detach: &Detach, listen: Listen, claim: Claim) -> Resu
         )),
         _ => error.into(),
     })?;
-    show::start_logging();
+    crate::logging::start();
     let instance =
-        Instance::start(Store::open(owner)?, Config { listen: Some(listen), ..Config::default() })?;
+        starting.serve(Store::open(owner)?, Settings { listen: Some(listen), ..Settings::default() })?;
     detach.log_to(&path.join("server.log"))?;
-    let (pid, addresses) = (std::process::id(), instance.addresses());
+    let (pid, addresses) = (std::process::id(), instance.server.addresses());
     detach.ready(&match global.json {
         true => json!({"pid": pid, "addresses": addresses}).to_string(),
         false => {
@@ -85,42 +78,19 @@ fn start(global: &Global, detach: &Detach, listen: Listen, claim: Claim) -> Resu
         }
     })?;
 
-    // A login node that shuts down sends TERM. That must not cost the allocations their work.
-    let handle = instance.handle();
-    std::thread::Builder::new()
-        .name("signals".into())
-        .spawn(move || signals.wait().map(|_| handle.stop(false)))?;
-    Ok(instance.finish(|_| Ok(()))?)
+    Ok(instance.server.finish(|_| Ok(()))?)
 }
 
 fn stop(global: &Global, keep_workers: bool) -> Result<()> {
-    let mut folder = Folder::connect(global)?;
-    let pid = answer!(folder.call(&Request::Status)?, Response::Status(status) => status.pid);
-    folder.call(&Request::Stop(!keep_workers))?;
-    let path = folder.path.clone();
-    folder.into_client().into_iter().for_each(berth_wire::Client::wait_for_close);
-    let start = Instant::now();
-    while Owner::current(&path)?.is_some_and(|holder| holder.pid == pid) && start.elapsed() < CLOSING_TIME {
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    let pid = global.connect()?.stop_server(!keep_workers)?;
     if global.json { show::print(json!({"pid": pid})) } else { Ok(()) }
 }
 
 fn status(global: &Global) -> Result<()> {
-    let mut folder = Folder::connect(global)?;
-    let status = answer!(folder.call(&Request::Status)?, Response::Status(status) => status);
+    let mut folder = global.connect()?;
+    let status = folder.status()?;
     if global.json {
-        return show::print(json!({
-            "pid": status.pid,
-            "addresses": status.addresses,
-            "host": status.host,
-            "dir": folder.path.to_string_lossy(),
-            "version": status.version,
-            "started_at": status.started_ms as f64 / 1e3,
-            "workers": status.workers,
-            "counts": counts_object(&status.counts),
-            "trouble": status.trouble,
-        }));
+        return show::json(json::Server::of(status, &folder.path));
     }
     show::fields(&[
         (
@@ -142,7 +112,7 @@ fn status(global: &Global) -> Result<()> {
 }
 
 fn salvage(global: &Global) -> Result<()> {
-    let path = folder::path(global)?;
+    let path = global.path()?;
     if !path.is_dir() {
         return Err(berth_server::Error::NoStore(path).into());
     }

@@ -5,18 +5,18 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use berth_core::{JobId, State};
-use berth_wire::api::{Query, Request, Response};
 use bstr::ByteSlice;
 use clap::Subcommand;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{submit, task};
-use crate::cli::Global;
+use super::submit;
 use crate::error::{Error, Result, SUCCESS, refuse};
-use crate::folder::{self, Folder, answer};
+use crate::global::Global;
 use crate::options::from_words;
 use crate::show;
+use crate::show::task;
+use berth_client::Folder;
 use berth_spec::{JobArgs, ScriptFile};
 
 #[derive(Subcommand)]
@@ -75,9 +75,8 @@ impl Properties {
 }
 
 fn status(folder: &mut Folder, id: JobId) -> Result<&'static str> {
-    let found = answer!(folder.read(Query::Jobs(id.0..id.0.saturating_add(1)))?, Response::Jobs(mut jobs) => jobs.pop());
     // Snakemake would give up the whole workflow on an error, and will run this job again on a failure.
-    let Some(job) = found else {
+    let Some(job) = folder.find_job(id)? else {
         show::warning(&format!("there is no job {id}"));
         return Ok("failed");
     };
@@ -86,12 +85,12 @@ fn status(folder: &mut Folder, id: JobId) -> Result<&'static str> {
         State::Succeeded => Ok("success"),
         State::Failed | State::Cancelled | State::Skipped => {
             // Not the end of its stderr, which is Snakemake's own summary and never the cause.
-            let fate = task::first_in_state(folder, id, State::Failed, 1)?.first().map(task::fate);
+            let fate = folder.first_tasks(id, State::Failed, 1)?.first().map(task::fate);
             show::say(&format!(
                 "job {id} ({}) {}; see `berth log {id} --stderr{}`",
                 show::safe(&job.name),
                 fate.unwrap_or_else(|| format!("was {}", job.counts.state().name())),
-                folder::flag(&folder.path)
+                berth_client::location::flag(&folder.path)
             ));
             Ok("failed")
         }
@@ -107,12 +106,12 @@ impl Command {
                 let options = options.map_err(|error| error.at(format!("rule {}", properties.rule)))?;
                 let draft = JobArgs::new(Some(ScriptFile::read(&script)?), Vec::new(), options)
                     .draft(&show::submitter())?;
-                show::print(submit::queue_and_warn(&mut Folder::connect(global)?, draft)?)?;
+                show::print(submit::queue_and_warn(&mut global.connect()?, draft)?)?;
             }
-            Self::Status { job } => show::print(status(&mut Folder::open(global)?, JobId(job))?)?,
+            Self::Status { job } => show::print(status(&mut global.open()?, JobId(job))?)?,
             // Without waiting for the tasks to end: Snakemake allows two seconds.
             Self::Cancel { jobs } => {
-                Folder::connect(global)?.call(&Request::Cancel(jobs.into_iter().map(JobId).collect()))?;
+                global.connect()?.cancel(jobs.into_iter().map(JobId).collect())?;
             }
         }
         Ok(SUCCESS)

@@ -8,8 +8,8 @@ use berth_worker::surroundings::{self, Answer, Surroundings, unix_ms};
 use clap::Args;
 use serde_json::{Value, json};
 
-use crate::cli::Global;
 use crate::error::{Result, SUCCESS};
+use crate::global::Global;
 use crate::options::{MachineOptions, TimeOptions};
 use crate::show;
 

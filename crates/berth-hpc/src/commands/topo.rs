@@ -6,10 +6,11 @@ use berth_topo::{Core, CpuSet, Gpu, Machine, Size, Topology};
 use clap::Args;
 use serde_json::{Value, json};
 
-use crate::cli::Global;
 use crate::error::{Result, SUCCESS};
+use crate::global::Global;
 use crate::options::MachineOptions;
 use crate::show::{self, Table};
+use berth_client::json::cpu_numbers;
 
 /// A wider map has its like caches folded, so that a row fits a terminal.
 const MAP_COLUMNS: usize = 24;
@@ -30,10 +31,6 @@ impl Topo {
         }
         Ok(SUCCESS)
     }
-}
-
-pub fn cpu_numbers(cpus: &CpuSet) -> Vec<u16> {
-    cpus.iter().map(|cpu| cpu.0).collect()
 }
 
 fn to_json(topology: &Topology) -> Value {

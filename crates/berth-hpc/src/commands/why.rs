@@ -3,16 +3,16 @@
 use berth_core::job::Step;
 use berth_core::server::Obstacle;
 use berth_core::{Counts, JobId, State};
-use berth_wire::api::{JobSummary, Request, Response, TaskDetails};
+use berth_wire::api::{JobSummary, TaskDetails};
 use clap::Args;
 use serde_json::json;
 
-use super::{job, task};
-use crate::cli::Global;
 use crate::error::{Result, SUCCESS};
-use crate::folder::{Folder, answer};
+use crate::global::Global;
 use crate::options::TaskRef;
 use crate::show;
+use crate::show::task;
+use berth_client::Folder;
 
 #[derive(Args)]
 pub struct Why {
@@ -22,7 +22,7 @@ pub struct Why {
 
 impl Why {
     pub fn execute(self, global: &Global) -> Result<u8> {
-        let folder = &mut Folder::open(global)?;
+        let folder = &mut global.open()?;
         let (job, state, why) = explain(folder, &self.what)?;
         show::print(if global.json {
             json!({"job": job.0, "state": state.name(), "why": why}).to_string()
@@ -34,7 +34,7 @@ impl Why {
 }
 
 pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<(JobId, State, String)> {
-    let (job, indexes) = task::resolve(folder, what)?;
+    let (job, indexes) = folder.resolve(what)?;
     let (state, why) = match what.task {
         None if job.counts.total() > 1 => (job.counts.state(), of_job(folder, &job)?),
         _ => {
@@ -43,16 +43,16 @@ pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<(JobId, State, Str
             let others =
                 State::ALL.into_iter().filter(|state| *state != State::Succeeded).collect::<Vec<_>>();
             if indexes.end - indexes.start > 1 {
-                task::each_page(folder, job.id, indexes.start, &others, |tasks| {
+                folder.each_task_page(job.id, indexes.start, &others, |tasks| {
                     index = tasks
                         .first()
                         .map(|task| task.index)
                         .filter(|index| indexes.contains(index))
                         .unwrap_or(index);
-                    Ok(!tasks.is_empty())
+                    !tasks.is_empty()
                 })?;
             }
-            let task = task::details(folder, job.id, index)?;
+            let task = folder.task(job.id, index)?;
             (
                 task.summary.state,
                 format!("Task {}.{} {}.", job.id, task::label(&task), of_task(folder, &job, &task)?),
@@ -60,7 +60,7 @@ pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<(JobId, State, Str
         }
     };
     let tallies =
-        job::findings(folder, &[job.id]).map(|all| if what.task.is_none() { all } else { Vec::new() })?;
+        folder.serious_findings(&[job.id]).map(|all| if what.task.is_none() { all } else { Vec::new() })?;
     let found = tallies.iter().map(|tally| {
         format!(" {} {}", show::findings::of_tally(tally), show::findings::advice(&tally.example.finding))
     });
@@ -75,12 +75,8 @@ fn of_job(folder: &mut Folder, job: &JobSummary) -> Result<String> {
     }
     let worst =
         [State::Failed, State::Cancelled, State::Skipped].into_iter().find(|state| counts[*state] > 0);
-    if let Some(task) = worst
-        .map(|state| task::first_in_state(folder, *id, state, 1))
-        .transpose()?
-        .into_iter()
-        .flatten()
-        .next()
+    if let Some(task) =
+        worst.map(|state| folder.first_tasks(*id, state, 1)).transpose()?.into_iter().flatten().next()
     {
         text += &format!(" Task {} {}.", task::label(&task), of_task(folder, job, &task)?);
     }
@@ -136,7 +132,7 @@ fn name(steps: &[(Step, Counts)], position: u32) -> String {
 
 /// Follows skipped steps back to the one that started it.
 fn culprit(folder: &mut Folder, id: JobId, task: &TaskDetails) -> Result<String> {
-    let steps = job::steps(folder, id)?.1;
+    let steps = folder.steps(id)?.1;
     let (mut needs, mut found) = (&task.step.plan.needs, None);
     let unsuccessful = |need: &&u32| {
         steps
@@ -166,12 +162,12 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
     if !folder.is_live() {
         return Ok("waits because neither a server nor `berth run` is running in this folder".into());
     }
-    let obstacle = answer!(folder.call(&Request::Why(id, index))?, Response::Why(obstacle) => obstacle);
+    let obstacle = folder.obstacle(id, index)?;
     let of_queues = super::alloc::explain_wait(folder, id, index, obstacle.as_ref())?;
     Ok(match obstacle {
         Some(Obstacle::Job(earlier)) => format!("waits for job {earlier}"),
         Some(Obstacle::Step(position)) => {
-            format!("waits for task `{}`", name(&job::steps(folder, id)?.1, position))
+            format!("waits for task `{}`", name(&folder.steps(id)?.1, position))
         }
         Some(Obstacle::NoWorker) if !of_queues.is_empty() => "waits for a worker".into(),
         Some(Obstacle::NoWorker) => "waits for a worker; start one with `berth worker start`, or have Berth ask for nodes with `berth alloc add`".into(),

@@ -2,7 +2,8 @@
 
 use clap::{Args, Subcommand};
 
-use super::{Context, Words, worker};
+use super::context::{Context, Words};
+use super::worker;
 use crate::error::Result;
 use crate::show;
 

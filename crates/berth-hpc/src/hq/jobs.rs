@@ -5,12 +5,11 @@ use berth_wire::api::JobSummary;
 use clap::Subcommand;
 use serde_json::{Value, json};
 
+use super::context::{Context, Mode, Words};
 use super::status::Status;
 use super::submit::Submit;
-use super::{Context, Mode, Words, ids, tasks};
-use crate::commands::job;
+use super::{ids, tasks};
 use crate::error::{Error, Result, SUCCESS};
-use crate::folder::Folder;
 use crate::options::Selection;
 use crate::show;
 
@@ -67,13 +66,13 @@ fn details(job: &JobSummary) -> Value {
 
 /// It needs a server, also where Berth's own would read the store: scripts poll it to wait for one.
 fn list(context: &Context, wanted: &[Status]) -> Result<u8> {
-    let folder = &mut Folder::connect(&context.global)?;
+    let folder = &mut context.global.connect()?;
     if context.mode == Mode::Cli && wanted.iter().any(|status| Status::IN_USE.contains(status)) {
         let states = wanted.iter().flat_map(|status| status.states()).map(State::name);
         return context.act(Words::of("job list").with("state", states));
     }
     let status = |job: &JobSummary| Status::of(job.counts.state());
-    let mut jobs = job::select(folder, &[Selection::All])?;
+    let mut jobs = folder.jobs(&[Selection::All])?;
     jobs.retain(|job| wanted.contains(&status(job)));
     let line = |job: &JobSummary| format!("{} {}", job.id, status(job).name().to_uppercase());
     match context.mode {
@@ -89,9 +88,9 @@ fn cancel(context: &Context, jobs: Selection) -> Result<u8> {
     let act = |jobs: &[Selection]| context.act(Words::of("job cancel").selecting(jobs));
     let outcome = act(std::slice::from_ref(&jobs));
     if let (Err(Error::Usage(_)), Selection::Ids(ranges)) = (&outcome, jobs) {
-        let folder = &mut Folder::connect(&context.global)?;
+        let folder = &mut context.global.connect()?;
         let mut known: Vec<_> = ranges.into_iter().map(|ids| Selection::Ids(vec![ids])).collect();
-        known.retain(|ids| job::select(folder, std::slice::from_ref(ids)).is_ok());
+        known.retain(|ids| folder.jobs(std::slice::from_ref(ids)).is_ok());
         if !known.is_empty() {
             act(&known)?;
         }
@@ -109,7 +108,7 @@ impl Command {
             }
             Self::List { filter, .. } => list(context, &filter),
             Self::Info { jobs } if context.mode == Mode::Json => {
-                let jobs = job::select(&mut Folder::connect(&context.global)?, &[jobs])?;
+                let jobs = context.global.connect()?.jobs(&[jobs])?;
                 show::print(Value::from_iter(jobs.iter().map(details))).map(|()| SUCCESS)
             }
             Self::Info { jobs } => context.show(Words::of("job info").selecting(&[jobs])),

@@ -4,6 +4,7 @@
 //! not declared here is refused by name.
 
 mod alloc;
+mod context;
 mod entries;
 mod ids;
 mod jobs;
@@ -18,15 +19,14 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use clap::error::{ContextKind, ErrorKind};
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
 
-use crate::cli::{Cli, Global};
-use crate::error::{Error, Result, refuse};
-use crate::options::{self, Selection};
-use crate::{commands, show};
-
-pub const NAME: &str = "hq";
+use self::context::{Context, Mode, Words, refusal};
+use crate::commands::setup::HQ as NAME;
+use crate::error::{Error, Result};
+use crate::global::Global;
+use crate::{options, show};
 
 /// Berth, taking HyperQueue's commands. `berth` shows and changes the same jobs.
 #[derive(Parser)]
@@ -39,13 +39,6 @@ struct Hq {
     server_dir: Option<OsString>,
     #[arg(long, global = true, env = "HQ_OUTPUT_MODE", default_value = "cli")]
     output_mode: Mode,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Mode {
-    Cli,
-    Json,
-    Quiet,
 }
 
 #[derive(Subcommand)]
@@ -88,80 +81,10 @@ enum Server {
     },
 }
 
-/// What every command has.
-struct Context {
-    global: Global,
-    mode: Mode,
-}
-
-/// A command line of Berth's.
-#[derive(Default)]
-struct Words(Vec<OsString>);
-
-impl Words {
-    fn of(command: &str) -> Self {
-        Self(command.split(' ').map(OsString::from).collect())
-    }
-
-    /// With `=`, so that a value cannot be taken for a flag.
-    fn with<T: Into<OsString>>(mut self, flag: &str, values: impl IntoIterator<Item = T>) -> Self {
-        self.0.extend(
-            values.into_iter().map(|value| OsString::from_iter([format!("--{flag}=").into(), value.into()])),
-        );
-        self
-    }
-
-    fn then<T: Into<OsString>>(mut self, words: impl IntoIterator<Item = T>) -> Self {
-        self.0.extend(words.into_iter().map(Into::into));
-        self
-    }
-
-    fn selecting(self, selections: &[Selection]) -> Self {
-        self.then(selections.iter().map(|selection| match selection {
-            Selection::All => "all".into(),
-            Selection::Last => "last".into(),
-            ids => ids.to_string(),
-        }))
-    }
-}
-
-impl Context {
-    /// For commands that are run for their effect, in any output mode.
-    fn act(&self, words: Words) -> Result<u8> {
-        let words = Words::of("berth").with("dir", &self.global.dir).then(words.0);
-        commands::execute(Cli::try_parse_from(words.0).map_err(options::in_one_line)?)
-    }
-
-    /// For commands that are run for their output. Berth's is for people, and no program should be
-    /// left to take it for HyperQueue's.
-    fn show(&self, words: Words) -> Result<u8> {
-        if let Some(mode) = self.mode.to_possible_value().filter(|_| self.mode != Mode::Cli) {
-            refuse!("{}", unsupported(&format!("--output-mode={} for this command", mode.get_name())));
-        }
-        self.act(words)
-    }
-}
-
-fn unsupported(what: &str) -> String {
-    format!("this `hq` is Berth, which does not support {what}")
-}
-
-fn refusal(error: clap::Error) -> Error {
-    let unknown = match error.kind() {
-        ErrorKind::UnknownArgument => error.get(ContextKind::InvalidArg),
-        ErrorKind::InvalidSubcommand => error.get(ContextKind::InvalidSubcommand),
-        _ => None,
-    };
-    match unknown {
-        Some(name) => Error::Usage(unsupported(&format!("`{name}`; see `hq help` and `berth help`"))),
-        None => options::in_one_line(error).into(),
-    }
-}
-
 fn await_server(context: &Context, timeout: Duration) -> Result<u8> {
     let start = Instant::now();
     loop {
-        match crate::folder::Folder::connect(&context.global) {
+        match context.global.connect() {
             Err(Error::System(_)) if start.elapsed() < timeout => {
                 std::thread::sleep(Duration::from_millis(100))
             }
@@ -193,7 +116,7 @@ pub fn execute() -> Result<u8> {
         Command::Server(Server::Wait { timeout }) => await_server(context, timeout),
         Command::Server(Server::Start { host, journal }) => {
             if let Some(journal) = journal {
-                let folder = crate::folder::path(&context.global)?;
+                let folder = context.global.path()?;
                 show::note(&format!(
                     "{} is neither read nor written: jobs are kept in {}, and go on from there",
                     journal.display(),

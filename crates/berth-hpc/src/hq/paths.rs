@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use berth_core::job::{Piece, Sink, Template, Value};
 use bstr::ByteSlice;
 
-use super::unsupported;
+use super::context::unsupported;
 use crate::error::{Result, refuse};
 
 /// A relative path starts where the job was submitted, and not in the task's folder.

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use berth_core::job::{Template, Value};
 
-use super::{Words, unsupported};
+use super::context::{Words, unsupported};
 use crate::error::{Result, refuse};
 
 /// 128 TiB. A larger number was meant as bytes, as HyperQueue once read it, and would wait for ever.

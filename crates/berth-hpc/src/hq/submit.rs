@@ -8,10 +8,10 @@ use berth_core::job::{Array, Sink, Step, Template, Value};
 use clap::{Args, ValueEnum};
 use serde_json::json;
 
-use super::{Context, Mode, Words, entries, ids, paths, refusal, resources, unsupported};
+use super::context::{Context, Mode, Words, refusal, unsupported};
+use super::{entries, ids, paths, resources};
 use crate::commands::{job, submit};
 use crate::error::{Result, SUCCESS, refuse};
-use crate::folder::{self, Folder};
 use crate::options;
 use crate::show;
 use berth_spec::directives::{Directive, HQ};
@@ -249,10 +249,10 @@ impl Submit {
             .steps
             .iter()
             .any(|step| [&step.program.stdout, &step.program.stderr].contains(&&Sink::Capture));
-        let folder = &mut Folder::connect(&context.global)?;
+        let folder = &mut context.global.connect()?;
         let id = submit::queue_and_warn(folder, draft)?;
         if is_captured {
-            let dir = folder::flag(&folder.path);
+            let dir = berth_client::location::flag(&folder.path);
             show::note(&format!("--stream writes no files here; `berth log {id}{dir}` prints the output"));
         }
         show::print(match context.mode {

@@ -9,13 +9,15 @@ use berth_wire::api::TaskSummary;
 use clap::{Args, Subcommand};
 use serde_json::{Map, Value, json};
 
+use super::context::{Context, Mode, Words};
+use super::ids;
 use super::status::Status;
-use super::{Context, Mode, Words, ids};
-use crate::commands::{job, log, task};
+use crate::commands::log;
 use crate::error::{Result, SUCCESS};
-use crate::folder::Folder;
 use crate::options::Selection;
 use crate::show;
+use crate::show::task;
+use berth_client::Folder;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -57,11 +59,11 @@ impl Choice {
                 && (self.filter.is_empty() || self.filter.contains(&Status::of(task.state)))
         };
         let mut jobs = Vec::new();
-        for job in job::select(folder, std::slice::from_ref(&self.jobs))? {
+        for job in folder.jobs(std::slice::from_ref(&self.jobs))? {
             let mut tasks = Vec::new();
-            task::each_page(folder, job.id, 0, &self.states(), |page| {
+            folder.each_task_page(job.id, 0, &self.states(), |page| {
                 tasks.extend(page.into_iter().filter(is_wanted));
-                Ok(false)
+                false
             })?;
             jobs.push((job.id, tasks));
         }
@@ -69,7 +71,7 @@ impl Choice {
     }
 
     fn print_json(&self, context: &Context, item: fn(&TaskSummary) -> Value) -> Result<u8> {
-        let jobs = self.read(&mut Folder::open(&context.global)?)?;
+        let jobs = self.read(&mut context.global.open()?)?;
         let jobs = jobs.iter().map(|(job, tasks)| (job.to_string(), tasks.iter().map(item).collect()));
         show::print(Value::from(Map::from_iter(jobs))).map(|()| SUCCESS)
     }
@@ -78,7 +80,7 @@ impl Choice {
         if context.mode == Mode::Json {
             return self.print_json(context, |task| task.number.into());
         }
-        let jobs = self.read(&mut Folder::open(&context.global)?)?;
+        let jobs = self.read(&mut context.global.open()?)?;
         for (job, tasks) in &jobs {
             let mut numbers = IndexSet::default();
             tasks.iter().for_each(|task| numbers.insert(task.number..task.number + 1));
@@ -116,7 +118,7 @@ impl Command {
         match context.mode {
             Mode::Json => choice.print_json(context, object),
             Mode::Cli if !is_simple => {
-                let jobs = choice.read(&mut Folder::open(&context.global)?)?;
+                let jobs = choice.read(&mut context.global.open()?)?;
                 let rows =
                     jobs.iter().flat_map(|(job, tasks)| tasks.iter().map(|task| task::row(*job, task)));
                 show::Table::new(&task::HEADINGS).print(rows.collect()).map(|()| SUCCESS)
@@ -132,8 +134,7 @@ impl Command {
 
 impl Cat {
     pub(super) fn execute(self, context: &Context) -> Result<u8> {
-        let (folder, mut out) =
-            (&mut Folder::open(&context.global)?, io::BufWriter::new(io::stdout().lock()));
+        let (folder, mut out) = (&mut context.global.open()?, io::BufWriter::new(io::stdout().lock()));
         let stream = if self.stream == "stderr" { Stream::Stderr } else { Stream::Stdout };
         for (job, tasks) in self.choice.read(folder)? {
             for task in tasks {

@@ -3,7 +3,8 @@
 use berth_topo::{CpuSet, Machine};
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::{Context, Words, resources, unsupported};
+use super::context::{Context, Words, unsupported};
+use super::resources;
 use crate::error::{Result, refuse};
 use crate::options::{MachineOptions, Selection};
 

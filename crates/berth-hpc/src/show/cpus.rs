@@ -6,9 +6,9 @@ use berth_core::watch::{Focus, GpuUse, Sample, Share, TaskUse, Totals};
 use berth_topo::{Cpu, CpuSet, Size};
 use serde_json::{Value, json};
 
-use super::{Table, findings, safe};
-use crate::commands::topo::cpu_numbers;
+use super::{Table, amount, findings, safe};
 use crate::error::Result;
+use berth_client::json::cpu_numbers;
 
 pub struct Classes<'a> {
     pub sample: &'a Sample,
@@ -21,15 +21,6 @@ pub struct Classes<'a> {
     pub unmanaged: CpuSet,
     pub totals: Totals,
     percents: BTreeMap<Cpu, u8>,
-}
-
-/// To a tenth, and whole numbers plainly.
-pub fn amount(cores: f32) -> String {
-    match cores {
-        100.0.. => super::number(cores.round() as u64),
-        ..1.0 => format!("{}", (cores * 100.0).round() / 100.0),
-        _ => format!("{}", (cores * 10.0).round() / 10.0),
-    }
 }
 
 /// As in "3.9 of 4".

@@ -47,7 +47,7 @@ pub fn seen(finding: &Finding) -> String {
             format!("has {threads} busy threads on {}", cores(held))
         }
         Fault::IdleCores { held, busy } => {
-            format!("leaves cores idle: it holds {} and keeps {busy:.1} busy", super::cpus::amount(*held))
+            format!("leaves cores idle: it holds {} and keeps {busy:.1} busy", super::amount(*held))
         }
         Fault::IdleGpus { idle, .. } => {
             format!(

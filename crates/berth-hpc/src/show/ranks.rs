@@ -5,8 +5,8 @@ use berth_topo::{GpuToken, MemoryPolicy, NodeId, Placement};
 use serde_json::{Value, json};
 
 use super::{Table, count, safe};
-use crate::commands::topo::cpu_numbers;
 use crate::error::Result;
+use berth_client::json::cpu_numbers;
 
 /// Of more ranks, a table shows the first so many. JSON has all.
 const ROWS: usize = 64;

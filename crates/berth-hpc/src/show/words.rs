@@ -2,25 +2,13 @@
 
 use std::time::Duration;
 
-use berth_core::job::{FIELD_SEPARATOR, Piece, Step, Template, Value};
+use berth_core::job::{FIELD_SEPARATOR, Piece, Plan, Step, Template, Value};
 use berth_core::{Counts, Outcome, State};
-use berth_topo::Size;
+pub use berth_spec::words::*;
+use berth_topo::{Resources, Size};
 use bstr::ByteSlice;
 use console::Style;
 use nix::sys::signal::Signal;
-
-/// Text with its control characters spelled out.
-pub fn safe(text: impl AsRef<[u8]>) -> String {
-    berth_topo::affinity::escaped(&text.as_ref().to_str_lossy())
-}
-
-/// A word as it would be typed.
-pub fn shell_word(word: &[u8]) -> String {
-    let is_plain = !word.is_empty()
-        && word.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-+=/.,:@%{}".contains(byte));
-    let has_brace_list = word.contains(&b'{') && (word.contains(&b',') || word.contains_str(".."));
-    if is_plain && !has_brace_list { safe(word) } else { format!("'{}'", safe(word).replace('\'', r"'\''")) }
-}
 
 pub fn shell_line(argv: &[Vec<u8>]) -> String {
     argv.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ")
@@ -63,27 +51,6 @@ pub fn command(step: &Step) -> Vec<Vec<u8>> {
 /// An entry as its file had it.
 pub fn entry(entry: &[u8], step: &Step) -> Vec<u8> {
     entry.replace([FIELD_SEPARATOR], [step.program.delimiter])
-}
-
-pub fn number(number: u64) -> String {
-    indicatif::HumanCount(number).to_string()
-}
-
-pub fn count(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
-}
-
-/// To about three digits, and without spaces, in a form that options accept.
-pub fn duration(time: Duration) -> String {
-    let (ms, s) = (time.as_millis(), time.as_secs());
-    match s {
-        _ if time.is_zero() => "0s".into(),
-        0 => format!("{}ms", ms.max(1)),
-        1..60 => format!("{}s", (ms / 100) as f64 / 10.0),
-        60..3600 => format!("{}m{:02}s", s / 60, s % 60),
-        3600..86_400 => format!("{}h{:02}m", s / 3600, s / 60 % 60),
-        _ => format!("{}d{:02}h", s / 86_400, s / 3600 % 24),
-    }
 }
 
 pub fn micros(us: u64) -> String {
@@ -168,4 +135,30 @@ pub fn tail(text: &[u8], most_lines: usize) -> Vec<String> {
         .iter()
         .map(|line| format!("    {}", console::truncate_str(&output_line(line), 200, "…")))
         .collect()
+}
+
+/// What each task asks for.
+pub fn requests(plan: &Plan) -> String {
+    let each = plan.requests.iter().map(ToString::to_string).collect::<Vec<_>>().join("; or ");
+    plan.shape.map_or(each.clone(), |shape| format!("{shape}, each with {each}"))
+}
+
+/// What a worker offers.
+pub fn capacity(capacity: &Resources) -> String {
+    let gpus = Some(capacity.gpus.whole()).filter(|gpus| *gpus > 0).map(|gpus| count(gpus, "GPU"));
+    let custom = capacity.custom.iter().map(|(name, amount)| format!("{name}={amount}"));
+    let parts = [count(capacity.cores.whole(), "core")]
+        .into_iter()
+        .chain(gpus)
+        .chain([Size(capacity.memory_bytes).to_string()]);
+    parts.chain(custom).collect::<Vec<_>>().join(", ")
+}
+
+/// To a tenth, and whole numbers plainly.
+pub fn amount(cores: f32) -> String {
+    match cores {
+        100.0.. => number(cores.round() as u64),
+        ..1.0 => format!("{}", (cores * 100.0).round() / 100.0),
+        _ => format!("{}", (cores * 10.0).round() / 10.0),
+    }
 }

@@ -187,7 +187,7 @@ async fn off_loop<T: Send + 'static>(
     working.await.map_err(|error| Error::System(error.into()))
 }
 
-pub struct Instance {
+pub struct Service {
     shared: Arc<Shared>,
     thread: JoinHandle<Result<(), Error>>,
 }
@@ -219,7 +219,7 @@ impl Handle {
     }
 }
 
-impl Instance {
+impl Service {
     /// Clients can connect when it returns.
     pub fn start(mut store: Store, mut config: Config) -> Result<Self, Error> {
         let runtime = tokio::runtime::Builder::new_current_thread()

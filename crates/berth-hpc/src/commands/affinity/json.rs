@@ -4,7 +4,7 @@ use berth_topo::GpuToken;
 use berth_topo::affinity::{self, Host, Rank, Thread};
 use serde_json::{Value, json};
 
-use crate::commands::topo::cpu_numbers;
+use berth_client::json::cpu_numbers;
 
 pub fn host(host: &Host) -> Value {
     let rank = |(local, rank): (usize, &Rank)| {

@@ -4,17 +4,16 @@ use std::ops::Range;
 
 use berth_core::{JobId, WorkerId};
 use berth_topo::affinity::Host;
-use berth_wire::api::{Request, Response};
 
 use crate::error::Result;
-use crate::folder::{Folder, answer};
 use crate::show;
+use berth_client::Folder;
 
 /// The hosts on which these tasks run, or else any.
 pub fn hosts(folder: &mut Folder, tasks: Option<(JobId, Range<u64>)>) -> Result<Vec<Host>> {
     let (mut hosts, mut from) = (Vec::new(), WorkerId::default());
     loop {
-        let page = answer!(folder.call(&Request::Look(tasks.clone(), from))?, Response::Sights(page) => page);
+        let page = folder.binding_page(tasks.clone(), from)?;
         let Some((last, _)) = page.last() else { return Ok(hosts) };
         from = WorkerId(last.0 + 1);
         for (worker, host) in page {

@@ -16,12 +16,11 @@ use clap::builder::RangedU64ValueParser;
 use clap::{ArgGroup, Args, value_parser};
 use nix::unistd::Pid;
 
-use super::task;
-use crate::cli::Global;
 use crate::error::{Result, SUCCESS};
-use crate::folder::Folder;
+use crate::global::Global;
 use crate::options::TaskRef;
-use crate::{folder, options, show};
+use crate::{options, show};
+use berth_client::Folder;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("subject"))]
@@ -53,10 +52,10 @@ impl Affinity {
         if let Some(pid) = self.pid {
             print(&[tree::host(Pid::from_raw(pid))?])?;
         } else if self.each_rank {
-            each_rank::take_part(&folder::path(global)?, self.launch_id, self.timeout, print)?;
+            each_rank::take_part(&global.path()?, self.launch_id, self.timeout, print)?;
         } else {
-            let folder = &mut Folder::connect_to(folder::in_use(global)?)?;
-            let tasks = self.tasks.map(|tasks| task::resolve(folder, &tasks)).transpose()?;
+            let folder = &mut Folder::connect(global.path_in_use()?, show::tell)?;
+            let tasks = self.tasks.map(|tasks| folder.resolve(&tasks)).transpose()?;
             match live::hosts(folder, tasks.map(|(job, indexes)| (job.id, indexes)))? {
                 hosts if hosts.is_empty() && !global.json => show::note("no such task is running"),
                 hosts => print(&hosts)?,

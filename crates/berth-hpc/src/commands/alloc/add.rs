@@ -8,13 +8,11 @@ use berth_batch::submit::{self, Submitter};
 use berth_core::alloc::{Script, Spec, System};
 use berth_core::time::{Allowance, Overrides};
 use berth_host::identity;
-use berth_wire::{alloc, api};
 use clap::{Args, ValueEnum};
 use serde_json::json;
 
-use crate::cli::Global;
 use crate::error::{Error, Result};
-use crate::folder::{self, Folder, answer};
+use crate::global::Global;
 use crate::options::{MachineOptions, StayOptions, TimeOptions, duration};
 use crate::show;
 
@@ -104,8 +102,7 @@ impl Add {
             return dry_run(&spec, global);
         }
         let limits = super::words::limits(&spec);
-        let request = api::Request::Alloc(alloc::Request::Add(Box::new(spec)));
-        let (id, warning) = answer!(Folder::connect(global)?.call(&request)?, api::Response::Alloc(alloc::Response::Added(id, warning)) => (id, warning));
+        let (id, warning) = global.connect()?.add_queue(spec)?;
         warning.iter().for_each(|warning| show::warning(&show::safe(warning)));
         show::say(&format!("queue {id} asks for nodes when tasks need them: {limits}"));
         show::print(if global.json { json!({"queue": id.0}) } else { json!(id.0) })
@@ -161,8 +158,7 @@ impl Add {
 }
 
 fn dry_run(spec: &Spec, global: &Global) -> Result<()> {
-    let script =
-        Submitter::here(&folder::path(global)?)?.script(&submit::sample(spec)).map_err(Error::Usage)?;
+    let script = Submitter::here(&global.path()?)?.script(&submit::sample(spec)).map_err(Error::Usage)?;
     if global.json {
         return show::print(
             json!({"script": String::from_utf8_lossy(&script), "arguments": spec.script.arguments}),

@@ -10,15 +10,14 @@ use berth_batch::submit::Files;
 use berth_core::JobId;
 use berth_core::alloc::{Activity, AllocationId, Mode, Queue, QueueId};
 use berth_core::server::Obstacle;
-use berth_wire::{alloc, api};
 use clap::Subcommand;
 use serde_json::{Value, json};
 
-use crate::cli::Global;
 use crate::error::{Error, Result, SUCCESS, refuse};
-use crate::folder::{Folder, answer};
+use crate::global::Global;
 use crate::options::{Selection, TaskRef};
 use crate::show;
+use berth_client::Folder;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -71,18 +70,18 @@ impl Command {
         match self {
             Self::Add(add) => add.execute(global)?,
             Self::List { all } => {
-                let folder = &mut Folder::open(global)?;
-                let mut queues = queues(folder)?;
+                let folder = &mut global.open()?;
+                let mut queues = folder.all_queues()?;
                 queues.retain(|queue| all || queue.mode != Mode::Removed || queue.open().next().is_some());
                 view::list(&queues, folder, global.json)?
             }
             Self::Info { queue } => {
-                let folder = &mut Folder::open(global)?;
+                let folder = &mut global.open()?;
                 let is_one = match &queue {
                     Selection::Ids(ranges) => matches!(&ranges[..], [ids] if ids.end - ids.start == 1),
                     other => *other == Selection::Last,
                 };
-                let queues = select(folder, &[queue])?;
+                let queues = folder.queues(&[queue])?;
                 match global.json && !is_one {
                     true => view::list(&queues, folder, true)?,
                     false => queues.iter().enumerate().try_for_each(|(position, queue)| {
@@ -104,48 +103,17 @@ impl Command {
 
 /// Each queue that has not been removed, in a line.
 pub fn in_brief(folder: &mut Folder) -> Result<Vec<String>> {
-    Ok(select(folder, &[Selection::All])?.iter().map(|queue| view::line(queue, folder)).collect())
-}
-
-fn queues(folder: &mut Folder) -> Result<Vec<Queue>> {
-    let mut queues: Vec<Queue> = Vec::new();
-    loop {
-        let next = alloc::Query::Next(QueueId(queues.last().map_or(0, |last| last.id.0 + 1)));
-        match answer!(folder.read(api::Query::Alloc(next))?, api::Response::Alloc(alloc::Response::Queue(queue)) => queue)
-        {
-            Some(queue) => queues.push(*queue),
-            None => return Ok(queues),
-        }
-    }
-}
-
-/// A removed queue is picked only by its own id.
-fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<Queue>> {
-    let mut queues = queues(folder)?;
-    let last = queues.iter().rfind(|queue| queue.mode != Mode::Removed).map(|queue| queue.id);
-    let picks = |selection: &Selection, queue: &Queue| match selection {
-        Selection::All => queue.mode != Mode::Removed,
-        Selection::Last => Some(queue.id) == last,
-        Selection::Ids(ranges) => ranges.iter().any(|ids| {
-            ids.contains(&queue.id.0) && (queue.mode != Mode::Removed || ids.end - ids.start == 1)
-        }),
-    };
-    let misses = |selection: &&Selection| !queues.iter().any(|queue| picks(selection, queue));
-    if let Some(missed) = selections.iter().filter(|selection| **selection != Selection::All).find(misses) {
-        refuse!("there is no queue {missed}");
-    }
-    queues.retain(|queue| selections.iter().any(|selection| picks(selection, queue)));
-    Ok(queues)
+    Ok(folder.queues(&[Selection::All])?.iter().map(|queue| view::line(queue, folder)).collect())
 }
 
 fn set_mode(global: &Global, selections: &[Selection], mode: Mode) -> Result<()> {
-    let folder = &mut Folder::connect(global)?;
-    let queues = select(folder, selections)?;
+    let folder = &mut global.connect()?;
+    let queues = folder.queues(selections)?;
     if let Some(gone) = queues.iter().find(|queue| queue.mode == Mode::Removed) {
         refuse!("queue {} was removed", gone.id);
     }
     let ids: Vec<QueueId> = queues.iter().map(|queue| queue.id).collect();
-    folder.call(&api::Request::Alloc(alloc::Request::SetMode(ids.clone(), mode)))?;
+    folder.set_queue_mode(ids.clone(), mode)?;
     let done = match mode {
         Mode::Active => "resumed",
         Mode::Paused => "paused",
@@ -167,8 +135,8 @@ fn set_mode(global: &Global, selections: &[Selection], mode: Mode) -> Result<()>
 }
 
 fn log(global: &Global, TaskRef { job: queue, task: number }: TaskRef) -> Result<()> {
-    let folder = &mut Folder::open(global)?;
-    let (files, Some(queue)) = (Files::of(&folder.path), select(folder, &[queue])?.pop()) else {
+    let folder = &mut global.open()?;
+    let (files, Some(queue)) = (Files::of(&folder.path), folder.queues(&[queue])?.pop()) else {
         return Ok(());
     };
     let mut kept =
@@ -215,34 +183,28 @@ pub fn explain_wait(
     if matches!(obstacle, None | Some(Job(_) | Step(_) | MaxRunning(_) | SilentWorker(..))) {
         return Ok(String::new());
     }
-    let activities = activities(folder, job, index)?;
+    let activities = folder.queue_activities(job, index)?;
     sentences(folder, &activities)
 }
 
 /// Warns of a new job that no worker can run and for which no queue will ask.
 pub fn warn_of_wait(folder: &mut Folder, job: JobId) -> Result<()> {
-    let activities = activities(folder, job, None)?;
+    let activities = folder.queue_activities(job, None)?;
     let will_not_ask = |(_, activity): &(_, _)| {
         matches!(activity, Activity::NothingFits(_) | Activity::Budget | Activity::Stopped)
     };
     if activities.is_empty() || !activities.iter().all(will_not_ask) {
         return Ok(());
     }
-    let obstacle =
-        answer!(folder.call(&api::Request::Why(job, None))?, api::Response::Why(obstacle) => obstacle);
+    let obstacle = folder.obstacle(job, None)?;
     if matches!(obstacle, Some(Obstacle::NoWorker | Obstacle::TooLarge(_) | Obstacle::NoTime(..))) {
         show::warning(&format!("no queue asks for nodes for job {job}{}", sentences(folder, &activities)?));
     }
     Ok(())
 }
 
-fn activities(folder: &mut Folder, job: JobId, index: Option<u64>) -> Result<Vec<(QueueId, Activity)>> {
-    let response = folder.call(&api::Request::Alloc(alloc::Request::Why(job, index)))?;
-    Ok(answer!(response, api::Response::Alloc(alloc::Response::Why(activities)) => activities))
-}
-
 fn sentences(folder: &mut Folder, activities: &[(QueueId, Activity)]) -> Result<String> {
-    let queues = queues(folder)?;
+    let queues = folder.all_queues()?;
     let sentences = activities.iter().filter_map(|(id, activity)| {
         let queue = queues.iter().find(|queue| queue.id == *id)?;
         Some(match activity {

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::words::{self, hours, node_hours, now_ms};
 use crate::error::Result;
-use crate::folder::Folder;
 use crate::show::{self, Listing, Table};
+use berth_client::Folder;
 
 /// The nodes of the queue's allocations that run, and of those that wait.
 fn nodes(queue: &Queue) -> [u32; 2] {

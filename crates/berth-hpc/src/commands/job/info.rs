@@ -1,50 +1,30 @@
 //! `berth job info`
 
+use berth_client::json;
+use berth_core::Counts;
 use berth_core::job::{Bind, Job, Plan, Program, Script, Sink, Step, Template};
-use berth_core::{Counts, JobId};
 use berth_host::script;
 use berth_topo::Size;
-use berth_wire::api::{JobSummary, Query, Response};
+use berth_wire::api::JobSummary;
 use bstr::ByteSlice;
 use serde_json::{Value, json};
 
-use super::{counts_object, job_object, select};
 use crate::error::Result;
-use crate::folder::{Folder, answer};
 use crate::options::Selection;
 use crate::show::{self, Table};
-
-pub fn steps(folder: &mut Folder, id: JobId) -> Result<(Job, Vec<(Step, Counts)>)> {
-    let mut steps = Vec::new();
-    loop {
-        let (job, page) = answer!(folder.read(Query::Steps(id, steps.len() as u32))?, Response::Steps(job, page) => (job, page));
-        if page.is_empty() {
-            return Ok((*job, steps));
-        }
-        steps.extend(page);
-    }
-}
-
-pub fn requests(step: &Step) -> String {
-    requests_of(&step.plan)
-}
-
-pub fn requests_of(plan: &Plan) -> String {
-    let each = plan.requests.iter().map(ToString::to_string).collect::<Vec<_>>().join("; or ");
-    plan.shape.map_or(each.clone(), |shape| format!("{shape}, each with {each}"))
-}
+use berth_client::Folder;
 
 /// As JSON, one id or `last` gives an object, and anything else an array.
 pub fn info(folder: &mut Folder, selections: &[Selection], json: bool) -> Result<()> {
     let mut objects = Vec::new();
-    for (position, summary) in select(folder, selections)?.iter().enumerate() {
-        let (job, steps) = steps(folder, summary.id)?;
+    for (position, summary) in folder.jobs(selections)?.iter().enumerate() {
+        let (job, steps) = folder.steps(summary.id)?;
         if json {
             objects.push(details_object(summary, &job, &steps));
         } else {
             (position > 0).then(|| show::print("")).transpose()?;
             print_details(summary, &job, &steps)?;
-            for tally in super::findings(folder, &[summary.id])? {
+            for tally in folder.serious_findings(&[summary.id])? {
                 show::print(format_args!(
                     "\n{}\n{}",
                     show::findings::of_tally(&tally),
@@ -121,14 +101,14 @@ fn details_object(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> 
         json!({
             "name": step.name,
             "command": Value::from_iter(show::command(step).iter().map(|word| word.to_str_lossy())),
-            "request": requests(step),
+            "request": show::requests(&step.plan),
             "priority": step.plan.priority,
             "options": options(step),
             "needs": needs(step, steps),
-            "counts": counts_object(counts),
+            "counts": json::CountsByState(*counts),
         })
     };
-    let mut object = job_object(summary);
+    let mut object = json!(json::Job::from(summary));
     object["folder"] = job.folder.to_str_lossy().into();
     object["script_changed"] = job.script.as_ref().map(script::has_changed).into();
     object["after"] = job.after.iter().map(|earlier| earlier.0).collect();
@@ -146,7 +126,7 @@ fn print_details(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> R
         ("tasks", show::counts(&summary.counts)),
         ("ids", of_plain(&|step| Some(console::truncate_str(&step.array.to_string(), 200, "…").into()))),
         ("command", of_plain(&|step| Some(show::shell_line(&show::command(step))))),
-        ("request", of_plain(&|step| Some(requests(step)))),
+        ("request", of_plain(&|step| Some(show::requests(&step.plan)))),
         (
             "memory limit",
             of_plain(&|step| step.program.memory_limit_bytes.map(|bytes| Size(bytes).to_string())),
@@ -202,7 +182,7 @@ fn print_details(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> R
             name,
             show::counts(counts),
             show::safe(needs(step, steps).join(",")),
-            requests(step),
+            show::requests(&step.plan),
             show::shell_line(&show::command(step)),
         ]
     };

@@ -2,28 +2,22 @@
 
 mod info;
 
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::time::Duration;
 
+use berth_client::{Folder, json};
 use berth_core::{Counts, JobId, State};
-use berth_wire::api::{JobSummary, Query, Request, Response, Tally, TaskDetails};
+use berth_wire::api::JobSummary;
 use clap::{Args, Subcommand};
-use console::style;
 use serde_json::{Value, json};
 
 use self::info::info;
-pub use self::info::{requests, requests_of, steps};
-use super::task::{self, state_parser};
-use crate::cli::Global;
 use crate::error::{Result, SUCCESS, TASK_FAILED, refuse};
-use crate::folder::{Folder, answer};
-use crate::options::Selection;
+use crate::global::Global;
+use crate::options::{Selection, state_parser};
 use crate::show::{self, Listing, Progress};
 
-/// How many failed tasks `job wait` names, and how many lines of each one's errors are shown.
+/// How many failed tasks `job wait` names.
 const FAILURES_NAMED: usize = 5;
-const TAIL_LINES: usize = 3;
 
 #[derive(Args)]
 pub struct Jobs {
@@ -57,15 +51,15 @@ pub enum Command {
 impl Command {
     pub fn execute(self, global: &Global) -> Result<u8> {
         match self {
-            Self::List { jobs, state } => list(&mut Folder::open(global)?, &jobs, &state, global.json)?,
-            Self::Info(Jobs { jobs }) => info(&mut Folder::open(global)?, &jobs, global.json)?,
+            Self::List { jobs, state } => list(&mut global.open()?, &jobs, &state, global.json)?,
+            Self::Info(Jobs { jobs }) => info(&mut global.open()?, &jobs, global.json)?,
             Self::Wait(Jobs { jobs }) => {
-                let folder = &mut Folder::open(global)?;
-                let ids = ids(&select(folder, &jobs)?);
+                let folder = &mut global.open()?;
+                let ids = ids(&folder.jobs(&jobs)?);
                 let jobs = wait(folder, &ids)?;
                 global
                     .json
-                    .then(|| show::print(Value::from_iter(jobs.iter().map(job_object))))
+                    .then(|| show::json(Vec::from_iter(jobs.iter().map(json::Job::from))))
                     .transpose()?;
                 return Ok(exit_code(&jobs));
             }
@@ -85,7 +79,7 @@ impl Command {
                     &jobs,
                     "forgot",
                     |job| job.counts.unfinished() == 0,
-                    |folder, jobs| folder.call(&Request::Forget(ids(jobs))).map(drop),
+                    |folder, jobs| Ok(folder.forget(ids(jobs))?),
                 )?;
             }
         }
@@ -97,58 +91,8 @@ fn ids(jobs: &[JobSummary]) -> Vec<JobId> {
     jobs.iter().map(|job| job.id).collect()
 }
 
-pub fn in_range(folder: &mut Folder, mut range: Range<u64>) -> Result<Vec<JobSummary>> {
-    let mut jobs = Vec::new();
-    while !range.is_empty() {
-        let page = answer!(folder.read(Query::Jobs(range.clone()))?, Response::Jobs(page) => page);
-        range.start = page.last().map_or(range.end, |last| last.id.0 + 1);
-        jobs.extend(page);
-    }
-    Ok(jobs)
-}
-
-/// In the order of their ids. A range may have gaps, but each id or range must name some job.
-pub fn select(folder: &mut Folder, selections: &[Selection]) -> Result<Vec<JobSummary>> {
-    let mut jobs = BTreeMap::new();
-    for selection in selections {
-        let parts = match selection {
-            Selection::Ids(ranges) => {
-                ranges.iter().map(|range| Selection::Ids(vec![range.clone()])).collect()
-            }
-            other => vec![other.clone()],
-        };
-        for part in parts {
-            let found = match &part {
-                Selection::Ids(ranges) => in_range(folder, ranges[0].clone())?,
-                Selection::All => in_range(folder, 0..u64::MAX)?,
-                Selection::Last => answer!(folder.read(Query::LastJob)?, Response::Jobs(last) => last),
-            };
-            if found.is_empty() && part != Selection::All {
-                refuse!("there is no job {part}");
-            }
-            jobs.extend(found.into_iter().map(|job| (job.id, job)));
-        }
-    }
-    Ok(jobs.into_values().collect())
-}
-
-pub fn counts_object(counts: &Counts) -> Value {
-    State::ALL.into_iter().map(|state| (state.name(), counts[state])).collect()
-}
-
-pub fn job_object(job: &JobSummary) -> Value {
-    json!({
-        "job": job.id.0,
-        "name": job.name,
-        "state": job.counts.state().name(),
-        "counts": counts_object(&job.counts),
-        "submitted_at": job.submitted_ms as f64 / 1e3,
-        "finished_at": job.finished_ms.map(|ms| ms as f64 / 1e3),
-    })
-}
-
 fn list(folder: &mut Folder, selections: &[Selection], states: &[State], json: bool) -> Result<()> {
-    let mut jobs = select(folder, if selections.is_empty() { &[Selection::All] } else { selections })?;
+    let mut jobs = folder.jobs(if selections.is_empty() { &[Selection::All] } else { selections })?;
     jobs.retain(|job| states.is_empty() || states.contains(&job.counts.state()));
     let row = |job: &JobSummary| {
         vec![
@@ -160,68 +104,37 @@ fn list(folder: &mut Folder, selections: &[Selection], states: &[State], json: b
         ]
     };
     let mut listing = Listing::new(json, &["JOB", "NAME", "STATE", "SUBMITTED", "TASKS"]);
-    listing.page(&jobs, row, job_object)?;
+    listing.page(&jobs, row, json::Job::from)?;
     listing.finish("no jobs")
 }
 
 pub fn wait(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<JobSummary>> {
-    let mut jobs = ids.iter().map(|id| folder.job(*id)).collect::<Result<Vec<_>>>()?;
+    let mut jobs = ids.iter().map(|id| Ok(folder.job(*id)?)).collect::<Result<Vec<_>>>()?;
     let total = |jobs: &[JobSummary]| jobs.iter().map(|job| job.counts).sum::<Counts>();
     let progress = Progress::new(&total(&jobs));
-    let interval = Duration::from_millis(if progress.is_hidden() { 20_000 } else { 250 });
     for position in 0..jobs.len() {
-        while jobs[position].counts.unfinished() > 0 {
-            progress.update(&total(&jobs));
-            jobs[position] = folder.wait(jobs[position].id, interval)?;
+        let JobSummary { id, counts, .. } = jobs[position];
+        if counts.unfinished() > 0 && progress.is_hidden() {
+            jobs[position] = folder.wait(id, Duration::MAX)?;
+        } else if counts.unfinished() > 0 {
+            let others = [total(&jobs[..position]), total(&jobs[position + 1..])];
+            jobs[position] =
+                folder.follow(id, |counts| progress.update(&others.into_iter().chain([counts]).sum()))?;
         }
     }
     drop(progress);
-    findings(folder, ids)?.iter().for_each(show::findings::say);
+    folder.serious_findings(ids)?.iter().for_each(show::findings::say);
     for JobSummary { id, counts, .. } in jobs.iter().filter(|job| !job.counts.all_succeeded()) {
-        let failed = task::first_in_state(
-            folder,
-            *id,
-            State::Failed,
-            FAILURES_NAMED.min(counts[State::Failed] as usize),
-        )?;
+        let failed =
+            folder.first_tasks(*id, State::Failed, FAILURES_NAMED.min(counts[State::Failed] as usize))?;
         show::say(&format!("job {id}: {}", show::counts(counts)));
-        report_failures(*id, &failed, counts, &format!("berth task list {id} --state failed"));
+        show::task::failures(*id, &failed, counts, &format!("berth task list {id} --state failed"));
     }
     Ok(jobs)
 }
 
-/// Those that may bear on results.
-pub fn findings(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<Tally>> {
-    let mut all = Vec::new();
-    for ids in ids.chunks(Tally::MOST_JOBS) {
-        all.extend(
-            answer!(folder.read(Query::Findings(ids.to_vec()))?, Response::Findings(tallies) => tallies),
-        );
-    }
-    all.retain(|tally| !tally.example.finding.kind().is_sampled());
-    Ok(all)
-}
-
 pub fn exit_code(jobs: &[JobSummary]) -> u8 {
     if jobs.iter().all(|job| job.counts.all_succeeded()) { SUCCESS } else { TASK_FAILED }
-}
-
-/// Names failed tasks with the ends of their errors. `listing` is the command that shows them all.
-pub fn report_failures(job: JobId, tasks: &[TaskDetails], counts: &Counts, listing: &str) {
-    for task in tasks {
-        show::say(&format!(
-            "{} task {} {}",
-            style("failed:").for_stderr().red().bold(),
-            task::label(task),
-            task::fate(task)
-        ));
-        show::tail(&task.stderr_tail, TAIL_LINES).iter().for_each(|line| show::say(line));
-        task::whereabouts(job, task).iter().for_each(|files| show::say(&format!("    ({files})")));
-    }
-    tasks.iter().find_map(task::hint).into_iter().for_each(show::note);
-    if let Some(more) = counts[State::Failed].checked_sub(tasks.len() as u64).filter(|more| *more > 0) {
-        show::say(&format!("and {} more; see `{listing}`", show::number(more)));
-    }
 }
 
 /// Acts on those of the selected jobs that it `applies` to. `all` means just those; of a job that
@@ -233,8 +146,8 @@ fn change(
     applies: fn(&JobSummary) -> bool,
     act: fn(&mut Folder, &[JobSummary]) -> Result<()>,
 ) -> Result<()> {
-    let folder = &mut Folder::connect(global)?;
-    let (jobs, passed): (Vec<_>, Vec<_>) = select(folder, selections)?.into_iter().partition(applies);
+    let folder = &mut global.connect()?;
+    let (jobs, passed): (Vec<_>, Vec<_>) = folder.jobs(selections)?.into_iter().partition(applies);
     for JobSummary { id, counts, .. } in passed.iter().filter(|_| !selections.contains(&Selection::All)) {
         if counts.unfinished() > 0 {
             refuse!("job {id} has not finished; wait for it or cancel it first");
@@ -254,18 +167,19 @@ fn change(
 /// Gives tasks a moment to die, so that the next command sees the job as cancelled. One that takes
 /// its whole grace, or is on a silent worker, is not waited for.
 fn cancel(folder: &mut Folder, jobs: &[JobSummary]) -> Result<()> {
-    folder.call(&Request::Cancel(ids(jobs)))?;
+    folder.cancel(ids(jobs))?;
     let deadline = std::time::Instant::now() + Duration::from_secs(2);
-    jobs.iter().try_for_each(|job| {
-        folder.wait(job.id, deadline.saturating_duration_since(std::time::Instant::now())).map(drop)
-    })
+    for job in jobs {
+        folder.wait(job.id, deadline.saturating_duration_since(std::time::Instant::now()))?;
+    }
+    Ok(())
 }
 
 fn retry(folder: &mut Folder, jobs: &[JobSummary]) -> Result<()> {
     for job in jobs {
         // It may have been opened together with an earlier one.
         if folder.job(job.id)?.finished_ms == job.finished_ms {
-            folder.call(&Request::Retry(job.id))?;
+            folder.retry(job.id)?;
         }
     }
     Ok(())

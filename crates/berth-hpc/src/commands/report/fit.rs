@@ -101,7 +101,7 @@ impl Fit {
 pub fn asked(step: &StepSums) -> String {
     let plan = &step.sheet.plan;
     let time = plan.timing.request.map(|time| format!(", for {}", show::duration(time)));
-    crate::commands::job::requests_of(plan) + &time.unwrap_or_default()
+    crate::show::requests(plan) + &time.unwrap_or_default()
 }
 
 /// What no request can be named for, and what was too small.

@@ -17,16 +17,12 @@ mod words;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use berth_core::WorkerId;
-use berth_wire::api::{JobSummary, Query, Response};
-use berth_wire::ledger::{Cursor, Stay};
+use berth_wire::api::JobSummary;
 use clap::Args;
 
 use self::account::Account;
-use super::job;
-use crate::cli::Global;
 use crate::error::{Error, Result, SUCCESS};
-use crate::folder::{Folder, answer};
+use crate::global::Global;
 use crate::options::Selection;
 use crate::show;
 
@@ -42,17 +38,12 @@ pub struct Report {
 
 impl Report {
     pub fn execute(self, global: &Global) -> Result<u8> {
-        let folder = &mut Folder::open(global)?;
+        let folder = &mut global.open()?;
         let is_narrowed = !self.jobs.is_empty() && !self.jobs.contains(&Selection::All);
-        let chosen = is_narrowed.then(|| job::select(folder, &self.jobs)).transpose()?;
-        let mut account = Account::new(stays(folder)?, chosen.as_deref());
+        let chosen = is_narrowed.then(|| folder.jobs(&self.jobs)).transpose()?;
+        let mut account = Account::new(folder.stays()?, chosen.as_deref());
         for jobs in chosen.as_deref().map_or(vec![Range { start: 0, end: u64::MAX }], id_ranges) {
-            let mut cursor = Some(Cursor::from(jobs));
-            while let Some(from) = cursor {
-                let sheets;
-                (sheets, cursor) = answer!(folder.read(Query::Ledger(from))?, Response::Ledger(sheets, next) => (sheets, next));
-                sheets.into_iter().for_each(|sheet| account.enter(sheet));
-            }
+            folder.each_ledger_sheet(jobs, |sheet| account.enter(sheet))?;
         }
         let mut sums = account.close();
         if global.json {
@@ -65,17 +56,6 @@ impl Report {
             None => text::print(&mut sums)?,
         }
         Ok(SUCCESS)
-    }
-}
-
-fn stays(folder: &mut Folder) -> Result<Vec<Stay>> {
-    let mut stays: Vec<Stay> = Vec::new();
-    loop {
-        let next = WorkerId(stays.last().map_or(0, |last| last.worker.0 + 1));
-        match answer!(folder.read(Query::Stays(next))?, Response::Stays(page) => page) {
-            page if page.is_empty() => return Ok(stays),
-            page => stays.extend(page),
-        }
     }
 }
 

@@ -1,9 +1,11 @@
 //! What can be told before anything starts: whether tasks can run here.
 
+use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use berth_core::job::{Invocation, Job, Site, Step};
+use berth_core::protocol::Profile;
 use berth_core::{AttemptId, JobId};
 use berth_topo::{Machine, Placement, Request, Resource, Resources};
 use berth_worker::launchers::Search;
@@ -31,7 +33,7 @@ impl Checks<'_> {
     pub fn run(&self, job: &Job, steps: &[Step]) -> Result<()> {
         match self.nodes {
             None => check_fit(steps, self.machine, 1, "")?,
-            Some(nodes) => check_ranks(steps, |_| vec![berth_topo::MAX_RANKS; nodes], "")?,
+            Some(nodes) => check_ranks(steps, |_| vec![vec![berth_topo::MAX_RANKS; nodes]], "")?,
         }
         if self.has_same_files {
             check_programs(job, steps, self.machine, self.nodes.is_none())
@@ -42,10 +44,8 @@ impl Checks<'_> {
 }
 
 /// Once the workers of a run on several nodes have said what they have.
-pub fn check_fit_on_nodes<'a>(
-    steps: &[Step],
-    capacities: impl Iterator<Item = &'a Resources> + Clone,
-) -> Result<()> {
+pub fn check_fit_on_nodes(steps: &[Step], workers: &[&Profile]) -> Result<()> {
+    let capacities = workers.iter().map(|worker| &worker.capacity);
     for step in steps {
         let tries = capacities
             .clone()
@@ -64,18 +64,26 @@ pub fn check_fit_on_nodes<'a>(
             );
         }
     }
-    check_ranks(steps, |request| capacities.clone().map(|capacity| room(request, capacity)).collect(), "")
+    // A task cannot span the parts of a heterogeneous job, each of which is an allocation of its own.
+    let rooms = |request: &Request| {
+        let mut by_allocation: BTreeMap<_, Vec<u32>> = BTreeMap::new();
+        for worker in workers {
+            by_allocation.entry(&worker.allocation).or_default().push(room(request, &worker.capacity));
+        }
+        by_allocation.into_values().collect()
+    };
+    check_ranks(steps, rooms, "")
 }
 
 fn room(request: &Request, capacity: &Resources) -> u32 {
     request.resolve(capacity).map_or(0, |need| capacity.room_for(&need))
 }
 
-/// `rooms` gives the ranks that each node can take.
-fn check_ranks(steps: &[Step], rooms: impl Fn(&Request) -> Vec<u32>, advice: &str) -> Result<()> {
+/// `rooms` gives the ranks that each node can take, for each allocation.
+fn check_ranks(steps: &[Step], rooms: impl Fn(&Request) -> Vec<Vec<u32>>, advice: &str) -> Result<()> {
     for step in steps {
         let misfits =
-            step.plan.requests.iter().map(|request| step.plan.shape?.misfit(request, [rooms(request)]));
+            step.plan.requests.iter().map(|request| step.plan.shape?.misfit(request, rooms(request)));
         if let Some(what) = misfits.collect::<Option<Vec<_>>>().into_iter().flatten().next() {
             refuse!("{} for {what}{advice}", subject(step));
         }
@@ -112,7 +120,7 @@ pub(super) fn check_fit(steps: &[Step], machine: &Machine, nodes: usize, if_too_
             shortfall.offered()
         );
     }
-    check_ranks(steps, |request| vec![room(request, &capacity); nodes], if_too_few)
+    check_ranks(steps, |request| vec![vec![room(request, &capacity); nodes]], if_too_few)
 }
 
 /// Checks the programs and folders that are the same for every task. A later step's may be made by

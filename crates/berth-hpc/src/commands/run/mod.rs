@@ -1,38 +1,31 @@
 //! `berth run`: a whole instance for the life of one job.
 
 mod checks;
-mod crew;
 pub mod dry;
-pub mod history;
 mod printer;
 mod setup;
-pub mod standing;
 mod summary;
 mod supervise;
 mod unprinted;
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 use berth_core::{IndexSet, State};
 use berth_server::{Claim, Store};
-use berth_topo::Machine;
 use berth_worker::surroundings::Surroundings;
 use clap::Args;
 
 use self::checks::Checks;
-use self::crew::Workers;
 use self::dry::DryRun;
 use self::printer::{Mode, Printer};
 use self::summary::{Summary, print_json};
-use self::supervise::Engine;
-use crate::cli::Global;
+pub use self::supervise::end_if_reader_stalls;
 use crate::error::{Error, Result, SUCCESS, refuse};
-use crate::options::{MachineOptions, StayOptions, TimeOptions};
+use crate::global::Global;
 use crate::show;
-use crate::spread::Nodes;
+use berth_client::runs;
+use berth_instance::{OnSignal, Place, Starting, Workers, succession};
 use berth_spec::{Draft, JobArgs};
 
 #[derive(Args)]
@@ -53,96 +46,23 @@ pub struct Run {
     place: Place,
 }
 
-/// Where the run's workers are, and what they are told.
-#[derive(Args, Default)]
-struct Place {
-    /// Start a worker on each of these hosts over SSH, such as n[01-04],gpu7
-    #[arg(long, value_name = "LIST", help_heading = "Machine")]
-    hosts: Option<String>,
-    /// Use only this node, also in an allocation of several
-    #[arg(long, conflicts_with = "hosts", help_heading = "Machine")]
-    local: bool,
-    #[command(flatten)]
-    machine: MachineOptions,
-    #[command(flatten)]
-    time: TimeOptions,
-    #[command(flatten)]
-    stay: StayOptions,
-}
-
-impl Place {
-    fn nodes<'a>(&self, surroundings: &'a Surroundings) -> Result<Option<Nodes<'a>>> {
-        match &self.hosts {
-            Some(list) => Nodes::hosts(list).map(Some),
-            None if self.local => Ok(None),
-            None => Ok(Nodes::of_allocation(surroundings)),
-        }
-    }
-
-    fn workers(
-        &mut self,
-        nodes: Option<Nodes>,
-        machine: Machine,
-        surroundings: &Surroundings,
-        folder: &Path,
-    ) -> Result<Workers> {
-        let Some(nodes) = nodes else {
-            let (folder, token) =
-                (folder.as_os_str().as_bytes().to_vec().into(), berth_host::identity::token()?);
-            let config = berth_worker::Config {
-                machine,
-                folder,
-                token,
-                lease: None,
-                idle_timeout: None,
-                overrides: self.time.overrides().within(self.machine.end_ms()),
-                of_run: true,
-                passed_on: Vec::new(),
-            };
-            return Ok(Workers::Local(Box::new(config)));
-        };
-        // Over SSH, a worker sees nothing of our allocation.
-        if let Nodes::Hosts(_) = nodes {
-            surroundings.ask();
-            self.time.fix_end(
-                surroundings
-                    .allowance()
-                    .and_then(|allowance| allowance.end_ms)
-                    .or(surroundings.parent_end_ms),
-            );
-        }
-        let flags =
-            [self.machine.flags(), self.time.flags(), self.stay.flags(), vec!["--of-run".into()]].concat();
-        Ok(Workers::Remote(self.machine.count_used(nodes.names()), nodes.launchers(folder, flags)?))
-    }
-
-    /// Those that a resume needs again.
-    fn flags(&self) -> Vec<String> {
-        let own = [
-            self.hosts.as_ref().map(|hosts| format!("--hosts={hosts}")),
-            self.local.then(|| "--local".into()),
-        ];
-        own.into_iter().flatten().chain(self.machine.flags()).collect()
-    }
-}
-
 impl Run {
     pub fn execute(mut self, global: &Global) -> Result<u8> {
         let started = Instant::now();
         self.place.time.fix_end(None);
         let surroundings = Arc::new(Surroundings::detect());
-        let nodes = self.place.nodes(&surroundings)?;
+        let nodes = self.place.nodes(&surroundings, show::tell)?;
         let machine = if nodes.is_some() {
             self.place.machine.like_other_nodes()?
         } else {
             self.place.machine.machine()?
         };
         let given = if global.last_run {
-            Some(history::newest()?)
+            Some(runs::newest()?)
         } else {
-            global.dir.as_deref().map(crate::folder::absolute).transpose()?
+            global.dir.as_deref().map(berth_client::location::absolute).transpose()?
         };
-        let folder = given.clone().map_or_else(history::new_folder, Ok)?;
+        let folder = given.clone().map_or_else(runs::new_folder, Ok)?;
         let resumes = given.is_some() && !self.job.has_command();
         if resumes && !Store::exists(&folder) {
             refuse!("{} holds no run to resume; give a command after --", folder.display());
@@ -178,17 +98,23 @@ impl Run {
             );
         }
 
+        let nodes_must_fit = nodes.is_some();
         let descriptors = draft.as_ref().map(Draft::named_descriptors).unwrap_or_default();
         let mut workers = self.place.workers(nodes, machine.clone(), &surroundings, &folder)?;
         match (&mut workers, descriptors.first()) {
-            (Workers::Local(config), _) => config.passed_on = descriptors,
+            (Workers::Local(config, _), _) => config.passed_on = descriptors,
             (_, Some(number)) => refuse!(
                 "/dev/fd/{number} is open only on this node, as for a `<( )`; use a file, or put it inside --shell"
             ),
             _ => {}
         }
-        let owner = setup::claim(&folder, if self.take_over { Claim::TakeOver } else { Claim::IfFree })?;
-        let engine = Engine::start(workers, surroundings.clone())?;
+        let owner = succession::claim(
+            &folder,
+            if self.take_over { Claim::TakeOver } else { Claim::IfFree },
+            show::tell,
+        )?;
+        let starting = Starting::begin(workers, OnSignal::StopWorkers(surroundings.clone()))?;
+        supervise::end_if_reader_stalls(starting.control())?;
         let store = Store::open(owner)?;
         let id = setup::install(&store, draft, &checks, surroundings.name())?;
         let (job, steps) = (store.summary(id)?, store.steps(id)?);
@@ -212,14 +138,21 @@ impl Run {
             Mode::AsTasksEnd
         };
         let printer = Printer::new(mode, unfinished(&store)?, folder.clone(), given.is_some(), global.json)?;
-        let (instance, ending) = engine.run(store, job.counts, steps, given.is_some(), printer)?;
-        let summary = instance.finish(|store| Summary::read(store, id, &ending))?;
+        let (instance, ending) = supervise::run(
+            starting,
+            store,
+            job.counts,
+            nodes_must_fit.then_some(steps),
+            given.is_some(),
+            printer,
+        )?;
+        let summary = instance.server.finish(|store| Summary::read(store, id, &ending))?;
 
         let is_closed_pipe = matches!(ending.error, Some(Error::ClosedPipe));
         if (summary.job.counts.all_succeeded() && ending.error.is_none())
             || (is_closed_pipe && given.is_none())
         {
-            history::retire(&folder);
+            runs::retire(&folder);
         }
         if is_closed_pipe {
             return Err(Error::ClosedPipe);

@@ -9,9 +9,9 @@ use berth_server::Store;
 use berth_wire::api::{JobSummary, Tally, TaskDetails};
 
 use super::supervise::Ending;
-use crate::commands::job::{job_object, report_failures};
 use crate::error::{Error, OUT_OF_TIME, Result, SUCCESS, TASK_FAILED, stopped_by};
 use crate::show;
+use berth_client::{json, task_files};
 
 pub struct Summary {
     pub job: JobSummary,
@@ -24,7 +24,7 @@ pub struct Summary {
 }
 
 pub fn print_json(job: &JobSummary, folder: &Path) -> Result<()> {
-    let mut object = job_object(job);
+    let mut object = serde_json::json!(json::Job::from(job));
     object["dir"] = folder.to_string_lossy().into();
     show::print(object)
 }
@@ -40,7 +40,7 @@ impl Summary {
             .iter()
             .map(|index| store.task(id, *index))
             .collect::<std::result::Result<Vec<_>, _>>()?;
-        failures.iter_mut().for_each(|task| crate::commands::task::add_tail_of_file(id, task));
+        failures.iter_mut().for_each(|task| task_files::add_tail_of_file(id, task));
         failures.sort_by_key(|task| task.summary.index);
         let jobs = store.load()?.jobs;
         let unlent = || jobs.iter().flat_map(|job| job.unlent());
@@ -61,12 +61,12 @@ impl Summary {
             (self.job.counts, show::duration(elapsed), std::io::stderr().is_terminal());
         self.findings.iter().for_each(show::findings::say);
         let code = match (ending.error, ending.signal) {
-            (Some(error), _) => error.report(),
+            (Some(error), _) => show::report(error),
             _ if counts.all_succeeded() => SUCCESS,
             _ if counts.unfinished() == 0 => TASK_FAILED,
             (None, Some((signal, leave))) => stopped_by(signal, leave),
             _ if ending.out_of_time => OUT_OF_TIME,
-            _ => Error::System("every worker has ended before the job has".into()).report(),
+            _ => show::report(Error::System("every worker has ended before the job has".into())),
         };
         if code == SUCCESS {
             if counts.total() > 1 && on_terminal {
@@ -80,7 +80,7 @@ impl Summary {
             .filter(|task| counts.total() == 1 && on_terminal && task.step.program.stderr.file().is_none())
             .for_each(|task| task.stderr_tail.clear());
         let dir = format!("--dir {}", show::shell_word(folder.as_os_str().as_encoded_bytes()));
-        report_failures(
+        show::task::failures(
             self.job.id,
             &self.failures,
             &counts,

@@ -1,41 +1,28 @@
 //! A run from its first task to its last. This process is the server, and its main thread prints.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, mpsc};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_core::job::Step;
 use berth_core::protocol::Leave;
 use berth_core::server::{Commit, Output};
-use berth_core::{Counts, State, WorkerId};
-use berth_server::{Admission, Committed, Config, Instance, Listen, Notice, Store};
-use berth_topo::Resources;
-use berth_worker::surroundings::Surroundings;
+use berth_core::{Counts, State};
+use berth_instance::{Control, Event, Instance, Settings, Starting};
+use berth_server::{Admission, Committed, Notice, Store};
 use nix::sys::signal::Signal;
 
 use super::checks;
-use super::crew::{Crew, Pending, Workers};
 use super::printer::Printer;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, stopped_by};
 use crate::show::{self, Progress};
 
+/// How long a stopped run waits for a reader that takes no output.
+const READER_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a run that cannot go on waits for room on a full disk.
 const DISK_PATIENCE: Duration = Duration::from_secs(10);
 /// How many failed tasks are named at the end.
 const FAILURES_NAMED: usize = 10;
-
-pub enum Event {
-    Server(Notice),
-    Signalled,
-    /// With what went wrong.
-    WorkersGone(Option<String>),
-}
-
-pub struct Engine {
-    crew: Arc<Crew>,
-    pending: Pending,
-    events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
-}
 
 #[derive(Default)]
 pub struct Ending {
@@ -47,92 +34,56 @@ pub struct Ending {
     pub failures: Vec<u64>,
 }
 
-impl Engine {
-    pub fn start(workers: Workers, surroundings: Arc<Surroundings>) -> Result<Self> {
-        let events = mpsc::channel();
-        let (crew, pending) = Crew::gather(workers, surroundings, &events.0)?;
-        Ok(Self { crew, pending, events })
-    }
-
-    /// Returns when the server has stopped and no process of any task is left.
-    pub fn run(
-        self,
-        store: Store,
-        counts: Counts,
-        steps: Vec<Step>,
-        keep_all_output: bool,
-        printer: Printer,
-    ) -> Result<(Instance, Ending)> {
-        let Self { crew, pending, events: (sender, events) } = self;
-        let notices = sender.clone();
-        let mut config = Config {
-            discard_output: !keep_all_output,
-            admission: Admission::None,
-            observer: Some(Box::new(move |notice| _ = notices.send(Event::Server(notice)))),
-            ..Config::default()
-        };
-        let (expected, launchers) = match pending {
-            Pending::Link(link) => {
-                config.worker = Some(link);
-                (None, Vec::new())
-            }
-            Pending::Launch(count, launchers) => {
-                config.listen = Some(listen()?);
-                (Some((count, steps)), launchers)
-            }
-        };
-        let instance = Instance::start(store, config)?;
-        crew.join(instance.handle(), launchers, &sender)?;
-        let progress = if counts.total() > 1 { Progress::new(&counts) } else { Progress::hidden() };
-        let mut run = Running {
-            instance,
-            progress,
-            printer: Some(printer),
-            keep_all_output,
-            expected,
-            capacities: BTreeMap::new(),
-            notes: BTreeSet::new(),
-            stuck_since: None,
-            ending: Ending::default(),
-        };
-
-        let (mut server_runs, mut workers_run) = (true, true);
-        while server_runs || workers_run {
-            match events.recv().map_err(|error| Error::System(error.to_string()))? {
-                Event::Server(Notice::Committed(commit)) => run.committed(&commit),
-                Event::Server(Notice::Trouble { why, is_stalled }) => run.troubled(why, is_stalled),
-                Event::Server(Notice::Stopped) => {
-                    server_runs = false;
-                    crew.server_stopped();
-                }
-                Event::Signalled if run.progress.is_hidden() => {}
-                Event::Signalled => {
-                    run.progress.aside(|| show::say("\nstopping; press Ctrl-C again to kill tasks at once"))
-                }
-                Event::WorkersGone(trouble) => {
-                    workers_run = false;
-                    run.ending.error = run.ending.error.or(trouble.map(Error::System));
-                    crew.workers_gone();
-                }
-            }
-            // Again and again, for workers that join late.
-            crew.signal()
-                .map(|(_, leave)| leave)
-                .or(run.ending.error.as_ref().map(|_| Leave::Stop))
-                .into_iter()
-                .for_each(|leave| crew.send_off(leave));
-        }
-        let Running { instance, progress, printer, ending, .. } = run;
-        drop(progress);
-        let error = ending.error.or(printer.and_then(|printer| printer.finish().err()));
-        Ok((instance, Ending { signal: crew.signal(), error, ..ending }))
-    }
+/// When a signal has stopped the run, no task is left, and those whose output has not been printed will run again.
+pub fn end_if_reader_stalls(control: Arc<Control>) -> Result<()> {
+    std::thread::Builder::new().name("reader".into()).spawn(move || {
+        let (signal, leave) = control.await_interruption();
+        std::thread::sleep(READER_PATIENCE);
+        std::process::exit(stopped_by(signal, leave).into());
+    })?;
+    Ok(())
 }
 
-/// Where workers on other nodes reach us.
-pub fn listen() -> Result<Listen> {
-    let listen = std::env::var("BERTH_LISTEN").unwrap_or_default().parse();
-    listen.map_err(|why| Error::Usage(format!("BERTH_LISTEN: {why}")))
+/// Returns when the server has stopped and no process of any task is left.
+pub fn run(
+    starting: Starting,
+    store: Store,
+    counts: Counts,
+    unchecked: Option<Vec<Step>>,
+    keep_all_output: bool,
+    printer: Printer,
+) -> Result<(Instance, Ending)> {
+    let settings = Settings { discard_output: !keep_all_output, admission: Admission::None, listen: None };
+    let mut run = Running {
+        instance: starting.serve(store, settings)?,
+        progress: if counts.total() > 1 { Progress::new(&counts) } else { Progress::hidden() },
+        printer: Some(printer),
+        keep_all_output,
+        unchecked,
+        notes: BTreeSet::new(),
+        stuck_since: None,
+        ending: Ending::default(),
+    };
+    while let Some(event) = run.instance.next_event() {
+        match event {
+            Event::Server(Notice::Committed(commit)) => run.committed(&commit),
+            Event::Server(Notice::Trouble { why, is_stalled }) => run.troubled(why, is_stalled),
+            Event::Warning(warning) => run.progress.aside(|| show::warning(&warning)),
+            Event::Stopping if !run.progress.is_hidden() => {
+                run.progress.aside(|| show::say("\nstopping; press Ctrl-C again to kill tasks at once"))
+            }
+            Event::WorkersGone(Err(error)) => _ = run.ending.error.get_or_insert(error.into()),
+            _ => {}
+        }
+        if run.ending.error.is_some() && run.instance.control.signal().is_none() {
+            run.instance.control.send_off(Leave::Stop);
+        }
+    }
+    let Running { instance, progress, printer, ending, .. } = run;
+    drop(progress);
+    let (error, signal) =
+        (ending.error.or(printer.and_then(|printer| printer.finish().err())), instance.control.signal());
+    Ok((instance, Ending { signal, error, ..ending }))
 }
 
 struct Running {
@@ -141,9 +92,8 @@ struct Running {
     /// Gone once it has failed.
     printer: Option<Printer>,
     keep_all_output: bool,
-    /// Until all remote workers have joined: their number, and the steps that must fit on them.
-    expected: Option<(usize, Vec<Step>)>,
-    capacities: BTreeMap<WorkerId, Resources>,
+    /// The steps that must fit on remote workers, until all those have joined.
+    unchecked: Option<Vec<Step>>,
     /// What has been said of launchers.
     notes: BTreeSet<String>,
     /// Since when the store cannot be written.
@@ -167,6 +117,7 @@ impl Running {
             let mut keep = |output: &[Output]| {
                 if let Err(error) = self
                     .instance
+                    .server
                     .with_store(|store| store.commit(&Commit::default(), &Vec::from_iter(output)))
                 {
                     show::warning(&format!("the output of a failed task is printed but not kept: {error}"));
@@ -185,18 +136,16 @@ impl Running {
         self.ending.out_of_time |=
             workers.iter().any(|(_, worker)| worker.leaving.is_some_and(Leave::is_for_time));
 
-        self.capacities.extend(workers.iter().map(|(id, worker)| (*id, worker.profile.capacity.clone())));
-        if let Some((_, steps)) = self.expected.take_if(|(count, _)| self.capacities.len() >= *count) {
-            self.ending.error =
-                self.ending
-                    .error
-                    .take()
-                    .or(checks::check_fit_on_nodes(&steps, self.capacities.values()).err());
+        if let Some(steps) = self.unchecked.take_if(|_| self.instance.attendance.is_complete()) {
+            let misfit =
+                checks::check_fit_on_nodes(&steps, &Vec::from_iter(self.instance.attendance.profiles()))
+                    .err();
+            self.ending.error = self.ending.error.take().or(misfit);
         }
         if let Some((_, counts)) = jobs.last() {
             self.progress.update(counts);
             if counts.unfinished() == 0 {
-                self.instance.handle().stop(true);
+                self.instance.server.handle().stop(true);
             }
         }
     }
@@ -210,7 +159,7 @@ impl Running {
             Instant::now()
         });
         if is_stalled && since.elapsed() > DISK_PATIENCE / 2 {
-            self.instance.handle().let_output_go();
+            self.instance.server.handle().let_output_go();
         }
         if is_stalled && since.elapsed() > DISK_PATIENCE {
             self.ending.error.get_or_insert(Error::System(why));

@@ -7,9 +7,12 @@ use std::path::{Path, PathBuf};
 use clap::Subcommand;
 use serde_json::json;
 
-use crate::cli::Global;
 use crate::error::{Error, Result, SUCCESS, refuse};
-use crate::{hq, show};
+use crate::global::Global;
+use crate::show;
+
+/// Under this name, Berth takes HyperQueue's commands.
+pub const HQ: &str = "hq";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -51,7 +54,7 @@ impl Command {
 }
 
 fn link(berth: &Path, folder: Option<PathBuf>) -> Result<PathBuf> {
-    let link = folder.map_or(berth.with_file_name(hq::NAME), |folder| folder.join(hq::NAME));
+    let link = folder.map_or(berth.with_file_name(HQ), |folder| folder.join(HQ));
     let (link, is_ours) =
         (std::path::absolute(link)?, |path: &Path| path.canonicalize().is_ok_and(|path| path == berth));
     if !is_ours(&link) {
@@ -65,7 +68,7 @@ fn link(berth: &Path, folder: Option<PathBuf>) -> Result<PathBuf> {
         fs::create_dir_all(folder).and_then(|()| symlink(berth, &link)).map_err(cannot_write(&link))?;
     }
     let search_path = std::env::var_os("PATH").unwrap_or_default();
-    match berth_host::find_program(hq::NAME.as_bytes(), Some(search_path.as_encoded_bytes()), b".") {
+    match berth_host::find_program(HQ.as_bytes(), Some(search_path.as_encoded_bytes()), b".") {
         Ok(found) if is_ours(&found) => {}
         Ok(found) => show::warning(&format!("{} comes first on your PATH", found.display())),
         Err(_) => show::note("its folder is not on your PATH yet"),

@@ -2,29 +2,24 @@
 
 use std::cmp::Reverse;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use berth_core::watch::Focus;
 use berth_core::{JobId, State, WorkerId};
 use berth_topo::affinity::Host;
-use berth_wire::api::{
-    History, HistoryQuery, JobSummary, Query, Request, Response, Tally, TaskDetails, TaskSummary,
-    WorkerSummary,
-};
+use berth_wire::api::{History, HistoryQuery, JobSummary, Tally, TaskDetails, TaskSummary, WorkerSummary};
 
-use super::view::{Node, Page};
-use crate::commands::{alloc, job, task, worker};
+use super::page::{Node, Page};
+use crate::commands::alloc;
 use crate::error::Result;
-use crate::folder::{Folder, answer};
 use crate::show;
 use crate::show::cpus::Classes;
+use berth_client::Folder;
+use berth_client::Subscription;
+use berth_client::events::{Filter, Topic};
 
 /// One part of a list of tasks has this many, or what a search of so many of the server's pages finds.
 const PART_TASKS: usize = 500;
 const PART_PAGES: usize = 10;
-/// The whole lists are read again after this many times as long as that took.
-const TRUST: u32 = 100;
-const LONGEST_TRUST: Duration = Duration::from_secs(60);
 
 pub struct Data {
     /// What it was fetched for.
@@ -109,25 +104,33 @@ pub struct Source {
 struct Lists {
     jobs: Vec<JobSummary>,
     workers: Vec<WorkerSummary>,
-    /// Until then, they are read only from the first that has not ended.
-    trusted_until: Option<Instant>,
+    /// None until the lists have been read whole.
+    changes: Option<Subscription>,
 }
 
 impl Lists {
     fn update(&mut self, folder: &mut Folder) -> Result<()> {
-        let start = Instant::now();
-        let is_whole = self.trusted_until.is_none_or(|until| until <= start);
-        let jobs = self.jobs.iter().take_while(|job| !is_whole && job.finished_ms.is_some()).count();
-        let workers =
-            self.workers.iter().take_while(|worker| !is_whole && worker.record.end.is_some()).count();
-        self.jobs.truncate(jobs);
-        self.workers.truncate(workers);
-        self.jobs.extend(job::in_range(folder, self.jobs.last().map_or(0, |last| last.id.0 + 1)..u64::MAX)?);
-        self.workers
-            .extend(worker::from_id(folder, WorkerId(self.workers.last().map_or(0, |last| last.id.0 + 1)))?);
-        if is_whole {
-            self.trusted_until = Some(start + (start.elapsed() * TRUST).min(LONGEST_TRUST));
+        let (changes, first_changed) = match self.changes.take() {
+            Some(mut changes) => match folder.stored_events(&mut changes)? {
+                update if update.may_be_incomplete || update.has_more => (None, Some(JobId(0))),
+                update => (Some(changes), update.events.iter().filter_map(|event| event.job).min()),
+            },
+            None => (None, Some(JobId(0))),
+        };
+        let filter = Filter { jobs: Vec::new(), topics: vec![Topic::Progress, Topic::Ends] };
+        let changes = changes.map_or_else(|| folder.subscribe(filter), Ok)?;
+        if let Some(first) = first_changed {
+            self.jobs.truncate(self.jobs.partition_point(|job| job.id < first));
+            self.jobs.extend(folder.jobs_in(first.0..u64::MAX)?);
         }
+        // A worker's load changes without an event.
+        let is_whole = first_changed == Some(JobId(0));
+        self.workers.truncate(
+            self.workers.iter().take_while(|worker| !is_whole && worker.record.end.is_some()).count(),
+        );
+        self.workers
+            .extend(folder.workers_from(WorkerId(self.workers.last().map_or(0, |last| last.id.0 + 1)))?);
+        self.changes = Some(changes);
         Ok(())
     }
 }
@@ -161,7 +164,7 @@ impl Source {
 impl Data {
     /// Adds what only its own page needs.
     fn complete(&mut self, folder: &mut Folder, is_fresh: bool) -> Result<()> {
-        let mut history = |query| worker::history(folder, query);
+        let mut history = |query| folder.history(query);
         match self.page {
             Page::Overview => {
                 let query =
@@ -172,8 +175,8 @@ impl Data {
                 let mut jobs = self.current_jobs();
                 jobs.retain(|job| job.counts[State::Waiting] < job.counts.total());
                 jobs.sort_by_key(|job| job.counts[State::Running] == 0);
-                let jobs = jobs.iter().map(|job| job.id).take(Tally::MOST_JOBS).collect();
-                self.tallies = answer!(folder.read(Query::Findings(jobs))?, Response::Findings(all) => all);
+                let jobs: Vec<JobId> = jobs.iter().map(|job| job.id).take(Tally::MOST_JOBS).collect();
+                self.tallies = folder.findings(&jobs)?;
                 self.tallies.sort_by_key(|tally| tally.example.finding.kind());
             }
             Page::Worker(Node { worker, focus, at_ms, .. }) => {
@@ -181,16 +184,14 @@ impl Data {
             }
             Page::Tasks { job, state, from } => self.search(folder, job, state, from)?,
             Page::Task { job, index, stream } => {
-                let task = self.task.insert(task::details(folder, job, index)?);
-                let query =
-                    Query::Tail(job, index, task.summary.last.as_ref().map_or(0, |last| last.number), stream);
-                self.output = answer!(folder.read(query)?, Response::Tail(bytes) => bytes.into());
+                let task = self.task.insert(folder.task(job, index)?);
+                let attempt = task.summary.last.as_ref().map_or(0, |last| last.number);
+                self.output = folder.output_tail(job, index, attempt, stream)?;
             }
             Page::Affinity { worker, focus } if self.is_live => {
                 let tasks =
                     focus.map(|Focus(job, index)| (job, index.map_or(0..u64::MAX, |index| index..index + 1)));
-                let request = Request::Look(tasks, worker.unwrap_or_default());
-                let sights = answer!(folder.call(&request)?, Response::Sights(page) => page).into_iter();
+                let sights = folder.binding_page(tasks, worker.unwrap_or_default())?.into_iter();
                 let hosts = sights.filter(|(id, _)| worker.is_none_or(|worker| worker == *id));
                 self.hosts =
                     hosts.filter_map(|(_, host)| host).filter(|host| !host.ranks.is_empty()).collect();
@@ -207,8 +208,7 @@ impl Data {
         for _ in 0..PART_PAGES {
             self.more_tasks.take_if(|_| self.tasks.len() as u64 >= there_are);
             let Some(from) = self.more_tasks.filter(|_| self.tasks.len() < PART_TASKS) else { break };
-            let query = Query::Tasks(job, from, Vec::from_iter(state));
-            let (tasks, next) = answer!(folder.read(query)?, Response::Tasks(tasks, next) => (tasks, next));
+            let (tasks, next) = folder.task_page(job, from, state.as_slice())?;
             self.tasks.extend(tasks);
             self.more_tasks = self.tasks.get(PART_TASKS).map(|task| task.index).or(next);
             self.tasks.truncate(PART_TASKS);

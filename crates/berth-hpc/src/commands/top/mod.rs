@@ -6,6 +6,7 @@
 mod data;
 mod draw;
 mod pace;
+mod page;
 mod terminal;
 #[cfg(test)]
 mod tests;
@@ -22,14 +23,14 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 
 use self::data::Source;
-use self::view::{Class, Node, Page, View};
-use super::run::history;
-use super::{task, worker};
-use crate::cli::Global;
+use self::page::{Class, Node, Page};
+use self::view::View;
 use crate::error::{Result, SUCCESS, refuse};
-use crate::folder::{self, Folder};
+use crate::global::Global;
 use crate::options::{Selection, TaskRef};
 use crate::show;
+use berth_client::Folder;
+use berth_client::runs;
 
 /// Columns and lines of a frame that goes to no terminal.
 const USUAL_SIZE: (u16, u16) = (80, 24);
@@ -75,12 +76,12 @@ impl Top {
     }
 
     fn first_page(&self, folder: &mut Folder) -> Result<Page> {
-        let tasks = self.what.as_ref().map(|what| task::resolve(folder, what)).transpose()?;
+        let tasks = self.what.as_ref().map(|what| folder.resolve(what)).transpose()?;
         let is_task = self.what.as_ref().is_some_and(|what| what.task.is_some());
         let focus = tasks.as_ref().map(|(job, indexes)| {
             Focus(job.id, (is_task && indexes.end - indexes.start == 1).then_some(indexes.start))
         });
-        let workers = self.worker.as_ref().map(|which| worker::select(folder, std::slice::from_ref(which)));
+        let workers = self.worker.as_ref().map(|which| folder.workers(std::slice::from_ref(which)));
         Ok(match (workers.transpose()?.as_deref(), focus) {
             (Some([worker]), _) => {
                 Page::Worker(Node { worker: worker.id, class: self.cpus, focus, at_ms: None })
@@ -99,9 +100,9 @@ impl Top {
 
 /// For someone who has only ever used `berth run`, the last run is better than an error.
 fn find_folder(global: &Global) -> Result<PathBuf> {
-    let path = folder::in_use(global)?;
-    let is_unused = global.dir.is_none() && path == folder::home()? && !Store::exists(&path);
-    Ok(is_unused.then(|| history::newest().ok()).flatten().unwrap_or(path))
+    let path = global.path_in_use()?;
+    let is_unused = global.dir.is_none() && path == berth_client::location::home()? && !Store::exists(&path);
+    Ok(is_unused.then(|| runs::newest().ok()).flatten().unwrap_or(path))
 }
 
 fn frame_size() -> (u16, u16) {

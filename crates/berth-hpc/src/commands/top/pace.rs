@@ -28,7 +28,7 @@ pub fn in_words(rate: f64) -> String {
         .into_iter()
         .find(|(figure, _)| *figure >= 1.0)
         .unwrap_or((rate * 3600.0, "hour"));
-    format!("{} tasks per {unit}", show::cpus::amount(figure as f32))
+    format!("{} tasks per {unit}", show::amount(figure as f32))
 }
 
 pub fn time_for(tasks: u64, rate: f64) -> Option<Duration> {

@@ -16,7 +16,8 @@ use ratatui::style::Color;
 
 use super::data::{Data, Source};
 use super::draw;
-use super::view::{Page, View};
+use super::page::Page;
+use super::view::View;
 use crate::error::{Error, Result, SUCCESS, stopped_by};
 
 /// Workers sample this often.

@@ -1,11 +1,12 @@
 //! Where the user is, and where each key leads.
 
+use berth_core::State;
 use berth_core::protocol::Stream;
 use berth_core::watch::{Focus, TaskUse};
-use berth_core::{JobId, State, WorkerId};
 use ratatui::crossterm::event::KeyCode;
 
 use super::data::Data;
+use super::page::{Class, Node, Page};
 
 /// The rows that Page Up and Page Down move.
 const LEAP: isize = 10;
@@ -14,70 +15,6 @@ const MOST_STEPS: usize = 64;
 /// What `s` goes through in a list of tasks.
 const FILTERS: [Option<State>; 5] =
     [None, Some(State::Running), Some(State::Failed), Some(State::Waiting), Some(State::Succeeded)];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, clap::ValueEnum)]
-pub enum Class {
-    /// Those that tasks hold
-    #[default]
-    Assigned,
-    /// Also the worker's free ones
-    Managed,
-    /// The whole node
-    All,
-}
-
-impl Class {
-    pub const ALL: [Self; 3] = [Self::Assigned, Self::Managed, Self::All];
-
-    pub fn name(self) -> &'static str {
-        ["assigned", "managed", "all"][self as usize]
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Node {
-    pub worker: WorkerId,
-    pub class: Class,
-    pub focus: Option<Focus>,
-    /// Set while the past is shown.
-    pub at_ms: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Page {
-    Overview,
-    Jobs,
-    /// Some of them, from an index on.
-    Tasks {
-        job: JobId,
-        state: Option<State>,
-        from: u64,
-    },
-    Task {
-        job: JobId,
-        index: u64,
-        stream: Stream,
-    },
-    Workers,
-    Worker(Node),
-    Affinity {
-        worker: Option<WorkerId>,
-        focus: Option<Focus>,
-    },
-    Help,
-}
-
-impl Page {
-    /// Whether what was fetched for the other will do until there is better.
-    pub fn is_like(self, other: Self) -> bool {
-        match (self, other) {
-            (Self::Worker(ours), Self::Worker(theirs)) => ours.worker == theirs.worker,
-            // Every fetch has what these need.
-            (Self::Jobs | Self::Workers | Self::Help, _) => true,
-            _ => self == other,
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 struct Place {

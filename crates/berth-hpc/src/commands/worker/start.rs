@@ -1,15 +1,18 @@
 //! `berth worker start`: this process becomes the worker's guardian.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use berth_client::Folder;
+use berth_core::WorkerId;
 use berth_core::protocol::Leave;
 use berth_core::worker::Exit;
 use berth_host::identity;
+use berth_instance::attendance::{Attendance, GrantCheck, Holdings};
+use berth_instance::{Nodes, handover, succession, worker_config};
 use berth_topo::Machine;
-use berth_wire::api::{Request, Role};
+use berth_wire::api::Role;
 use berth_wire::{Access, Connection};
 use berth_worker::signals::{FirstStop, Stops};
 use berth_worker::surroundings::Surroundings;
@@ -17,14 +20,11 @@ use berth_worker::{Config, Guardian, News};
 use clap::Args;
 use serde_json::json;
 
-use super::{capacity, select};
-use crate::cli::Global;
 use crate::detach::Detach;
 use crate::error::{Error, Result, SUCCESS, stopped_by};
-use crate::folder::Folder;
+use crate::global::Global;
 use crate::options::{MachineOptions, Selection, StayOptions, TimeOptions};
 use crate::show;
-use crate::spread::{Launchers, Nodes};
 
 /// How long a guardian tries to tell the server that its worker has died.
 const OBITUARY_TIME: Duration = Duration::from_secs(30);
@@ -42,6 +42,9 @@ pub struct Start {
     /// Kill all tasks when standard input ends.
     #[arg(long, hide = true)]
     until_eof: bool,
+    /// Start again with the variables in this file.
+    #[arg(long, hide = true)]
+    handover: Option<PathBuf>,
     #[command(flatten)]
     machine: MachineOptions,
     #[command(flatten)]
@@ -55,6 +58,7 @@ impl Start {
         if let Some(code) = self.detach.hand_over()? {
             return Ok(code);
         }
+        self.handover.as_deref().map(handover::take).transpose()?;
         self.time.fix_end(None);
         let surroundings = Surroundings::detect();
         // A launcher starts one on every node of the allocation.
@@ -64,8 +68,8 @@ impl Start {
             return Ok(SUCCESS);
         }
         let machine = self.machine.like_other_nodes()?;
-        let path = crate::folder::path(global)?;
-        let mut folder = match Folder::connect_to(path.clone()) {
+        let path = global.path()?;
+        let mut folder = match Folder::connect(path.clone(), show::tell) {
             // A short job can be over before its last worker has started.
             Err(_)
                 if self.of_run
@@ -76,8 +80,9 @@ impl Start {
             }
             folder => folder?,
         };
-        if let Some(nodes) = self.all_nodes.then(|| Nodes::of_allocation(&surroundings)).flatten() {
-            return self.on_all_nodes(&nodes, &mut folder, surroundings.name(), global.json);
+        if let Some(nodes) = self.all_nodes.then(|| Nodes::of_allocation(&surroundings, show::tell)).flatten()
+        {
+            return self.on_all_nodes(&nodes, &mut folder, &surroundings, global.json);
         }
         let machine = if self.machine.leaves_out_this_host() { self.machine.machine()? } else { machine };
         if !self.of_run {
@@ -86,49 +91,77 @@ impl Start {
                 Error::System(format!("cannot reach the server over the network: {error}"))
             })?;
             warn_of_neighbour(&mut folder, &machine, &surroundings)?;
+            self.check_grant(&machine, &surroundings);
         }
         drop(folder);
         self.guard(machine, surroundings, &path, global.json)
+    }
+
+    fn check_grant(&self, machine: &Machine, surroundings: &Surroundings) {
+        let (capacity, threads) =
+            (machine.capacity(), machine.cores().iter().map(|core| core.cpus.len() as u64).sum());
+        let held = Holdings { cores: capacity.cores.whole(), threads, gpus: capacity.gpus.whole() };
+        let allocation = surroundings.allocations.first();
+        if let Some(warning) =
+            GrantCheck::new(allocation, &self.machine, false).and_then(|check| check.compare(held))
+        {
+            show::warning(&warning);
+        }
+        let nodes = allocation
+            .filter(|own| !own.is_inside_step() && !self.machine.is_narrowed())
+            .and_then(|own| own.nodes().ok());
+        if let Some(nodes) = nodes.filter(|nodes| nodes.len() > 1) {
+            show::note(&format!(
+                "this uses one of the allocation's {} nodes; --all-nodes uses all",
+                nodes.len()
+            ));
+        }
     }
 
     fn on_all_nodes(
         &self,
         nodes: &Nodes,
         folder: &mut Folder,
-        allocation: Option<String>,
+        surroundings: &Surroundings,
         json: bool,
     ) -> Result<u8> {
-        let commands = nodes
-            .launchers(&folder.path, [self.machine.flags(), self.time.flags(), self.stay.flags()].concat())?;
-        let last_before = select(folder, &[Selection::All])?.last().map(|worker| worker.id);
-        let log = folder.path.join(format!("worker-{}.log", identity::host()));
+        let launch = nodes
+            .launch(&folder.path, [self.machine.flags(), self.time.flags(), self.stay.flags()].concat())?;
+        let first = WorkerId(folder.workers(&[Selection::All])?.last().map_or(0, |worker| worker.id.0 + 1));
+        let check = GrantCheck::new(surroundings.allocations.first(), &self.machine, true);
+        let mut attendance =
+            Attendance::new(self.machine.count_used(nodes.names()), check, launch.where_errors_are());
+        let (log, allocation, pid) =
+            (handover::log_path(&folder.path), surroundings.name(), std::process::id());
         self.detach.log_to(&log)?;
         let mut announced = false;
-        let all_succeeded = Launchers::start(commands)?.wait(|| {
-            let workers =
-                if announced { Vec::new() } else { select(folder, &[Selection::All]).unwrap_or_default() };
-            let ours = workers.iter().filter(|worker| {
-                Some(worker.id) > last_before && worker.record.profile.allocation == allocation
-            });
-            let ids: Vec<u64> = ours.map(|worker| worker.id.0).collect();
-            if ids.len() >= self.machine.count_used(nodes.names()) {
-                let words = format!(
-                    "{} started (pid {})",
-                    show::count(ids.len() as u64, "worker"),
-                    std::process::id()
-                );
-                announced = true;
-                let _ = self.detach.ready(&if json {
-                    json!({"workers": ids, "pid": std::process::id()}).to_string()
-                } else {
-                    words
+        let all_succeeded = launch.start()?.wait(|| {
+            if announced {
+                return false;
+            }
+            let mut ours = folder.workers_from(first).unwrap_or_default();
+            ours.retain(|worker| succession::is_one_job(&worker.record.profile.allocation, &allocation));
+            for worker in &ours {
+                attendance.enter(&worker.record.profile).inspect(|warning| self.detach.warn(warning));
+            }
+            announced = attendance.is_complete();
+            if announced {
+                let _ = self.detach.ready(&match json {
+                    true => {
+                        json!({"workers": Vec::from_iter(ours.iter().map(|worker| worker.id.0)), "pid": pid})
+                            .to_string()
+                    }
+                    false => format!("{} started (pid {pid})", show::count(ours.len() as u64, "worker")),
                 });
-            } else if !announced {
+            } else if attendance.patience_left().is_some_and(|left| left.is_zero()) {
+                attendance.missing().inspect(|warning| self.detach.warn(warning));
+            } else {
                 std::thread::sleep(Duration::from_millis(200));
             }
             false
         });
         if !announced {
+            attendance.missing().inspect(|warning| self.detach.warn(warning));
             self.detach.failed(&format!("not all workers have started; see {}", log.display()));
         }
         if all_succeeded {
@@ -139,21 +172,17 @@ impl Start {
     }
 
     fn guard(&self, machine: Machine, surroundings: Surroundings, path: &Path, json: bool) -> Result<u8> {
-        let (host, offer) = (identity::host(), capacity(&machine.capacity()));
-        let log = path.join(format!("worker-{host}.log"));
+        let (host, offer) = (identity::host(), show::capacity(&machine.capacity()));
+        let log = handover::log_path(path);
         self.detach.log_to(&log)?;
-        let (signals, token) = (Stops::block()?, identity::token()?);
+        let signals = Stops::block()?;
         let config = Config {
-            machine,
-            folder: path.as_os_str().as_bytes().to_vec().into(),
-            token,
             lease: Some(self.stay.lease(self.of_run)),
             idle_timeout: self.stay.idle_timeout,
-            overrides: self.time.overrides().within(self.machine.end_ms()),
             of_run: self.of_run,
-            passed_on: Vec::new(),
+            ..worker_config(machine, path, self.time.overrides().within(self.machine.end_ms()))?
         };
-        let (guardian, remote) = Guardian::start(&config, None)?;
+        let (guardian, remote) = Guardian::start(&config, None).map_err(berth_instance::Error::Worker)?;
         let remote = Arc::new(Mutex::new(remote));
         let send_off = move |leave| remote.lock().unwrap_or_else(PoisonError::into_inner).leave(leave);
         if self.until_eof {
@@ -198,7 +227,7 @@ impl Start {
                 "the server has given this worker up, so it has stopped its tasks".to_owned()
             }
             (Err(status), _) => {
-                report_death(path, token, &first_signal);
+                report_death(path, config.token, &first_signal);
                 format!("the worker died ({status}); its tasks have been ended")
             }
         };
@@ -214,7 +243,7 @@ fn warn_of_neighbour(folder: &mut Folder, machine: &Machine, surroundings: &Surr
     let workers = if machine.described || surroundings.name().is_some() {
         Vec::new()
     } else {
-        select(folder, &[Selection::All])?
+        folder.workers(&[Selection::All])?
     };
     let shares = |worker: &&berth_wire::api::WorkerSummary| {
         worker.connected
@@ -233,8 +262,8 @@ fn warn_of_neighbour(folder: &mut Folder, machine: &Machine, surroundings: &Surr
 /// Spares the dead worker's tasks the wait for its lease.
 fn report_death(path: &Path, token: u64, signal: &FirstStop) {
     let start = Instant::now();
-    while Folder::connect_to(path.to_owned())
-        .and_then(|mut folder| folder.call(&Request::WorkerDied(token)))
+    while Folder::connect(path.to_owned(), show::tell)
+        .and_then(|mut folder| folder.report_death(token))
         .is_err()
     {
         if start.elapsed() > OBITUARY_TIME || signal.get().is_some() {

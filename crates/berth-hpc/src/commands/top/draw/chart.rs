@@ -6,7 +6,7 @@ use ratatui::text::{Line, Span};
 
 use super::canvas::Canvas;
 use super::look::{self, ACCENT, FAINT, GREY, HEIGHTS, WARNING};
-use crate::show::cpus::amount;
+use crate::show::amount;
 
 /// A shorter history is not stretched over the whole width.
 const SHORTEST_MS: u64 = 30_000;

@@ -7,7 +7,7 @@ use ratatui::text::{Line, Span};
 
 use super::canvas::Canvas;
 use super::look::{self, FAINT, GREY, HEIGHTS, WARNING};
-use crate::commands::top::view::Class;
+use crate::commands::top::page::Class;
 use crate::show::count;
 use crate::show::cpus::{Classes, percent};
 

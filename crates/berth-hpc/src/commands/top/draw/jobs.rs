@@ -14,7 +14,7 @@ use super::canvas::{Canvas, Column, wrapped};
 use super::look::{self, GREY, WARNING};
 use crate::commands::top::data::Data;
 use crate::commands::top::view::View;
-use crate::commands::{job, task};
+use crate::show::task;
 use crate::show::{self, findings};
 
 pub fn list(canvas: &mut Canvas, view: &mut View, data: &Data) {
@@ -104,8 +104,11 @@ pub fn task(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, stream
     let Some(task) = &data.task else { return };
     let title = format!("Task {id}.{}  ", task::label(task)).bold();
     canvas.line(vec![title, look::state(task.summary.state), format!("  {}", task::fate(task)).into()]);
-    canvas.field("Command", show::shell_line(&task::invocation(id, task, Path::new(&data.folder)).0));
-    canvas.field("Request", job::requests(&task.step));
+    canvas.field(
+        "Command",
+        show::shell_line(&crate::commands::task::invocation(id, task, Path::new(&data.folder)).0),
+    );
+    canvas.field("Request", show::requests(&task.step.plan));
     if let Some(last) = &task.summary.last {
         let place = [
             Some(format!("{} (worker {}), CPUs {}", show::safe(&last.host), last.worker, last.cpus)),

@@ -17,7 +17,8 @@ use ratatui::text::{Line, Span};
 use self::canvas::Canvas;
 use self::look::{ACCENT, BAD, GOOD, GREY, WARNING};
 use super::data::Data;
-use super::view::{Page, View};
+use super::page::Page;
+use super::view::View;
 use crate::commands::affinity;
 use crate::show;
 

@@ -13,7 +13,8 @@ use super::{jobs, workers};
 use crate::commands::top::data::Data;
 use crate::commands::top::pace;
 use crate::commands::top::view::View;
-use crate::show::cpus::{amount, percent};
+use crate::show::amount;
+use crate::show::cpus::percent;
 use crate::show::{self, count, findings};
 
 /// With its axis. It gets a third of the room, within these bounds.

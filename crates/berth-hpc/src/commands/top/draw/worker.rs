@@ -11,8 +11,8 @@ use super::cpus::Grid;
 use super::look::{self, ACCENT, FAINT, GREY, WARNING};
 use super::workers;
 use crate::commands::top::data::Data;
-use crate::commands::top::view::{Class, Node, View};
-use crate::commands::worker;
+use crate::commands::top::page::{Class, Node};
+use crate::commands::top::view::View;
 use crate::show;
 use crate::show::cpus::{Classes, gpu_memory, percent, remarks, share};
 
@@ -28,7 +28,8 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data, node: Node) {
     let profile = &worker.record.profile;
     let title = format!("Worker {} on {}  ", worker.id, show::safe(&profile.host)).bold();
     let left = workers::time_left_ms(worker, data).map(|ms| format!(", {} left", look::time(ms)));
-    let offer = format!("  {}{}", show::safe(worker::capacity(&profile.capacity)), left.unwrap_or_default());
+    let offer =
+        format!("  {}{}", show::safe(crate::show::capacity(&profile.capacity)), left.unwrap_or_default());
     canvas.line(vec![title, workers::state(worker), offer.fg(GREY)]);
     let classes = data.classes(node);
     let past = classes.as_ref().filter(|_| node.at_ms.is_some() || !worker.connected).map(|classes| {

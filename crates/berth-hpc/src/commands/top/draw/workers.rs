@@ -9,12 +9,12 @@ use super::canvas::{Canvas, Column};
 use super::look::{self, ACCENT, BAD, FAINT, GOOD, GREY, WARNING};
 use crate::commands::top::data::Data;
 use crate::commands::top::view::View;
-use crate::commands::worker;
 use crate::show;
-use crate::show::cpus::{amount, percent};
+use crate::show::amount;
+use crate::show::cpus::percent;
 
 pub fn state(worker: &WorkerSummary) -> Span<'static> {
-    let state = worker::state(worker);
+    let state = worker.state();
     state.fg(match state {
         "running" => GOOD,
         "stopped" => GREY,

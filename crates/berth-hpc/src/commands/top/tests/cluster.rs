@@ -10,7 +10,7 @@ use berth_topo::{Amount, CpuSet, GpuToken};
 use berth_wire::api::{Found, History, JobSummary, Tally, WorkerSummary};
 
 use super::super::data::{Data, Source};
-use super::super::view::Page;
+use super::super::page::Page;
 
 const NOW_MS: u64 = 1_800_000_000_000;
 const MINUTE_MS: u64 = 60_000;

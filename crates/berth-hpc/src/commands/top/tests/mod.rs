@@ -11,7 +11,8 @@ use ratatui::layout::Rect;
 use self::cluster::{Cluster, stored, task};
 use super::data::Data;
 use super::draw;
-use super::view::{Class, Node, Page, View};
+use super::page::{Class, Node, Page};
+use super::view::View;
 
 const WORKER: Page =
     Page::Worker(Node { worker: WorkerId(1), class: Class::Assigned, focus: None, at_ms: None });

@@ -1,22 +1,23 @@
 //! The commands by which Berth starts itself, and those for its Python module and its packaging.
 
+mod manuals;
+mod nest;
+mod python;
+
 use std::ffi::{OsStr, OsString};
 
 use berth_worker::launchers::{own_srun, rank_command};
 use berth_worker::ranks::step;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, NOT_STARTED, Result};
 use crate::show;
-
-/// As a shell has it for a command that could not be run.
-pub(super) const NOT_STARTED: u8 = 127;
 
 type Command = fn(&[OsString]) -> Result<u8>;
 
 pub fn find(name: &OsStr) -> Option<Command> {
     Some(match name.to_str()? {
         berth_worker::SERVE_COMMAND => serve,
-        berth_worker::nest::COMMAND => super::nest::execute,
+        berth_worker::nest::COMMAND => nest::execute,
         rank_command::RANK_COMMAND => |arguments| Ok(step::run_rank(arguments).unwrap_or_else(not_started)),
         rank_command::RANKS_COMMAND => {
             |arguments| Ok(step::start_ranks(arguments).unwrap_or_else(not_started))
@@ -24,9 +25,9 @@ pub fn find(name: &OsStr) -> Option<Command> {
         own_srun::ENTER_COMMAND => {
             |arguments| Ok(own_srun::enter(arguments).map_or_else(not_started, |never| match never {}))
         }
-        "__bridge" => super::python::bridge,
-        "__instance" => super::python::instance,
-        "__manuals" => super::manuals::write,
+        "__bridge" => python::bridge,
+        "__instance" => python::instance,
+        "__manuals" => manuals::write,
         _ => return None,
     })
 }
@@ -48,7 +49,7 @@ fn not_started(why: impl ToString) -> u8 {
 
 /// The inner of a worker's two processes.
 fn serve(_: &[OsString]) -> Result<u8> {
-    show::start_logging();
+    crate::logging::start();
     // The kernel has named us `exe`, after the link by which we were started.
     let _ = nix::sys::prctl::set_name(c"berth-worker");
     match berth_worker::serve() {

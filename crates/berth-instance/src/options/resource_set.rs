@@ -11,7 +11,7 @@ use berth_worker::surroundings::unix_ms;
 use encoding_rs_io::DecodeReaderBytes;
 
 use crate::error::{Result, refuse};
-use crate::show;
+use berth_spec::words;
 
 /// Far above a set that gives every node of the largest machine an entry of its own.
 const MOST_BYTES: u64 = 64 << 20;
@@ -51,7 +51,7 @@ impl ResourceSetFile {
         let nodes: Vec<&Node> =
             self.nodes_of(if machine.described && !self.has(&host) { first } else { &host }).collect();
         let Some(own) = nodes.first() else {
-            refuse!("this host, {host}, is not in {file}, whose first is {}", show::safe(first))
+            refuse!("this host, {host}, is not in {file}, whose first is {}", words::safe(first))
         };
         machine.outer_rank = Some(own.rank);
         let (topology, mut cpus) = (&mut machine.topology, CpuSet::default());
@@ -65,7 +65,7 @@ impl ResourceSetFile {
                 ),
                 None => refuse!(
                     "{file} names core {index}, but this machine has {}",
-                    show::count(topology.cores.len() as u64, "core")
+                    words::count(topology.cores.len() as u64, "core")
                 ),
             }
         }

@@ -5,6 +5,7 @@
 
 mod bytes;
 mod requests;
+mod standing;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -16,12 +17,12 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use self::requests::Ask;
-use super::run::standing::Standing;
-use crate::cli::Global;
+use self::standing::Standing;
 use crate::error::{Error, Result, SUCCESS};
-use crate::folder::{self, Folder};
+use crate::global::Global;
 use crate::options::from_words;
 use crate::show;
+use berth_client::Folder;
 
 #[derive(Args, Default)]
 struct Bridge {
@@ -41,7 +42,7 @@ pub fn bridge(arguments: &[OsString]) -> Result<u8> {
 
     let Bridge { dir, last_run } = from_words(arguments)?;
     // Resolved once, since the current folder follows Python's.
-    let path = folder::path(&Global { dir, last_run, json: false });
+    let path = Global { dir, last_run, json: false }.path();
     let global = match path {
         Ok(path) => Global { dir: Some(path), last_run: false, json: false },
         Err(error) => return show::print(failure(error, false)?).map(|()| SUCCESS),
@@ -51,7 +52,7 @@ pub fn bridge(arguments: &[OsString]) -> Result<u8> {
         let ask: Ask = serde_json::from_str(&line?).map_err(|error| {
             Error::System(format!("the Python module is not that of this version of Berth: {error}"))
         })?;
-        let result = connected.take().map_or_else(|| Folder::open(&global), Ok).and_then(|mut folder| {
+        let result = connected.take().map_or_else(|| global.open(), Ok).and_then(|mut folder| {
             let result = ask.answer(&mut folder);
             // A store that is kept open would hide the next server from us.
             connected = Some(folder).filter(Folder::is_live);

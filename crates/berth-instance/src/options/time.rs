@@ -7,7 +7,7 @@ use berth_topo::Amount;
 use berth_worker::surroundings::unix_ms;
 use clap::Args;
 
-use super::duration;
+use berth_spec::options::duration;
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Time")]

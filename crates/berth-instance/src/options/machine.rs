@@ -6,9 +6,9 @@ use berth_topo::{CpuSet, Machine, Prefer, Size, Supply, discover};
 use clap::Args;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
-use super::resource_name;
 use super::resource_set::ResourceSetFile;
 use crate::error::{Error, Result, refuse};
+use berth_spec::options::resource_name;
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Machine")]
@@ -59,6 +59,15 @@ impl MachineOptions {
     /// For a process that only starts workers elsewhere, and whose host need not be in the resource set.
     pub fn like_other_nodes(&self) -> Result<Machine> {
         self.within(self.resource_set.as_ref().filter(|_| !self.leaves_out_this_host()))
+    }
+
+    /// Whether the user has said what to use, so that it need not be what was granted.
+    pub fn is_narrowed(&self) -> bool {
+        self.use_cpus.is_some() || self.topology.is_some() || self.resource_set.is_some()
+    }
+
+    pub fn counts_threads(&self) -> bool {
+        self.smt
     }
 
     /// On how many of these hosts a worker would start.
@@ -119,7 +128,7 @@ impl MachineOptions {
 
     /// Inside a task we have only its share, unless another machine than the task's is described.
     fn whole_or_share(&self) -> Result<Machine> {
-        let share = berth_worker::nest::own_share().map_err(Error::Usage)?;
+        let share = berth_worker::nest::own_share().map_err(Error::Refused)?;
         let share = share.filter(|share| self.topology.is_none() || share.source == self.source());
         let source = self.source().or_else(|| share.as_ref()?.source.clone());
         let variables = |name: &str| {
@@ -128,11 +137,11 @@ impl MachineOptions {
         };
         let topology = match self.topology.as_deref().or(source.as_deref().map(Path::new)) {
             Some(source) => {
-                discover::described(source, &variables).map_err(|error| Error::Usage(error.to_string()))?
+                discover::described(source, &variables).map_err(|error| Error::Refused(error.to_string()))?
             }
             None => {
                 berth_worker::wake_nvidia_driver();
-                discover::this_machine(&variables).map_err(|error| Error::System(error.to_string()))?
+                discover::this_machine(&variables).map_err(|error| Error::Machine(error.to_string()))?
             }
         };
         let mut machine = Machine { described: source.is_some(), source, ..Machine::new(topology) };

@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use berth_core::protocol::Stream;
 use berth_core::{JobId, State};
-use berth_wire::api::{JobSummary, OutputOrder, OutputQuery, Query, Request, Response};
+use berth_wire::api::{JobSummary, OutputOrder, OutputQuery};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::bytes::{self, Word};
-use crate::commands::{job, submit, task, why};
+use crate::commands::why;
 use crate::error::{Error, Result};
-use crate::folder::{Folder, answer};
 use crate::options::{Selection, TaskRef, from_words};
+use berth_client::Folder;
+use berth_client::{Submitted, json};
 use berth_spec::JobArgs;
 
 #[derive(Deserialize)]
@@ -71,7 +72,7 @@ impl Ask {
         Ok(match self {
             Self::Folder => json!(bytes::text(folder.path.as_os_str().as_bytes())),
             Self::Workers => {
-                answer!(refreshed(folder)?.call(&Request::Status)?, Response::Status(status) => json!(status.workers))
+                json!(refreshed(folder)?.status()?.workers)
             }
             Self::Submit { words, cwd: Word(cwd), variables } => {
                 std::env::set_current_dir(&cwd)
@@ -81,26 +82,26 @@ impl Ask {
                 submitter.variables = variables.into_iter().map(|(name, value)| (name.0, value.0)).collect();
                 submitter.pid = nix::unistd::getppid();
                 let draft = arguments.draft(&submitter)?;
-                let (id, too_large) = submit::queue(refreshed(folder)?, draft)?;
+                let Submitted { id, too_large } = refreshed(folder)?.submit(draft)?;
                 json!({"job": id.0, "too_large": too_large})
             }
             Self::Cancel { jobs } => {
                 let jobs = jobs.into_iter().map(JobId).collect();
-                refreshed(folder)?.call(&Request::Cancel(jobs)).map(|_| Value::Null)?
+                refreshed(folder)?.cancel(jobs).map(|()| Value::Null)?
             }
             Self::Select { selection } => {
                 let selection: Selection = selection.parse().map_err(Error::Usage)?;
-                job::select(folder, &[selection])?.iter().map(|job| job.id.0).collect()
+                folder.jobs(&[selection])?.iter().map(|job| job.id.0).collect()
             }
             Self::Job { job, awaited } => {
                 let job = folder.job(JobId(job))?;
                 if awaited {
                     ensure_served(folder, &job)?;
                 }
-                job::job_object(&job)
+                json!(json::Job::from(&job))
             }
             Self::States { jobs } => {
-                let jobs = summaries(folder, &jobs)?;
+                let jobs = folder.jobs_among(&jobs)?;
                 // What has finished is told first, even if the rest never will.
                 if let Some(job) = jobs.first().filter(|_| jobs.iter().all(|job| job.counts.unfinished() > 0))
                 {
@@ -112,23 +113,22 @@ impl Ask {
                 let state = |name: &String| {
                     State::from_name(name).ok_or_else(|| Error::Usage(format!("`{name}` is not a state")))
                 };
-                let query = Query::Tasks(JobId(job), start, states.iter().map(state).collect::<Result<_>>()?);
-                let (mut tasks, next) =
-                    answer!(folder.read(query)?, Response::Tasks(tasks, next) => (tasks, next));
+                let states: Vec<State> = states.iter().map(state).collect::<Result<_>>()?;
+                let (mut tasks, next) = folder.task_page(JobId(job), start, &states)?;
                 if let Some(ranges) = within {
                     tasks.retain(|task| {
                         ranges.iter().any(|(start, end)| (*start..*end).contains(&task.index))
                     });
                 }
-                let tasks = tasks.iter().map(|task| json!([task.index, task::object(JobId(job), task)]));
+                let tasks = tasks.iter().map(|task| json!([task.index, json::Task::of(JobId(job), task)]));
                 json!({"tasks": Value::from_iter(tasks), "next": next})
             }
             Self::Output { what, stderr, cursor } => {
-                let (job, indexes) = task::resolve(folder, &task_ref(what)?)?;
+                let (job, indexes) = folder.resolve(&task_ref(what)?)?;
                 let stream = if stderr { Stream::Stderr } else { Stream::Stdout };
                 let query =
                     OutputQuery { job: job.id, indexes, stream, order: OutputOrder::ByTask(None), cursor };
-                let page = answer!(folder.read(Query::Output(query))?, Response::Output(page) => page);
+                let page = folder.output_page(query)?;
                 let text: String = page.chunks.iter().map(|(_, chunk)| bytes::text(chunk)).collect();
                 json!({"bytes": text, "next": page.has_more.then_some(page.cursor)})
             }
@@ -140,7 +140,7 @@ impl Ask {
 /// The server may have been restarted since the last request. A change is never sent twice, so a
 /// read goes first and finds the new one.
 fn refreshed(folder: &mut Folder) -> Result<&mut Folder> {
-    folder.read(Query::LastJob)?;
+    folder.last_job()?;
     Ok(folder)
 }
 
@@ -150,17 +150,4 @@ fn ensure_served(folder: &mut Folder, job: &JobSummary) -> Result<()> {
         folder.wait(job.id, Duration::ZERO)?;
     }
     Ok(())
-}
-
-/// One query serves all the ids that lie close together.
-fn summaries(folder: &mut Folder, ids: &BTreeSet<u64>) -> Result<Vec<JobSummary>> {
-    let (mut found, mut next) = (Vec::new(), 0);
-    while let (Some(&first), Some(&last)) = (ids.range(next..).next(), ids.last()) {
-        let page =
-            answer!(folder.read(Query::Jobs(first..last.saturating_add(1)))?, Response::Jobs(page) => page);
-        let Some(end) = page.last() else { break };
-        next = end.id.0 + 1;
-        found.extend(page.into_iter().filter(|job| ids.contains(&job.id.0)));
-    }
-    Ok(found)
 }

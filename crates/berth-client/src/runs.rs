@@ -8,7 +8,7 @@ use berth_server::{Kind, Owner, Store};
 use nix::unistd::Pid;
 
 use crate::error::{Error, Result};
-use crate::folder;
+use crate::location;
 
 /// How many runs with nothing left to do are kept.
 const KEPT: usize = 20;
@@ -16,7 +16,7 @@ const KEPT: usize = 20;
 const DONE: &str = "done";
 
 pub fn root() -> Result<PathBuf> {
-    Ok(folder::home()?.join("runs"))
+    Ok(location::home()?.join("runs"))
 }
 
 /// Names sort by time.
@@ -47,7 +47,7 @@ pub fn newest() -> Result<PathBuf> {
     let root = root()?;
     newest_first(&root)
         .find(|folder| Store::exists(folder))
-        .ok_or_else(|| Error::Usage(format!("there is no run in {}", root.display())))
+        .ok_or_else(|| Error::Refused(format!("there is no run in {}", root.display())))
 }
 
 /// Failing that, one on this host that was given a `--dir`.

@@ -1,10 +1,8 @@
-//! The options of workers. Those of jobs are in [`berth_spec`].
+//! The options of workers.
 
 mod machine;
 mod resource_set;
 mod time;
-
-pub use berth_spec::options::*;
 
 pub use self::machine::MachineOptions;
 pub use self::time::{StayOptions, TimeOptions};

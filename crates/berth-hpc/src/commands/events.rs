@@ -1,0 +1,66 @@
+//! `berth events`
+
+use std::time::Duration;
+
+use berth_client::events::{Cursor, Filter, News};
+use berth_client::{Error, Subscription, json};
+use berth_core::JobId;
+use clap::Args;
+
+use crate::error::{Result, SUCCESS, refuse};
+use crate::global::Global;
+use crate::options::Selection;
+use crate::show;
+
+#[derive(Args)]
+pub struct Events {
+    /// Only those of these jobs: an id, a range or `last` [default: all, and those of workers]
+    job: Option<Selection>,
+    /// Go on as they happen, until the jobs have finished or the server has stopped
+    #[arg(long, short)]
+    follow: bool,
+    /// Only those after the one with this cursor
+    #[arg(long, value_name = "CURSOR", default_value_t = 0, hide_default_value = true)]
+    after: u64,
+}
+
+impl Events {
+    pub fn execute(self, global: &Global) -> Result<u8> {
+        let mut folder = global.open()?;
+        if folder.protocol() == Some(1) {
+            refuse!(
+                "the server is an older Berth, which records no events; restart it with `berth server stop --keep-workers` and `berth server start`"
+            );
+        }
+        let jobs = folder.jobs(&Vec::from_iter(self.job.filter(|job| *job != Selection::All)))?;
+        let ids: Vec<JobId> = jobs.iter().map(|job| job.id).collect();
+        let filter = Filter { jobs: ids.clone(), topics: Vec::new() };
+        let mut subscription = Subscription::after(Cursor(self.after), filter);
+        // A job may be retried after an end, so the store and not an event says whether it is over.
+        let mut unfinished =
+            Vec::from_iter(jobs.iter().filter(|job| job.counts.unfinished() > 0).map(|job| job.id));
+        loop {
+            let waits = self.follow && (ids.is_empty() || !unfinished.is_empty());
+            let update = match waits {
+                true => folder.await_events(&mut subscription, Duration::MAX),
+                false => folder.stored_events(&mut subscription),
+            };
+            let update = match update {
+                Err(Error::NoServer(_)) if ids.is_empty() => return Ok(SUCCESS),
+                update => update?,
+            };
+            for event in &update.events {
+                show::json(json::Event::from(event))?;
+                if let (News::Finished(_) | News::Forgotten, Some(id)) = (&event.news, event.job)
+                    && let Ok(position) = unfinished.binary_search(&id)
+                    && folder.find_job(id)?.is_none_or(|job| job.counts.unfinished() == 0)
+                {
+                    unfinished.remove(position);
+                }
+            }
+            if !(waits || update.has_more) {
+                return Ok(SUCCESS);
+            }
+        }
+    }
+}
