@@ -8,7 +8,7 @@ use berth_topo::Placement;
 use minicbor::{Decode, Encode};
 
 use crate::WorkerId;
-use crate::job::Launcher;
+use crate::launcher::Launcher;
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
 pub struct Seat {

@@ -12,6 +12,7 @@ use minicbor::{Decode, Encode};
 
 use crate::gang::{Go, Lead, Seat};
 use crate::job::{Entries, Job, Step};
+pub use crate::stream::Stream;
 use crate::time::{Allowance, Budget, Guess};
 use crate::watch::{Findings, Sample};
 use crate::{AttemptId, Bytes, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
@@ -150,19 +151,6 @@ pub struct Process {
     pub pid: u32,
     #[n(2)]
     pub start_ticks: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
-#[cbor(index_only)]
-pub enum Stream {
-    #[n(0)]
-    Stdout,
-    #[n(1)]
-    Stderr,
-}
-
-impl Stream {
-    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
 }
 
 /// An attempt, as a worker names it. Once the loan is void, nothing said of it counts.

@@ -342,3 +342,7 @@ impl Budget {
         }
     }
 }
+
+pub(crate) fn between(from_ms: u64, to_ms: u64) -> Duration {
+    Duration::from_millis(to_ms.saturating_sub(from_ms))
+}

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::records::{between, later};
+use super::records::later;
 use super::{Activity, Cancel, End, Ending, Failure, Mode, Queue, Sighting, Stage};
 use crate::WorkerId;
 use crate::server::demand::Supply;
+use crate::time::between;
 
 /// A submission without a clear answer may still arrive: `sbatch` tries a busy controller for two
 /// minutes, and outlives a server that crashes.

@@ -22,7 +22,6 @@ use std::time::Instant;
 pub use self::batch::{Answer, Command, Sighting, Sought, Stage, Submission, job_number};
 use self::life::Watch;
 use self::plan::Wish;
-pub(crate) use self::records::between;
 pub use self::records::{
     Activity, Allocation, AllocationId, Cancel, End, Ending, Failure, Learned, Misfit, Mode, Queue, QueueId,
 };
@@ -46,11 +45,10 @@ pub enum Order {
 
 impl Order {
     pub fn apply(self, server: &mut Server, now: Instant) {
-        // A worker that has ended meanwhile needs neither.
-        let _ = match self {
+        match self {
             Self::Stop(worker, leave) => server.stop_worker(worker, leave),
             Self::GiveUp(worker) => server.end_worker(worker, WorkerEnd::Died, now),
-        };
+        }
     }
 }
 

@@ -6,9 +6,10 @@ use std::time::Duration;
 use berth_topo::{Amount, Resources};
 
 use super::forecast::{Forecast, Node};
-use super::records::{between, later};
+use super::records::later;
 use super::{Activity, Allocation, Crews, Misfit, Queue, QueueId, Spec};
 use crate::server::demand::{Demand, Need};
+use crate::time::between;
 use crate::time::{Budget, Short};
 
 /// An allocation that has waited for this many polls (ten minutes, as a rule) no longer keeps other

@@ -8,7 +8,7 @@ use berth_topo::Resources;
 use minicbor::{Decode, Encode};
 
 use super::Spec;
-use crate::time::Power;
+use crate::time::{Power, between};
 
 /// Counts from 1 and is never used twice in a state folder.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
@@ -239,10 +239,6 @@ pub enum Cancel {
     /// It was put back in line, and would get a whole lifetime a second time.
     #[n(2)]
     Requeued,
-}
-
-pub(crate) fn between(from_ms: u64, to_ms: u64) -> Duration {
-    Duration::from_millis(to_ms.saturating_sub(from_ms))
 }
 
 pub(super) fn later(unix_ms: u64, time: Duration) -> u64 {

@@ -90,7 +90,7 @@ impl Allocator {
     pub fn handle_answer(&mut self, answer: Answer, now_ms: u64) {
         self.wish = None;
         match (self.under_way.take(), answer) {
-            (Some(UnderWay::Submit(id)), answer) => _ = self.handle_submitted(id, answer, now_ms),
+            (Some(UnderWay::Submit(id)), answer) => self.handle_submitted(id, answer, now_ms),
             (Some(UnderWay::List(system, asked_ms)), answer) => {
                 let (sightings, error) = match answer {
                     Answer::Listed(sightings) => (Some(sightings), None),
@@ -120,9 +120,9 @@ impl Allocator {
     }
 
     /// Even after a refusal the allocation stays open, until a listing has shown that it is not there.
-    fn handle_submitted(&mut self, id: AllocationId, answer: Answer, now_ms: u64) -> Option<()> {
-        let queue = self.queues.get_mut(&id.queue)?;
-        let allocation = queue.allocations.get_mut(&id.number)?;
+    fn handle_submitted(&mut self, id: AllocationId, answer: Answer, now_ms: u64) {
+        let queue = self.queues.get_mut(&id.queue).expect("a queue is kept after its removal");
+        let Some(allocation) = queue.allocations.get_mut(&id.number) else { return };
         allocation.was_refused = matches!(answer, Answer::Refused(_));
         match answer {
             Answer::Submitted(job) => allocation.job = Some(job),
@@ -132,7 +132,6 @@ impl Allocator {
             }
             Answer::Listed(_) | Answer::Cancelled => {}
         }
-        Some(())
     }
 
     fn handle_listing(&mut self, system: System, sightings: Vec<Sighting>, asked_ms: u64, now_ms: u64) {

@@ -11,7 +11,7 @@ use super::{
     Bind, Environment, FIELD_SEPARATOR, Job, Launcher, Piece, Step, Template, Value, template, variables,
 };
 use crate::gang::Layout;
-use crate::protocol::Stream;
+use crate::stream::Stream;
 use crate::time::Outlook;
 use crate::{AttemptId, JobId, WorkerId};
 

@@ -6,7 +6,6 @@
 mod array;
 mod entries;
 mod invocation;
-mod launcher;
 mod outline;
 mod submitter;
 mod template;
@@ -21,12 +20,12 @@ use minicbor::{Decode, Encode};
 pub use self::array::{Array, MAX_TASKS};
 pub use self::entries::{Entries, FIELD_SEPARATOR};
 pub use self::invocation::{Invocation, MAX_COMMAND_BYTES, Site, Unfillable, nests_of, rank_variables};
-pub use self::launcher::{Launcher, LauncherWishes};
 pub use self::outline::{MAX_STEPS, Outline, find_cycle};
 pub use self::submitter::{Rlimit, Script, Ulimit};
 pub use self::template::{Piece, Template, Value};
 pub use self::variables::{CONFINED, Environment, describes_a_place, leave_confinement, overrides_binding};
-use crate::protocol::Stream;
+pub use crate::launcher::{Launcher, LauncherWishes};
+use crate::stream::Stream;
 use crate::time::Timing;
 use crate::{Bytes, JobId};
 

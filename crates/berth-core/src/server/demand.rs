@@ -9,8 +9,8 @@ use berth_topo::{Amount, Request, Resources, Shape};
 use super::Server;
 use super::peer::Peer;
 use super::records::Progress;
-use crate::alloc::between;
 use crate::protocol::{Leave, Throttle};
+use crate::time::between;
 use crate::time::{Budget, Claim, Guess, Power, Timing};
 use crate::{JobId, State, StepId, WorkerId};
 

@@ -7,15 +7,13 @@ use berth_topo::affinity;
 
 use super::Server;
 use super::classes::ClassId;
-use super::peer::{HeldLoan, Holding, Peer};
+use super::peer::{HeldLoan, Holding};
 use super::records::{AttemptRecord, LoanRecord, Outgoing, Output, Running, SavedLoan};
 use crate::protocol::{Loan, Start, Stream, Ticket};
 use crate::{AttemptId, Bytes, LoanId, Outcome, State, StepId, Tries, Usage, WorkerId};
 
 /// The entries of one loan travel in one frame.
 const LOAN_ENTRY_BYTES: u64 = 1 << 20;
-/// What a start takes in memory with its placement, roughly.
-const START_BYTES: usize = 256;
 
 impl HeldLoan {
     pub fn attempt(&self, index: u64) -> AttemptId {
@@ -24,13 +22,8 @@ impl HeldLoan {
 }
 
 impl Server {
-    pub(super) fn peer_mut(&mut self, worker: WorkerId) -> &mut Peer {
-        self.peers.get_mut(&worker).expect("only workers that have not ended are referred to")
-    }
-
     pub(super) fn next_loan(&mut self, worker: WorkerId) -> LoanId {
-        self.changed_marks.insert(worker);
-        let last_loan = &mut self.peer_mut(worker).marks.last_loan;
+        let last_loan = &mut self.peers.with_new_marks(worker).marks.last_loan;
         last_loan.0 += 1;
         *last_loan
     }
@@ -57,7 +50,7 @@ impl Server {
             let id = self.next_loan(worker);
             let record = LoanRecord { step, tries, unstarted: indexes.clone(), first: indexes.start };
             self.hold(SavedLoan { worker, id, record, running: BTreeMap::new() }, now);
-            self.changed_loans.insert((worker, id));
+            self.next_commit.note_loan(worker, id);
             let quota = self.jobs.classes[class]
                 .key
                 .throttle
@@ -97,7 +90,7 @@ impl Server {
     pub(super) fn hold(&mut self, SavedLoan { worker, id, record, running }: SavedLoan, now: Instant) {
         let class = self.jobs[record.step].class;
         let none = vec![0; self.jobs.classes[class].key.requests.len()];
-        let peer = self.peer_mut(worker);
+        let peer = &mut self.peers[&worker];
         let holding =
             peer.holdings.entry(class).or_insert(Holding { unstarted: 0, running: none, moved: now });
         if holding.unstarted == 0 {
@@ -108,21 +101,21 @@ impl Server {
         if holding.unstarted > 0 {
             self.jobs.classes[class].holders.insert(worker);
         }
-        self.peer_mut(worker)
-            .loans
-            .insert(id, HeldLoan { record, running, class, recall: None, guess: None });
+        self.peers[&worker].loans.insert(id, HeldLoan { record, running, class, recall: None, guess: None });
     }
 
-    /// Changes a loan and its class's holding, then tidies up after whatever has become empty.
+    /// Changes a loan and its class's holding, then tidies up after whatever has become empty. None if the
+    /// worker does not hold the loan, or `change` finds that the event does not apply.
     fn update<T>(
         &mut self,
         worker: WorkerId,
         id: LoanId,
         change: impl FnOnce(&mut HeldLoan, &mut Holding) -> Option<T>,
     ) -> Option<T> {
-        let peer = self.peers.get_mut(&worker)?;
+        let peer = &mut self.peers[&worker];
         let loan = peer.loans.get_mut(&id)?;
-        let (class, holding) = (loan.class, peer.holdings.get_mut(&loan.class)?);
+        let (class, holding) =
+            (loan.class, peer.holdings.get_mut(&loan.class).expect("every loan is counted"));
         let result = change(loan, holding)?;
         loan.record.first = loan.running.keys().next().copied().unwrap_or(loan.record.unstarted.start);
         if holding.unstarted == 0 {
@@ -138,20 +131,14 @@ impl Server {
             self.jobs.has_new_work |=
                 self.quotas.shrink(throttle, worker, peer.held_under(throttle, &self.jobs.classes));
         }
-        self.changed_loans.insert((worker, id));
-        self.stirred.insert(worker);
+        self.next_commit.note_loan(worker, id);
+        self.rounds.revisit(worker);
         Some(result)
     }
 
-    pub(super) fn handle_started(
-        &mut self,
-        worker: WorkerId,
-        ticket: Ticket,
-        start: Start,
-        now: Instant,
-    ) -> Option<()> {
+    pub(super) fn handle_started(&mut self, worker: WorkerId, ticket: Ticket, start: Start, now: Instant) {
         let request = usize::from(start.request);
-        let (step, class) = self.update(worker, ticket.loan, |loan, holding| {
+        let changed = self.update(worker, ticket.loan, |loan, holding| {
             if loan.record.unstarted.clone().next() != Some(ticket.index) {
                 return None;
             }
@@ -160,33 +147,24 @@ impl Server {
             loan.record.unstarted.start += 1;
             loan.running.insert(ticket.index, Running { request: start.request, started_ms: start.unix_ms });
             Some((loan.record.step, loan.class))
-        })?;
+        });
+        let Some((step, class)) = changed else { return };
         self.jobs.start(step);
         self.jobs.classes[class].moves = 0;
-        self.pending_bytes += START_BYTES;
-        self.starts.insert((worker, ticket), start);
-        self.peer_mut(worker).last_start = Some((now, self.jobs.classes[class].key.priority));
-        Some(())
+        self.next_commit.add_start(worker, ticket, start);
+        self.peers[&worker].last_start = Some((now, self.jobs.classes[class].key.priority));
     }
 
-    pub(super) fn handle_output(
-        &mut self,
-        worker: WorkerId,
-        ticket: Ticket,
-        stream: Stream,
-        bytes: Bytes,
-    ) -> Option<()> {
-        let id = self.running_attempt(worker, ticket)?;
-        self.pending_bytes += bytes.len();
-        self.pending.output.push(Output { id, stream, bytes });
-        Some(())
+    pub(super) fn handle_output(&mut self, worker: WorkerId, ticket: Ticket, stream: Stream, bytes: Bytes) {
+        let Some(id) = self.running_attempt(worker, ticket) else { return };
+        self.next_commit.add_output(Output { id, stream, bytes });
     }
 
     fn running_attempt(&self, worker: WorkerId, ticket: Ticket) -> Option<AttemptId> {
-        let peer = self.peers.get(&worker)?;
+        let peer = &self.peers[&worker];
         match peer.loans.get(&ticket.loan) {
             Some(loan) => loan.running.contains_key(&ticket.index).then(|| loan.attempt(ticket.index)),
-            None => Some(self.gangs.get(&peer.seats.get(&ticket.loan)?.gang)?.attempt()),
+            None => Some(self.gangs[&peer.seats.get(&ticket.loan)?.gang].attempt()),
         }
     }
 
@@ -197,15 +175,15 @@ impl Server {
         ticket: Ticket,
         host: affinity::Host,
         columns: u16,
-    ) -> Option<()> {
-        let id = self.running_attempt(worker, ticket)?;
+    ) {
+        let Some(id) = self.running_attempt(worker, ticket) else { return };
         let hosts = match self.peers[&worker].seats.get(&ticket.loan) {
-            Some(seat) => self.gangs.get_mut(&seat.gang)?.gather(seat.position, host)?,
-            None => vec![host],
+            Some(seat) => self.gangs[&seat.gang].gather(seat.position, host),
+            None => Some(vec![host]),
         };
+        let Some(hosts) = hosts else { return };
         let bytes = affinity::render(&hosts, columns.into()).into_bytes().into();
-        self.pending.announcements.push(Output { id, stream: Stream::Stderr, bytes });
-        Some(())
+        self.next_commit.add_announcement(Output { id, stream: Stream::Stderr, bytes });
     }
 
     pub(super) fn handle_finished(
@@ -214,24 +192,26 @@ impl Server {
         ticket: Ticket,
         outcome: Outcome,
         usage: Option<Usage>,
-    ) -> Option<()> {
-        let (id, running, step, tries, class) = self.update(worker, ticket.loan, |loan, holding| {
+    ) {
+        let changed = self.update(worker, ticket.loan, |loan, holding| {
             let running = loan.running.remove(&ticket.index)?;
             holding.running[usize::from(running.request)] -= 1;
             Some((loan.attempt(ticket.index), running, loan.record.step, loan.record.tries, loan.class))
-        })?;
+        });
+        let Some((id, running, step, tries, class)) = changed else { return };
         let held = self.jobs.classes[class].need_of(running.request, 1, self.peers[&worker].capacity());
         let (start, outcome) =
-            (self.starts.remove(&(worker, ticket)).filter(|start| start.unix_ms > 0), Some(outcome));
+            (self.next_commit.take_start(worker, ticket).filter(|start| start.unix_ms > 0), Some(outcome));
         let record =
             AttemptRecord { id, worker, start, state: State::Running, outcome, usage, held, layout: None };
-        self.peer_mut(worker).has_finished_any = true;
+        self.peers[&worker].has_finished_any = true;
         self.conclude(step, tries, record)
     }
 
     /// Learns from an attempt that has its outcome, and records it with the state that follows.
-    pub(super) fn conclude(&mut self, step: StepId, tries: Tries, mut record: AttemptRecord) -> Option<()> {
-        let (outcome, usage, class) = (record.outcome.as_ref()?, record.usage, self.jobs[step].class);
+    pub(super) fn conclude(&mut self, step: StepId, tries: Tries, mut record: AttemptRecord) {
+        let (outcome, usage, class) =
+            (record.outcome.as_ref().expect("it has ended"), record.usage, self.jobs[step].class);
         usage.iter().for_each(|usage| self.jobs.classes[class].observe(usage.wall_us));
         let power = self.peers.get(&record.worker).and_then(|peer| peer.record.budget.power);
         // A task that was cut off before may have gone on from a checkpoint.
@@ -248,29 +228,27 @@ impl Server {
             );
         }
         record.state = self.jobs.finish(step, record.id.index, tries, outcome, usage.unwrap_or_default());
-        self.pending_bytes += size_of::<AttemptRecord>();
-        self.pending.attempts.push(record);
-        Some(())
+        self.next_commit.add_attempt(record);
     }
 
-    pub(super) fn handle_returned(&mut self, worker: WorkerId, ticket: Ticket) -> Option<()> {
-        let (step, tries, indexes) = self.update(worker, ticket.loan, |loan, holding| {
+    pub(super) fn handle_returned(&mut self, worker: WorkerId, ticket: Ticket) {
+        let changed = self.update(worker, ticket.loan, |loan, holding| {
             let unstarted = &mut loan.record.unstarted;
             let returned = ticket.index.clamp(unstarted.start, unstarted.end)..unstarted.end;
             unstarted.end = returned.start;
             holding.unstarted -= returned.end - returned.start;
             loan.recall = None;
             Some((loan.record.step, loan.record.tries, returned))
-        })?;
+        });
+        let Some((step, tries, indexes)) = changed else { return };
         self.jobs.take_back(step, tries, indexes);
         // Some worker may have been keeping room for these.
         self.jobs.has_new_work = true;
-        Some(())
     }
 
-    pub(super) fn handle_declined(&mut self, worker: WorkerId, ticket: Ticket) -> Option<()> {
-        let peer = self.peers.get_mut(&worker)?;
-        let loan = &peer.loans.get(&ticket.loan)?.record;
+    pub(super) fn handle_declined(&mut self, worker: WorkerId, ticket: Ticket) {
+        let peer = &mut self.peers[&worker];
+        let Some(HeldLoan { record: loan, .. }) = peer.loans.get(&ticket.loan) else { return };
         peer.declined.insert((loan.step, loan.tries));
         self.handle_returned(worker, ticket)
     }
@@ -312,24 +290,19 @@ impl Server {
         }
     }
 
-    /// The records of tasks that have started since the last commit and still run. A short task
-    /// is written only once, with its result.
-    pub(super) fn take_running_attempts(&mut self) -> Vec<AttemptRecord> {
-        let still_running =
-            std::mem::take(&mut self.starts).into_iter().filter_map(|((worker, ticket), start)| {
-                let peer = self.peers.get(&worker)?;
-                let loan = peer.loans.get(&ticket.loan)?;
-                Some(AttemptRecord {
-                    id: loan.attempt(ticket.index),
-                    worker,
-                    held: self.jobs.classes[loan.class].need_of(start.request, 1, peer.capacity()),
-                    layout: None,
-                    start: Some(start),
-                    state: State::Running,
-                    outcome: None,
-                    usage: None,
-                })
-            });
-        still_running.collect()
+    /// For a task that still runs.
+    pub(super) fn running_record(&self, worker: WorkerId, ticket: Ticket, start: Start) -> AttemptRecord {
+        let peer = &self.peers[&worker];
+        let loan = &peer.loans[&ticket.loan];
+        AttemptRecord {
+            id: loan.attempt(ticket.index),
+            worker,
+            held: self.jobs.classes[loan.class].need_of(start.request, 1, peer.capacity()),
+            layout: None,
+            start: Some(start),
+            state: State::Running,
+            outcome: None,
+            usage: None,
+        }
     }
 }

@@ -14,78 +14,50 @@ mod gangs;
 mod intake;
 mod jobs;
 mod loans;
+mod next_commit;
 mod peer;
 mod quotas;
 mod records;
+mod reopening;
+mod roster;
+mod rounds;
 mod scheduler;
 mod steps;
-mod sweep;
 mod timing;
 mod why;
 mod workers;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::time::Instant;
 
-use self::gangs::Gang;
+use self::gangs::Gangs;
 use self::jobs::Jobs;
+use self::next_commit::NextCommit;
 use self::peer::Peer;
 use self::quotas::Quotas;
 pub use self::records::{
     AttemptRecord, Commit, GangId, GangRecord, LoanRecord, Marks, OpenJob, Outgoing, Output, Progress,
-    Running, Saved, SavedLoan, WorkerEnd, WorkerRecord,
+    Running, Saved, SavedLoan, Session, WorkerEnd, WorkerRecord,
 };
-use self::sweep::Sweep;
+pub use self::reopening::{Past, Reopening};
+use self::roster::Roster;
+use self::rounds::Rounds;
 pub use self::why::Obstacle;
 pub use self::workers::WorkerStatus;
-use crate::protocol::{Start, Ticket, ToWorker};
+use crate::protocol::ToWorker;
 use crate::time::Epoch;
 use crate::{Counts, JobId, LoanId, State, WorkerId};
 
-/// Results that nothing waits for are gathered this long, so that many share one `fsync`.
-const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
-/// This much is committed without waiting, before a worker's window fills.
-const COMMIT_BYTES: usize = 512 << 10;
-/// How often leases and stuck queues are looked at. That is a look at every worker, so with thousands
-/// it comes less often.
-const TICK: Duration = Duration::from_millis(250);
-const TICK_PER_WORKER: Duration = Duration::from_micros(200);
-
-/// One connection from a worker. The driver numbers them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Session(pub u64);
-
+/// Each part owns its state. What joins them is here, and in the files named after what is handled.
 pub struct Server {
     jobs: Jobs,
-    peers: BTreeMap<WorkerId, Peer>,
-    sessions: BTreeMap<Session, WorkerId>,
-    tokens: BTreeMap<u64, WorkerId>,
-    last_worker: WorkerId,
-    gangs: BTreeMap<GangId, Gang>,
+    peers: Roster,
+    gangs: Gangs,
     quotas: Quotas,
     allocations: BTreeMap<String, timing::Allocation>,
+    rounds: Rounds,
+    next_commit: NextCommit,
     epoch: Epoch,
-    /// Workers whose holdings changed since scheduling last looked at them.
-    stirred: BTreeSet<WorkerId>,
-    /// Through all workers, for new work and for the tick.
-    offering: Sweep,
-    ticking: Sweep,
-    last_tick: Instant,
-    /// Workers whose reports found no room, in the order in which they may send them again.
-    turned_away: VecDeque<WorkerId>,
-
-    /// The parts of the next commit that are events. States are copied when it is taken.
-    pending: Commit,
-    pending_bytes: usize,
-    /// Of the tasks that have started since the last commit, and still run.
-    starts: BTreeMap<(WorkerId, Ticket), Start>,
-    changed_workers: BTreeSet<WorkerId>,
-    changed_marks: BTreeSet<WorkerId>,
-    changed_loans: BTreeSet<(WorkerId, LoanId)>,
-    changed_gangs: BTreeSet<GangId>,
-    last_commit: Instant,
-    committing: bool,
-    hurried: bool,
 }
 
 impl Server {
@@ -95,35 +67,19 @@ impl Server {
         let now = epoch.instant;
         let mut server = Self {
             jobs: Jobs::default(),
-            peers: BTreeMap::new(),
-            sessions: BTreeMap::new(),
-            tokens: BTreeMap::new(),
-            last_worker: saved.last_worker,
-            gangs: BTreeMap::new(),
+            peers: Roster::new(saved.last_worker),
+            gangs: Gangs::default(),
             quotas: Quotas::default(),
             allocations: BTreeMap::new(),
+            rounds: Rounds::new(now),
+            next_commit: NextCommit::new(now),
             epoch,
-            stirred: BTreeSet::new(),
-            last_tick: now,
-            offering: Sweep::default(),
-            ticking: Sweep::default(),
-            turned_away: VecDeque::new(),
-            pending: Commit::default(),
-            pending_bytes: 0,
-            starts: BTreeMap::new(),
-            changed_marks: BTreeSet::new(),
-            changed_workers: BTreeSet::new(),
-            changed_loans: BTreeSet::new(),
-            changed_gangs: BTreeSet::new(),
-            last_commit: now,
-            committing: false,
-            hurried: false,
         };
         saved.jobs.into_iter().for_each(|job| server.jobs.add(job));
         saved
             .workers
             .into_iter()
-            .for_each(|(worker, record, marks)| server.enrol(worker, record, marks, now));
+            .for_each(|(worker, record, marks)| server.peers.restore(worker, Peer::new(record, marks, now)));
         for loan in saved.loans {
             let (worker, LoanRecord { step, unstarted, .. }) = (loan.worker, loan.record.clone());
             server.jobs.note_lent(step, unstarted.end - unstarted.start + loan.running.len() as u64);
@@ -167,40 +123,31 @@ impl Server {
 
     /// Makes the next [`Self::poll_commit`] give one, because someone waits for it.
     pub fn hurry(&mut self) {
-        self.hurried = true;
+        self.next_commit.hurry();
     }
 
     fn send(&mut self, worker: WorkerId, message: Outgoing) {
         if let Some(session) = self.peers[&worker].session {
-            self.pending.messages.push((session, message));
+            self.next_commit.send(session, message);
         }
     }
 
     fn has_changes(&self) -> bool {
-        self.jobs.has_changes()
-            || !self.changed_workers.is_empty()
-            || !self.changed_marks.is_empty()
-            || !self.pending.workers.is_empty()
+        self.jobs.has_changes() || self.peers.has_changes() || self.next_commit.has_ended_workers()
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let commit = (!self.committing && self.has_changes()).then_some(self.last_commit + COMMIT_INTERVAL);
-        let tick = (!self.peers.is_empty()).then(|| self.next_tick());
-        let at_once = (!self.committing && self.has_more_to_schedule()).then_some(self.last_tick);
-        [commit, tick, at_once].into_iter().flatten().min()
-    }
-
-    fn next_tick(&self) -> Instant {
-        self.last_tick + TICK.max(TICK_PER_WORKER * self.peers.len() as u32)
+        let tick = (!self.peers.is_empty()).then(|| self.rounds.next_tick(self.peers.len()));
+        let Some(commit) = self.next_commit.due() else { return tick };
+        [self.has_changes().then_some(commit), tick, self.rounds.due()].into_iter().flatten().min()
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
-        if now < self.next_tick() {
+        if !self.rounds.tick(self.peers.len(), now) {
             return;
         }
-        self.last_tick = now;
         if !self.jobs.classes.is_empty() {
-            self.ticking.renew(self.peers.len());
+            self.rounds.ticking.renew(self.peers.len());
         }
         self.replace_silent_timekeepers();
         let silent =
@@ -220,7 +167,7 @@ impl Server {
             let loans = peer.loans.iter().filter(|(_, loan)| closed.contains(&loan.record.step));
             let loans: Vec<LoanId> = loans.map(|(id, _)| *id).collect();
             if let Some(session) = peer.session.filter(|_| !loans.is_empty()) {
-                self.pending.messages.push((session, Outgoing::Message(ToWorker::Cancel(loans))));
+                self.next_commit.send(session, Outgoing::Message(ToWorker::Cancel(loans)));
             }
         }
     }
@@ -228,50 +175,32 @@ impl Server {
     /// Schedules, and gives what has changed if it is time to. Gives nothing while a commit is
     /// under way, so the slower the disk, the more each commit carries.
     pub fn poll_commit(&mut self, now: Instant) -> Option<Commit> {
-        if self.committing {
-            return None;
-        }
+        let due = self.next_commit.due()?;
         self.send_cancellations();
         self.schedule(now);
-        let awaited = self.hurried
-            || self.jobs.has_ended_jobs()
-            || !self.pending.messages.is_empty()
-            || !self.pending.announcements.is_empty()
-            || self.pending_bytes >= COMMIT_BYTES
-            || !self.turned_away.is_empty();
-        if !(awaited || self.has_changes() && now >= self.last_commit + COMMIT_INTERVAL) {
+        if !(self.next_commit.is_awaited() || self.jobs.has_ended_jobs() || self.has_changes() && now >= due)
+        {
             return None;
         }
-        (self.committing, self.hurried, self.last_commit, self.pending_bytes) = (true, false, now, 0);
-
-        let Commit { jobs, steps, .. } = self.jobs.take_changes();
-        let mut commit = Commit { jobs, steps, ..std::mem::take(&mut self.pending) };
-        commit.attempts.extend(self.take_running_attempts());
-        for (worker, id) in std::mem::take(&mut self.changed_loans) {
+        let (Commit { jobs, steps, .. }, (events, starts, loans)) =
+            (self.jobs.take_changes(), self.next_commit.take(now));
+        let mut commit = Commit { jobs, steps, ..events };
+        commit.attempts.extend(
+            starts.into_iter().map(|((worker, ticket), start)| self.running_record(worker, ticket, start)),
+        );
+        for (worker, id) in loans {
             let loan = self.peers.get(&worker).and_then(|peer| peer.loans.get(&id));
             commit.loans.push((worker, id, loan.map(|loan| loan.record.clone())));
         }
-        for id in std::mem::take(&mut self.changed_gangs) {
-            commit.gangs.push((id, self.gangs.get(&id).map(|gang| gang.record.clone())));
-        }
-        for worker in std::mem::take(&mut self.changed_workers) {
-            commit.workers.extend(self.peers.get(&worker).map(|peer| (worker, peer.record.clone())));
-        }
-        let invited = self.invite_turned_away();
-        for worker in std::mem::take(&mut self.changed_marks) {
-            let Some(peer) = self.peers.get(&worker) else { continue };
-            commit.marks.push((worker, peer.marks));
-            let ack = Outgoing::Message(ToWorker::Ack(peer.marks.last_report));
-            commit.messages.extend(peer.session.map(|session| (session, ack)));
-        }
-        commit
-            .messages
-            .extend(invited.into_iter().map(|session| (session, Outgoing::Message(ToWorker::Resend))));
+        self.gangs.add_changes_to(&mut commit);
+        self.peers.add_changes_to(&mut commit);
+        let invited = self.invite_turned_away().into_iter();
+        commit.messages.extend(invited.map(|session| (session, Outgoing::Message(ToWorker::Resend))));
         Some(commit)
     }
 
     pub fn handle_committed(&mut self) {
-        self.committing = false;
+        self.next_commit.handle_committed();
         self.jobs.committed();
     }
 }

@@ -86,6 +86,10 @@ impl Holding {
 }
 
 impl Peer {
+    pub fn seat_mut(&mut self, loan: LoanId) -> &mut HeldSeat {
+        self.seats.get_mut(&loan).expect("a gang and its members agree on their seats")
+    }
+
     pub fn new(record: WorkerRecord, marks: Marks, now: Instant) -> Self {
         Self {
             record,

@@ -6,7 +6,6 @@ use std::ops::Range;
 use berth_topo::Resources;
 use minicbor::{Decode, Encode};
 
-use super::Session;
 use crate::gang::Layout;
 use crate::job::{Limits, Outline, Plan};
 use crate::protocol::{Leave, Loan, Profile, Start, Stream, ToWorker};
@@ -321,3 +320,7 @@ impl Saved {
         stray.map_or(Ok(()), |step| Err(format!("job {} has loans of tasks that are not lent", step.job)))
     }
 }
+
+/// One connection from a worker. The driver numbers them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Session(pub u64);

@@ -21,7 +21,6 @@ use berth_topo::Resources;
 use super::Server;
 use super::classes::ClassId;
 use super::records::Outgoing;
-use super::sweep::SLICE;
 use crate::WorkerId;
 use crate::protocol::{Ticket, ToWorker};
 
@@ -47,20 +46,17 @@ struct Round {
 }
 
 impl Server {
-    pub(super) fn has_more_to_schedule(&self) -> bool {
-        !self.stirred.is_empty() || !self.offering.is_done() || !self.ticking.is_done()
-    }
-
     pub(super) fn schedule(&mut self, now: Instant) {
         if std::mem::take(&mut self.jobs.has_new_work) {
-            self.offering.renew(self.peers.len());
+            self.rounds.offering.renew(self.peers.len());
         }
-        if !self.has_more_to_schedule() {
+        if self.rounds.due().is_none() {
             return;
         }
-        let (offered, mut ticked) = (self.offering.slice(&self.peers), self.ticking.slice(&self.peers));
-        let stirred = std::iter::from_fn(|| self.stirred.pop_first()).take(SLICE);
-        let workers: BTreeSet<WorkerId> = stirred.chain(offered).chain(ticked.iter().copied()).collect();
+        let (offered, mut ticked) =
+            (self.rounds.offering.slice(&self.peers), self.rounds.ticking.slice(&self.peers));
+        let changed = self.rounds.take_changed();
+        let workers: BTreeSet<WorkerId> = changed.chain(offered).chain(ticked.iter().copied()).collect();
         let mut workers = Vec::from_iter(workers);
         workers.retain(|worker| self.peers.get(worker).is_some_and(|peer| peer.takes_work()));
         if workers.is_empty() && self.gangs.is_empty() {
@@ -91,7 +87,7 @@ impl Server {
             class.ready.is_empty() && (class.holders.is_empty() || round.incoming.get(id) == Some(&None))
         };
         if round.ranked.iter().all(is_spent) {
-            self.offering.end();
+            self.rounds.offering.end();
         }
     }
 
@@ -169,7 +165,7 @@ impl Server {
                 class.key.throttle.map_or(u64::MAX, |throttle| self.quotas.available(throttle, worker));
             let slots = left.clone().fill(&needs, quota);
             // The workers that have not been offered new work yet may be idle.
-            let is_spare = class.ready_tasks > slots.saturating_mul(self.offering.left());
+            let is_spare = class.ready_tasks > slots.saturating_mul(self.rounds.offering.left());
             if let Some(step) = class.ready.first().filter(|_| slots > 0 && is_spare) {
                 let waves =
                     class.wall_us.map_or(UNTIMED_WAVES, |wall_us| (STOCK_US / wall_us.max(1)).max(MIN_WAVES));
@@ -181,7 +177,7 @@ impl Server {
                 let (unstarted, first_wave) = (peer.unstarted(id), slots.saturating_sub(peer.held(id)));
                 // Topping up only at half keeps loans few and large.
                 if unstarted <= stock / 2 || first_wave > 0 {
-                    let fair_share = class.ready_tasks.div_ceil(self.sessions.len().max(1) as u64);
+                    let fair_share = class.ready_tasks.div_ceil(self.peers.connected().max(1) as u64);
                     let count = stock
                         .saturating_sub(unstarted)
                         .min(fair_share)
@@ -271,7 +267,7 @@ impl Server {
     /// Asks for the last `count` tasks of the class that the worker would start.
     fn recall(&mut self, worker: WorkerId, class: ClassId, count: u64, now: Instant) -> u64 {
         self.jobs.classes[class].victims.insert(worker);
-        let peer = self.peer_mut(worker);
+        let peer = &mut self.peers[&worker];
         peer.barred_until = Some(now + PATIENCE);
         let mut loans: Vec<_> = peer.loans.iter_mut().filter(|(_, loan)| loan.class == class).collect();
         loans.sort_by_key(|(_, loan)| Reverse((loan.record.step, loan.record.unstarted.start)));

@@ -90,32 +90,25 @@ impl Server {
             .find(|(step, tries)| self.fits(&self.peers[&worker], *step, *tries, now).is_ok())
     }
 
-    pub(super) fn handle_budget(&mut self, worker: WorkerId, budget: Budget) -> Option<()> {
-        let peer = self.peers.get_mut(&worker)?;
+    pub(super) fn handle_budget(&mut self, worker: WorkerId, budget: Budget) {
+        let peer = self.peers.with_new_record(worker);
         let old = std::mem::replace(&mut peer.record.budget, budget);
         if budget.end_ms.unwrap_or(u64::MAX) > old.end_ms.unwrap_or(u64::MAX)
             || budget.cpu_left > old.cpu_left
         {
             peer.declined.clear();
         }
-        self.changed_workers.insert(worker);
-        self.stirred.insert(worker);
-        Some(())
+        self.rounds.revisit(worker);
     }
 
     /// A task that has given up for lack of time, on a worker that stays, would do so again there and
     /// on any that ends no later.
-    pub(super) fn keep_from_shorter_lived(
-        &mut self,
-        worker: WorkerId,
-        step: StepId,
-        tries: Tries,
-    ) -> Option<()> {
-        let end_ms = self.peers.get(&worker).filter(|peer| peer.takes_work())?.record.budget.end_ms?;
+    pub(super) fn keep_from_shorter_lived(&mut self, worker: WorkerId, step: StepId, tries: Tries) {
+        let staying = self.peers.get(&worker).filter(|peer| peer.takes_work());
+        let Some(end_ms) = staying.and_then(|peer| peer.record.budget.end_ms) else { return };
         let shorter_lived =
             self.peers.values_mut().filter(|peer| peer.record.budget.end_ms.is_some_and(|own| own <= end_ms));
         shorter_lived.for_each(|peer| _ = peer.declined.insert((step, tries)));
-        Some(())
     }
 
     pub(super) fn of_allocation(&self, name: &str) -> Vec<WorkerId> {
@@ -125,13 +118,12 @@ impl Server {
     }
 
     /// Passes on what a timekeeper has read.
-    pub(super) fn handle_allowance(&mut self, keeper: WorkerId, allowance: Allowance) -> Option<()> {
-        let name = self.peers.get(&keeper)?.record.profile.allocation.clone()?;
+    pub(super) fn handle_allowance(&mut self, keeper: WorkerId, allowance: Allowance) {
+        let Some(name) = self.peers[&keeper].record.profile.allocation.clone() else { return };
         if self.allocations.entry(name.clone()).or_default().allowance.replace(allowance) != Some(allowance) {
             let others = self.of_allocation(&name).into_iter().filter(|worker| *worker != keeper);
             others.for_each(|worker| self.send(worker, Outgoing::Message(ToWorker::Allowance(allowance))));
         }
-        Some(())
     }
 
     /// For a worker that has just connected.
@@ -199,7 +191,7 @@ impl Server {
         } else {
             LONGEST_WAIT_FOR_WORK.min(Duration::from_millis(left_ms / 10))
         };
-        let since = &mut self.peer_mut(worker).exhausted_since;
+        let since = &mut self.peers[&worker].exhausted_since;
         *since = is_exhausted.then(|| since.unwrap_or(now));
         if since.is_some_and(|since| since + patience <= now) {
             self.stop_worker(worker, Leave::Exhausted);

@@ -16,8 +16,8 @@ impl Server {
         if let ToServer::Hello(hello) = message {
             return self.handle_hello(session, *hello, now);
         }
-        let worker = *self.sessions.get(&session)?;
-        self.peer_mut(worker).last_heard = now;
+        let worker = self.peers.on_session(session)?;
+        self.peers[&worker].last_heard = now;
         match message {
             ToServer::Ping(sent_us) => return Some(ToWorker::Pong(sent_us)),
             ToServer::Report(number, events) => {
@@ -31,31 +31,30 @@ impl Server {
     }
 
     fn handle_hello(&mut self, session: Session, hello: Hello, now: Instant) -> Option<ToWorker> {
-        let worker = match (self.tokens.get(&hello.profile.token), hello.worker) {
-            (Some(worker), _) => *worker,
+        let worker = match (self.peers.with_token(hello.profile.token), hello.worker) {
+            (Some(worker), _) => worker,
             (None, Some(_)) => {
-                self.pending.messages.push((session, Outgoing::Message(ToWorker::Dismissed)));
+                self.next_commit.send(session, Outgoing::Message(ToWorker::Dismissed));
                 return None;
             }
             (None, None) => {
-                self.last_worker.0 += 1;
                 let record = WorkerRecord {
                     profile: hello.profile,
                     leaving: None,
                     end: None,
                     budget: Default::default(),
                 };
-                self.enrol(self.last_worker, record, Marks::default(), now);
-                self.changed_workers.insert(self.last_worker);
-                self.last_worker
+                self.peers.enrol(Peer::new(record, Marks::default(), now))
             }
         };
-        let peer = self.peers.get_mut(&worker).filter(|peer| peer.connection < hello.connection)?;
+        // An older connection's greeting has come late.
+        if self.peers[&worker].connection >= hello.connection {
+            return None;
+        }
+        self.peers.connect(worker, session);
+        self.rounds.revisit(worker);
+        let peer = &mut self.peers[&worker];
         (peer.connection, peer.last_heard, peer.dropped_bytes) = (hello.connection, now, None);
-        peer.session.replace(session).and_then(|old| self.sessions.remove(&old));
-        self.sessions.insert(session, worker);
-        self.changed_marks.insert(worker);
-        self.stirred.insert(worker);
 
         // Whatever was sent on the last connection may have been lost with it.
         peer.loans.values_mut().for_each(|loan| loan.recall = None);
@@ -82,17 +81,11 @@ impl Server {
         known.then_some(ToWorker::Welcome(worker))
     }
 
-    pub(super) fn enrol(&mut self, worker: WorkerId, record: WorkerRecord, marks: Marks, now: Instant) {
-        self.tokens.insert(record.profile.token, worker);
-        self.peers.insert(worker, Peer::new(record, marks, now));
-    }
-
     fn handle_report(&mut self, worker: WorkerId, number: u64, events: Vec<Event>, now: Instant) {
-        self.changed_marks.insert(worker);
-        self.peer_mut(worker).marks.last_report = number;
+        self.peers.with_new_marks(worker).marks.last_report = number;
+        // An event about a loan that the worker does not hold changes nothing.
         for event in events {
-            // An event about a loan that the worker does not hold changes nothing.
-            let _ = match event {
+            match event {
                 Event::Finished(ticket, outcome, usage) if self.is_seat(worker, ticket) => {
                     self.end_member(worker, ticket.loan, outcome, usage, now)
                 }
@@ -119,26 +112,24 @@ impl Server {
                 Event::Budget(budget) => self.handle_budget(worker, budget),
                 Event::Allowance(allowance) => self.handle_allowance(worker, allowance),
                 Event::Leaving(leave) => self.note_leaving(worker, leave),
-                Event::Left => self.end_worker(worker, WorkerEnd::Left, now),
-            };
+                Event::Left => return self.end_worker(worker, WorkerEnd::Left, now),
+            }
         }
         self.jobs.propagate();
     }
 
-    fn handle_findings(&mut self, worker: WorkerId, findings: Findings) -> Option<()> {
-        self.pending_bytes += size_of::<Findings>() + size_of_val(&findings.all[..]);
+    fn handle_findings(&mut self, worker: WorkerId, findings: Findings) {
         // Every further task with ranks would fail there too.
         if findings.all.iter().any(|finding| finding.fault == Fault::NotLaunched(Refusal::StepLimit)) {
-            let spent = self.peers.get(&worker)?.record.profile.allocation.clone();
+            let spent = self.peers[&worker].record.profile.allocation.clone();
             let workers = spent.map_or(vec![worker], |name| self.of_allocation(&name));
-            workers.into_iter().for_each(|worker| _ = self.stop_worker(worker, Leave::Drain));
+            workers.into_iter().for_each(|worker| self.stop_worker(worker, Leave::Drain));
         }
-        self.pending.findings.push((worker, findings));
-        Some(())
+        self.next_commit.add_findings(worker, findings);
     }
 
     pub fn worker_of(&self, session: Session) -> Option<WorkerId> {
-        self.sessions.get(&session).copied()
+        self.peers.on_session(session)
     }
 
     pub fn session_of(&self, worker: WorkerId) -> Option<Session> {
@@ -147,43 +138,36 @@ impl Server {
 
     /// A closed connection proves nothing: the worker keeps its loans until its lease ends.
     pub fn handle_disconnected(&mut self, session: Session) {
-        if let Some(worker) = self.sessions.remove(&session) {
-            self.peer_mut(worker).session = None;
+        self.peers.disconnect(session);
+    }
+
+    fn note_leaving(&mut self, worker: WorkerId, leave: Leave) {
+        let record = &mut self.peers.with_new_record(worker).record;
+        record.leaving = record.leaving.max(Some(leave));
+    }
+
+    /// Tells a worker to go, now or when it next connects. One that has ended is passed over.
+    pub fn stop_worker(&mut self, worker: WorkerId, leave: Leave) {
+        if self.peers.contains_key(&worker) {
+            self.note_leaving(worker, leave);
+            self.send(worker, Outgoing::Message(ToWorker::Leave(leave)));
         }
     }
 
-    fn note_leaving(&mut self, worker: WorkerId, leave: Leave) -> Option<()> {
-        let record = &mut self.peers.get_mut(&worker)?.record;
-        record.leaving = record.leaving.max(Some(leave));
-        self.changed_workers.insert(worker);
-        Some(())
-    }
-
-    /// Tells a worker to go, now or when it next connects. `None` if it has ended.
-    pub fn stop_worker(&mut self, worker: WorkerId, leave: Leave) -> Option<()> {
-        self.note_leaving(worker, leave)?;
-        self.send(worker, Outgoing::Message(ToWorker::Leave(leave)));
-        Some(())
-    }
-
-    /// Hands a worker's tasks out again. The caller vouches that they no longer run.
-    pub fn end_worker(&mut self, worker: WorkerId, end: WorkerEnd, now: Instant) -> Option<()> {
-        let last_report = self.peers.get(&worker)?.marks.last_report;
+    /// Hands a worker's tasks out again, unless it has ended already. The caller vouches that they no longer run.
+    pub fn end_worker(&mut self, worker: WorkerId, end: WorkerEnd, now: Instant) {
+        let Some(last_report) = self.peers.get(&worker).map(|peer| peer.marks.last_report) else { return };
         self.void_loans(worker, end != WorkerEnd::Left, now);
         self.void_seats(worker, now);
         let last_word = if end == WorkerEnd::Left { ToWorker::Ack(last_report) } else { ToWorker::Dismissed };
         self.send(worker, Outgoing::Message(last_word));
-        let Peer { record, marks, session, .. } = self.peers.remove(&worker)?;
-        session.and_then(|session| self.sessions.remove(&session));
-        self.tokens.remove(&record.profile.token);
-        self.pending.marks.push((worker, marks));
-        self.pending.workers.push((worker, WorkerRecord { end: Some(end), ..record }));
+        let Peer { record, marks, .. } = self.peers.remove(worker);
+        self.next_commit.add_ended_worker(worker, WorkerRecord { end: Some(end), ..record }, marks);
         self.jobs.propagate();
-        Some(())
     }
 
     pub fn worker_with_token(&self, token: u64) -> Option<WorkerId> {
-        self.tokens.get(&token).copied()
+        self.peers.with_token(token)
     }
 
     /// The workers that run any of the tasks in question, with their connections.

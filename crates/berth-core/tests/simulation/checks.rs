@@ -216,7 +216,8 @@ impl Checker {
                     counts[own.or(progress.closed).expect("a task has no final state")] += 1;
 
                     let count = |test: fn(&Outcome) -> bool| {
-                        attempts.iter().filter(|record| test(record.outcome.as_ref().unwrap())).count() as u32
+                        let counted = &attempts[disk.forgiven.get(&(job, index)).copied().unwrap_or(0)..];
+                        counted.iter().filter(|record| test(record.outcome.as_ref().unwrap())).count() as u32
                     };
                     let (failures, losses) = (
                         count(|o| {

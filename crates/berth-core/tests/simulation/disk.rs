@@ -22,6 +22,8 @@ pub struct Disk {
     pub gangs: BTreeMap<GangId, GangRecord>,
     pub attempts: BTreeMap<AttemptId, AttemptRecord>,
     pub output: BTreeMap<AttemptId, Vec<u8>>,
+    /// How many attempts each task had had when its job was last retried.
+    pub forgiven: BTreeMap<(JobId, u64), usize>,
 }
 
 impl Disk {
@@ -47,6 +49,36 @@ impl Disk {
                 .map(|(position, (_, progress))| (position, progress.clone()))
                 .collect(),
         }
+    }
+
+    /// Those that have finished without success, and come after none that has.
+    pub fn retriable(&self) -> Vec<JobId> {
+        let is_free =
+            |stored: &StoredJob| stored.job.after.iter().all(|job| self.jobs[job].counts.all_succeeded());
+        let is_over = |stored: &StoredJob| stored.counts.unfinished() == 0 && !stored.counts.all_succeeded();
+        self.jobs.iter().filter(|(_, stored)| is_over(stored) && is_free(stored)).map(|(id, _)| *id).collect()
+    }
+
+    pub fn reopen(&mut self, job: JobId) {
+        let mut steps = std::mem::take(&mut self.jobs.get_mut(&job).unwrap().steps);
+        for (step, progress) in &mut steps {
+            let mut reopening = Reopening::new(&step.plan, progress.clone(), false);
+            for index in step.plan.indexes.clone() {
+                let Some(AttemptRecord { id, state, .. }) = self.attempts_of(job, index).last().cloned()
+                else {
+                    continue;
+                };
+                let has_succeeded = state == State::Succeeded;
+                reopening.add(index, Past { attempts: id.attempt, has_succeeded, ..Past::default() });
+                if !has_succeeded {
+                    self.attempts.get_mut(&id).unwrap().state = State::Waiting;
+                    self.forgiven.insert((job, index), id.attempt as usize);
+                }
+            }
+            *progress = reopening.finish();
+        }
+        let stored = self.jobs.get_mut(&job).unwrap();
+        (stored.counts, stored.steps) = (steps.iter().map(|(_, progress)| progress.counts).sum(), steps);
     }
 
     pub fn unfinished(&self) -> Vec<JobId> {

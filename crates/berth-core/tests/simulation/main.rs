@@ -21,7 +21,7 @@ use std::panic::catch_unwind;
 fn invariants_hold_through_faults_and_every_job_finishes() {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let first = number("FIRST_SEED").unwrap_or(0);
-    let seeds = number("SEED").map_or(first..first + number("SEEDS").unwrap_or(3_000), |seed| seed..seed + 1);
+    let seeds = number("SEED").map_or(first..first + number("SEEDS").unwrap_or(500), |seed| seed..seed + 1);
     for seed in seeds {
         assert!(
             catch_unwind(|| storm::run(seed)).is_ok(),

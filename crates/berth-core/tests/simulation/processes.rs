@@ -194,6 +194,10 @@ impl Attempt {
         self.supervisor.handle_end(outcome, grace, now);
     }
 
+    pub fn was_told_to_end(&self) -> bool {
+        self.truth.was_told_to_end
+    }
+
     fn start(&mut self, launcher: &mut Launcher, now: Instant) -> Option<Report> {
         if self.is_quirky(60) {
             self.supervisor.handle_not_started("no such file".into(), now);

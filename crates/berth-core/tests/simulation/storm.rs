@@ -53,7 +53,8 @@ fn disturb(world: &mut World, is_long: bool) {
     let (random, now) = (&mut world.random.fork(), world.now);
     let worker = random.choice(world.tokens());
     let leave = random.choice([Leave::Drain, Leave::Stop, Leave::CutOff, Leave::Kill]).unwrap();
-    match (random.u8(0..30), worker) {
+    match (random.u8(0..33), worker) {
+        (30.., _) => world.retry_some_job(),
         (0..=3, _) if !is_long => cancel(world, random),
         (0..=6, _) => submit(world, random, is_long),
         (7..=9, _) | (_, None) => add_worker(world),
@@ -65,10 +66,12 @@ fn disturb(world: &mut World, is_long: bool) {
         (23..=24, Some(token)) => world.cut(token, LEASE.mul_f64(random.f64() * 2.0)),
         (25, Some(token)) => world.signal_worker(token, leave),
         (26, Some(token)) => {
-            world
-                .server
-                .as_mut()
-                .and_then(|server| server.stop_worker(server.worker_with_token(token)?, leave));
+            if let Some(server) = &mut world.server {
+                server
+                    .worker_with_token(token)
+                    .into_iter()
+                    .for_each(|worker| server.stop_worker(worker, leave));
+            }
         }
         (_, Some(token)) => world.drop_connection(token),
     }

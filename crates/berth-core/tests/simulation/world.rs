@@ -249,6 +249,14 @@ impl World {
         id
     }
 
+    pub fn retry_some_job(&mut self) {
+        self.finish_commit();
+        if let Some(id) = self.random.choice(self.disk.retriable()) {
+            self.disk.reopen(id);
+            self.server.iter_mut().for_each(|server| server.add_jobs(vec![self.disk.open_job(id)]));
+        }
+    }
+
     pub fn crash_server(&mut self) {
         if let Some((_, commit)) = self.committing.take().filter(|_| self.random.bool()) {
             self.write(&commit);
@@ -272,7 +280,8 @@ impl World {
         if let Some(server) = self.server.as_mut().filter(|_| noticed) {
             server
                 .worker_with_token(token)
-                .and_then(|worker| server.end_worker(worker, WorkerEnd::Died, self.now));
+                .into_iter()
+                .for_each(|worker| server.end_worker(worker, WorkerEnd::Died, self.now));
         }
     }
 
@@ -378,7 +387,11 @@ impl World {
         let node = self.nodes.get_mut(&token).unwrap();
         let (session, exit) = (node.session, node.machine.poll_exit());
         let frames: Vec<Vec<u8>> = std::iter::from_fn(|| node.machine.poll_transmit(now)).collect();
-        assert!(exit.is_none() || node.attempts.is_empty(), "a worker left its processes behind");
+        // Past its last call a worker goes anyway, and its driver kills what is still ending.
+        assert!(
+            exit.is_none() || node.attempts.values().all(Attempt::was_told_to_end),
+            "a worker left its processes behind"
+        );
         for frame in frames {
             self.post(session.unwrap(), Packet::Up(minicbor::decode(&frame).unwrap()));
         }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use berth_core::job::{Entries, Job, Outline, Plan, Step};
-use berth_core::server::{OpenJob, Progress, WorkerEnd, WorkerRecord};
-use berth_core::{Counts, IndexSet, JobId, State, StepId, Tries, encode};
+use berth_core::server::{OpenJob, Past, Progress, Reopening, WorkerEnd, WorkerRecord};
+use berth_core::{Counts, IndexSet, JobId, State, StepId, encode};
 use rusqlite::params;
 
 use super::{Cbor, Store, clamped, decoded};
@@ -86,40 +86,26 @@ impl Store {
             .unwrap_or_default())
     }
 
-    /// Makes every task that has not succeeded wait again, with its retries renewed. None of the
-    /// job's tasks may be on loan.
-    ///
-    /// A job script that is submitted again and again must not give a task that never fits every
-    /// allocation, so with `remember_cut_offs` those still count.
+    /// Stores a [`Reopening`] of each of the job's steps.
     pub(super) fn reopen(&self, id: JobId, remember_cut_offs: bool) -> Result<(), Error> {
         let sql = "UPDATE attempts SET state = 'waiting', outcome = coalesce(outcome, 'lost') WHERE job = ? AND state NOT IN ('succeeded', 'waiting')";
         self.db.run(sql, [id.0])?;
         let mut all = Vec::new();
         for (Step { plan, .. }, position) in self.steps(id)?.into_iter().zip(0..) {
-            let durations = self.progress(id, position, &plan).map(|old| old.durations).unwrap_or_default();
-            let mut progress =
-                Progress { counts: Counts::waiting(plan.count()), durations, ..Progress::default() };
-            let mut next = plan.indexes.start;
+            let mut reopening = Reopening::new(
+                &plan,
+                self.progress(id, position, &plan).unwrap_or_default(),
+                remember_cut_offs,
+            );
             let sql = "SELECT idx, max(attempt), max(state = 'succeeded'), sum(outcome = 'cut_off'), max(iif(outcome = 'cut_off', wall_us, 0)) \
                        FROM attempts WHERE job = ? AND idx >= ? AND idx < ? GROUP BY idx";
             let mut statement = self.db.0.prepare_cached(sql)?;
-            let mut tried = statement.query([id.0, next, plan.indexes.end])?;
+            let mut tried = statement.query([id.0, plan.indexes.start, plan.indexes.end])?;
             while let Some(row) = tried.next()? {
-                let (index, attempts, succeeded, cut_offs, longest_us): (u64, u32, bool, u32, u64) =
-                    row.try_into()?;
-                let mut tries = Tries { attempts, ..Tries::default() };
-                if remember_cut_offs {
-                    tries.requeues = cut_offs;
-                    tries.note_cut_off(longest_us, &plan);
-                }
-                progress.put_back(Tries::default(), next..index);
-                next = index + 1;
-                match succeeded {
-                    true => progress.counts.shift(State::Waiting, State::Succeeded, 1),
-                    false => progress.put_back(tries, index..next),
-                }
+                let (index, attempts, has_succeeded, cut_offs, longest_cut_off_us) = row.try_into()?;
+                reopening.add(index, Past { attempts, has_succeeded, cut_offs, longest_cut_off_us });
             }
-            progress.put_back(Tries::default(), next..plan.indexes.end);
+            let progress = reopening.finish();
             self.write_progress(StepId { job: id, position }, &progress)?;
             all.push(progress.counts);
         }

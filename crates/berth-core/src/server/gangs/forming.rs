@@ -183,8 +183,8 @@ impl Server {
         waiting.map(|id| self.jobs.classes[*id].key.priority)
     }
 
-    fn form(&mut self, step: StepId, tries: Tries, mut choice: Choice, now: Instant) -> Option<()> {
-        let index = self.jobs.lend(step, tries, 1)?.start;
+    fn form(&mut self, step: StepId, tries: Tries, mut choice: Choice, now: Instant) {
+        let index = self.jobs.lend(step, tries, 1).expect("it was chosen among the ready tasks").start;
         // Under Slurm, launchers give ranks to nodes in Slurm's order, whatever they are told.
         choice.parts.sort_by_key(|(worker, ranks)| {
             let profile = &self.peers[worker].record.profile;
@@ -197,7 +197,7 @@ impl Server {
         });
         let Choice { request, parts, backfill_until_ms, is_backfill } = choice;
         let loans: Vec<_> = parts.iter().map(|(worker, _)| self.next_loan(*worker)).collect();
-        let id = (parts.first()?.0, loans[0]);
+        let id = (parts[0].0, loans[0]);
         // Other users of a node see keys on command lines, and must not foresee the next.
         let mut key = DefaultHasher::new();
         (self.peers[&id.0].record.profile.token, id.1).hash(&mut key);
@@ -237,10 +237,9 @@ impl Server {
             usage: Usage::default(),
         };
         self.enrol_gang(id, record, backfill_until_ms, now);
-        self.changed_gangs.insert(id);
+        self.gangs.with_new_record(id);
         let class = self.jobs[step].class;
         self.jobs.classes[class].last_gang = Some(now);
-        Some(())
     }
 }
 

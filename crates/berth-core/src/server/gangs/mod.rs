@@ -4,76 +4,26 @@
 //! [`forming`] chooses the members, and [`reserving`] sees to it that a wide task gets its turn.
 
 mod forming;
+mod gang;
 mod reserving;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use berth_topo::{Placement, Resources, affinity};
+use berth_topo::{Placement, Resources};
 
+use self::gang::Gang;
+pub(super) use self::gang::Gangs;
 use super::Server;
 use super::peer::HeldSeat;
 use super::records::{AttemptRecord, GangId, GangRecord, Outgoing};
 use crate::gang::{Go, Lead};
 use crate::job::Launcher;
-use crate::protocol::{Start, Ticket, ToWorker};
-use crate::{AttemptId, LoanId, Outcome, State, StepId, Usage, WorkerId};
+use crate::protocol::{Ticket, ToWorker};
+use crate::{LoanId, Outcome, StepId, Usage, WorkerId};
 
 /// Gangs draw on a `--max-running` as if they were one more worker, which no real one is.
 const ALL_GANGS: WorkerId = WorkerId(0);
-
-pub(super) struct Gang {
-    pub record: GangRecord,
-    formed: Instant,
-    /// What it holds on all its members.
-    held: Resources,
-    unseated: usize,
-    unended: usize,
-    /// What its members were last told.
-    backfill_until_ms: Option<u64>,
-    /// For the affinity map, by position.
-    hosts: BTreeMap<usize, affinity::Host>,
-    /// The members that hold their launcher back. If we forget them, they go on after the grace.
-    holding: BTreeSet<usize>,
-}
-
-impl Gang {
-    pub fn attempt(&self) -> AttemptId {
-        AttemptId {
-            job: self.record.step.job,
-            index: self.record.index,
-            attempt: self.record.tries.attempt(),
-        }
-    }
-
-    /// Gives all members' masks when these are the last.
-    pub fn gather(&mut self, position: usize, host: affinity::Host) -> Option<Vec<affinity::Host>> {
-        self.hosts.insert(position, host);
-        (self.hosts.len() == self.record.loans.len())
-            .then(|| std::mem::take(&mut self.hosts).into_values().collect())
-    }
-
-    fn is_forming(&self) -> bool {
-        self.record.started_ms.is_none()
-    }
-
-    fn attempt_record(&self) -> AttemptRecord {
-        let GangRecord { request, layout, started_ms, .. } = &self.record;
-        let leader = &layout.members[0];
-        let start =
-            |unix_ms| Start { request: *request, unix_ms, placement: Placement::union(&leader.placements) };
-        AttemptRecord {
-            id: self.attempt(),
-            worker: leader.worker,
-            start: started_ms.map(start),
-            state: State::Running,
-            outcome: None,
-            usage: None,
-            held: self.held.clone(),
-            layout: started_ms.map(|_| Box::new(layout.clone())),
-        }
-    }
-}
 
 /// When one member ends, the others fail because of it. The gravest outcome is the cause.
 fn gravity(outcome: &Outcome) -> u8 {
@@ -127,26 +77,24 @@ impl Server {
     }
 
     /// Tells the members that have not ended to do so, and forgets them.
-    fn remove_gang(&mut self, id: GangId) -> Option<Gang> {
+    fn remove_gang(&mut self, id: GangId) -> Gang {
         self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
-        let gang = self.gangs.remove(&id)?;
-        gang.record.seats().for_each(|(_, worker, loan)| _ = self.peer_mut(worker).seats.remove(&loan));
+        let gang = self.gangs.remove(id);
+        gang.record.seats().for_each(|(_, worker, loan)| _ = self.peers[&worker].seats.remove(&loan));
         if let Some((throttle, _)) = self.jobs.classes[self.jobs[gang.record.step].class].key.throttle {
             self.quotas.shrink(throttle, ALL_GANGS, self.quotas.of(throttle, ALL_GANGS).saturating_sub(1));
         }
-        self.changed_gangs.insert(id);
         self.jobs.has_new_work = true;
-        Some(gang)
+        gang
     }
 
-    fn disband(&mut self, id: GangId) -> Option<()> {
-        let GangRecord { step, tries, index, .. } = self.remove_gang(id)?.record;
+    fn disband(&mut self, id: GangId) {
+        let GangRecord { step, tries, index, .. } = self.remove_gang(id).record;
         self.jobs.take_back(step, tries, index..index + 1);
-        Some(())
     }
 
     fn tell_members(&mut self, id: GangId, message: impl Fn(usize, LoanId) -> ToWorker) {
-        let seats: Vec<_> = self.gangs.get(&id).into_iter().flat_map(|gang| gang.record.seats()).collect();
+        let seats: Vec<_> = self.gangs[&id].record.seats().collect();
         for (position, worker, loan) in seats {
             self.send(worker, Outgoing::Message(message(position, loan)));
         }
@@ -157,7 +105,7 @@ impl Server {
     }
 
     fn seat(&self, worker: WorkerId, loan: LoanId) -> Option<(GangId, usize)> {
-        self.peers.get(&worker)?.seats.get(&loan).map(|seat| (seat.gang, seat.position))
+        self.peers[&worker].seats.get(&loan).map(|seat| (seat.gang, seat.position))
     }
 
     pub(super) fn handle_seated(
@@ -167,21 +115,22 @@ impl Server {
         placements: Vec<Placement>,
         lead: Option<Lead>,
         now: Instant,
-    ) -> Option<()> {
-        let (id, position) = self.seat(worker, loan)?;
-        let gang = self.gangs.get_mut(&id)?;
+    ) {
+        let Some((id, position)) = self.seat(worker, loan) else { return };
+        let gang = self.gangs.with_new_record(id);
         let layout = &mut gang.record.layout;
-        let member = Some(&mut layout.members[position])
-            .filter(|member| member.placements.is_empty() && placements.len() == member.ranks as usize)?;
+        let member = &mut layout.members[position];
+        if !member.placements.is_empty() || placements.len() != member.ranks as usize {
+            return;
+        }
         member.placements = placements;
         lead.into_iter().for_each(|lead| layout.lead = lead);
         gang.unseated -= 1;
-        self.changed_gangs.insert(id);
         let unseated = gang.unseated;
         match unseated {
             0 if self.can_still_go(&self.gangs[&id].record, now) => self.go(id, now),
             0 => self.disband(id),
-            _ => Some(()),
+            _ => {}
         }
     }
 
@@ -191,21 +140,20 @@ impl Server {
             && peers.all(|peer| peer.takes_work() && self.fits(peer, record.step, record.tries, now).is_ok())
     }
 
-    fn go(&mut self, id: GangId, now: Instant) -> Option<()> {
-        let (gang, started_ms) = (self.gangs.get_mut(&id)?, Some(self.epoch.unix_ms(now)));
+    fn go(&mut self, id: GangId, now: Instant) {
+        let (gang, started_ms) = (self.gangs.with_new_record(id), Some(self.epoch.unix_ms(now)));
         gang.record.started_ms = started_ms;
         for (_, worker, loan) in gang.record.seats() {
-            self.peers.get_mut(&worker)?.last_gang_ms = started_ms;
-            let seat = self.peers.get_mut(&worker)?.seats.get_mut(&loan)?;
+            self.peers[&worker].last_gang_ms = started_ms;
+            let seat = self.peers[&worker].seat_mut(loan);
             (seat.started_ms, seat.backfill_until_ms) = (started_ms, None);
         }
         self.jobs.start(gang.record.step);
-        self.pending.attempts.push(gang.attempt_record());
-        let record = &mut self.gangs.get_mut(&id)?.record;
+        self.next_commit.add_attempt(gang.attempt_record());
+        let record = &mut gang.record;
         record.awaits_leader = record.layout.lead.goes_first;
         let last = if record.awaits_leader { 0 } else { usize::MAX };
         self.send_go(id, 0..=last);
-        Some(())
     }
 
     fn send_go(&mut self, id: GangId, positions: std::ops::RangeInclusive<usize>) {
@@ -219,33 +167,29 @@ impl Server {
         }
     }
 
-    pub(super) fn handle_opened(&mut self, worker: WorkerId, loan: LoanId) -> Option<()> {
-        let (id, _) = self.seat(worker, loan)?;
-        let record = &mut self.gangs.get_mut(&id)?.record;
+    pub(super) fn handle_opened(&mut self, worker: WorkerId, loan: LoanId) {
+        let Some((id, _)) = self.seat(worker, loan) else { return };
+        let record = &mut self.gangs.with_new_record(id).record;
         if std::mem::take(&mut record.awaits_leader) && record.verdict.is_none() {
             self.send_go(id, 1..=usize::MAX);
         }
-        self.changed_gangs.insert(id);
-        Some(())
     }
 
     /// The attempt is over, whether the others know it or not.
-    pub(super) fn handle_ranks_gone(&mut self, worker: WorkerId, loan: LoanId) -> Option<()> {
-        let (id, position) = self.seat(worker, loan)?;
-        let gang = self.gangs.get_mut(&id)?;
+    pub(super) fn handle_ranks_gone(&mut self, worker: WorkerId, loan: LoanId) {
+        let Some((id, position)) = self.seat(worker, loan) else { return };
+        let gang = self.gangs.with_new_record(id);
         gang.holding.insert(position);
         if gang.record.verdict.is_none() {
             // The lightest verdict, which that member's own will replace.
             gang.record.verdict = Some(Outcome::Cancelled);
-            self.changed_gangs.insert(id);
             self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
         }
         self.release_if_all_hold(id);
-        Some(())
     }
 
     fn release_if_all_hold(&mut self, id: GangId) {
-        if self.gangs.get(&id).is_some_and(|gang| gang.holding.len() == gang.unended) {
+        if self.gangs[&id].holding.len() == self.gangs[&id].unended {
             self.tell_members(id, |_, loan| ToWorker::AllRanksGone(loan));
         }
     }
@@ -265,14 +209,13 @@ impl Server {
         outcome: Outcome,
         usage: Usage,
         now: Instant,
-    ) -> Option<()> {
-        let (id, position) = self.seat(worker, loan)?;
-        let (peer, gang) = (self.peers.get_mut(&worker)?, self.gangs.get_mut(&id)?);
+    ) {
+        let (id, position) = self.seat(worker, loan).expect("it is a member");
+        let (peer, gang) = (&mut self.peers[&worker], self.gangs.with_new_record(id));
         peer.seats.remove(&loan);
         gang.record.loans[position] = None;
         gang.unended -= 1;
-        self.changed_gangs.insert(id);
-        self.stirred.insert(worker);
+        self.rounds.revisit(worker);
         if gang.is_forming() {
             // It would fail in the same way each time it formed.
             if !matches!(outcome, Outcome::CouldNotStart(_)) {
@@ -303,11 +246,10 @@ impl Server {
             self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
         }
         self.release_if_all_hold(id);
-        Some(())
     }
 
-    fn end_gang(&mut self, id: GangId, now: Instant) -> Option<()> {
-        let gang = self.remove_gang(id)?;
+    fn end_gang(&mut self, id: GangId, now: Instant) {
+        let gang = self.remove_gang(id);
         let GangRecord { step, tries, started_ms, usage, .. } = gang.record;
         let verdict = gang.record.verdict.clone().unwrap_or(Outcome::Exited(0));
         let outcome =
@@ -323,16 +265,16 @@ impl Server {
     }
 
     /// A member has given its seat back, or never got it.
-    pub(super) fn lose_seat(&mut self, worker: WorkerId, loan: LoanId, now: Instant) -> Option<()> {
-        let record = &self.gangs.get(&self.seat(worker, loan)?.0)?.record;
+    pub(super) fn lose_seat(&mut self, worker: WorkerId, loan: LoanId, now: Instant) {
+        let record = &self.gangs[&self.peers[&worker].seats[&loan].gang].record;
         let was_asked_to = record.verdict.is_some() || self.jobs[record.step].closed().is_some();
         let outcome = if was_asked_to { Outcome::Cancelled } else { Outcome::Interrupted };
         self.end_member(worker, loan, outcome, Usage::default(), now)
     }
 
-    pub(super) fn decline_seat(&mut self, worker: WorkerId, loan: LoanId, now: Instant) -> Option<()> {
-        let GangRecord { step, tries, .. } = self.gangs.get(&self.seat(worker, loan)?.0)?.record;
-        self.peer_mut(worker).declined.insert((step, tries));
+    pub(super) fn decline_seat(&mut self, worker: WorkerId, loan: LoanId, now: Instant) {
+        let GangRecord { step, tries, .. } = self.gangs[&self.peers[&worker].seats[&loan].gang].record;
+        self.peers[&worker].declined.insert((step, tries));
         self.lose_seat(worker, loan, now)
     }
 
@@ -348,7 +290,7 @@ impl Server {
         let doomed = gangs.filter(|(_, gang)| closed.contains(&gang.record.step));
         for (id, is_forming) in doomed.map(|(id, gang)| (*id, gang.is_forming())).collect::<Vec<_>>() {
             match is_forming {
-                true => _ = self.disband(id),
+                true => self.disband(id),
                 false => self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan])),
             }
         }

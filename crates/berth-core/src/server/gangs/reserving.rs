@@ -207,22 +207,21 @@ impl Server {
         gang.record.seats().filter_map(of_member).max()
     }
 
-    fn update_backfill(&mut self, id: GangId, now: Instant) -> Option<()> {
+    fn update_backfill(&mut self, id: GangId, now: Instant) {
         let until_ms = self.expected_start_ms(&self.gangs[&id], now);
-        let gang = self.gangs.get_mut(&id)?;
+        let gang = &mut self.gangs[&id];
         if let Some((new_ms, told_ms)) = until_ms.zip(gang.backfill_until_ms) {
             let wait_ms = new_ms.max(told_ms).saturating_sub(self.epoch.unix_ms(now));
             if new_ms.abs_diff(told_ms)
                 <= ((wait_ms as f64 * NOTABLE_SHIFT) as u64).max(PATIENCE.as_millis() as u64 / 10)
             {
-                return None;
+                return;
             }
         }
         gang.backfill_until_ms = until_ms;
         for (_, worker, loan) in gang.record.seats() {
-            self.peers.get_mut(&worker)?.seats.get_mut(&loan)?.backfill_until_ms = until_ms;
+            self.peers[&worker].seat_mut(loan).backfill_until_ms = until_ms;
         }
         self.tell_members(id, |_, loan| ToWorker::Backfill(loan, until_ms));
-        Some(())
     }
 }
