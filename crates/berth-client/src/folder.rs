@@ -177,7 +177,10 @@ fn reach(path: &Path) -> Result<Option<Client>> {
             }
             Some(holder) => return Err(Error::Unreachable { server: holder.to_string(), cause }),
             None => {
-                return Err(Error::Unreachable { server: format!("the server of {}", path.display()), cause });
+                return Err(Error::Unreachable {
+                    server: format!("the server of {}", path.display()),
+                    cause,
+                });
             }
         }
     }

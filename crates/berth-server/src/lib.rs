@@ -4,12 +4,15 @@
 //! [`Service`]. Anyone may open a store to read it while it has no owner.
 
 mod error;
+mod holder;
 mod owner;
+mod reserve;
 mod serve;
 mod store;
 
 pub use error::{Error, Shortage};
-pub use owner::{Claim, Holder, Kind, Owner};
+pub use holder::{Holder, Kind};
+pub use owner::{Claim, Owner};
 pub use serve::{Admission, Committed, Config, Handle, Listen, Notice, Service};
 pub use store::{Salvaged, Store, Upload};
 

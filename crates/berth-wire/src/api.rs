@@ -68,6 +68,21 @@ pub enum Request {
     Look(#[n(0)] Option<(JobId, Range<u64>)>, #[n(1)] WorkerId),
 }
 
+/// A request for a log, without the commands and variables that may hold secrets.
+pub struct Brief<'a>(pub &'a Request);
+
+impl std::fmt::Display for Brief<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.0 {
+            Request::Stage(..) => f.write_str("Stage"),
+            Request::Submit(..) => f.write_str("Submit"),
+            Request::Alloc(crate::alloc::Request::Add(_)) => f.write_str("Alloc(Add)"),
+            Request::WorkerDied(_) => f.write_str("WorkerDied"),
+            other => write!(f, "{other:?}"),
+        }
+    }
+}
+
 /// What the store alone can answer, so also when no server runs.
 #[derive(Debug, Encode, Decode)]
 pub enum Query {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::api::{Query, Request, Response, Role};
+use crate::api::{Brief, Query, Request, Response, Role};
 use crate::{Access, Connection, Error};
 
 /// A server on a host that has lost power never closes the connection. The slowest honest answer,
@@ -32,6 +32,7 @@ impl Client {
             Request::Status | Request::Wait(..) | Request::Read(Query::Events(_)) | Request::WorkerDied(_)
         );
         self.0.receiver.set_timeout(Some(if quick { QUICK_TIMEOUT } else { ANSWER_TIMEOUT }))?;
+        tracing::debug!("asking {}", Brief(request));
         self.0.sender.send(request)?;
         self.0.receiver.receive()
     }

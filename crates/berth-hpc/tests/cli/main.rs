@@ -2,6 +2,8 @@
 
 mod affinity;
 mod alloc;
+mod attendance;
+mod events;
 mod findings;
 mod graphs;
 mod hq;

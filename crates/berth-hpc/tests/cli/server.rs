@@ -62,13 +62,6 @@ fn status_and_lists_as_json() {
 }
 
 #[test]
-fn waiting_never_misses_an_end() {
-    let sh = Shell::new();
-    let _instance = (sh.server(), sh.worker(FOUR));
-    sh.out("seq 60 | xargs -P 6 -I N berth submit --wait -- true && berth job wait all");
-}
-
-#[test]
 fn scripts_carry_options_and_the_command_line_wins() {
     let sh = Shell::new();
     let _instance = (sh.server(), sh.worker(FOUR));

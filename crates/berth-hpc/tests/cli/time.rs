@@ -98,7 +98,7 @@ fn a_batch_system_that_breaks_or_hangs_keeps_the_last_deadline_and_blocks_nothin
         (1, true)
     );
 
-    stand_in(&sh, "qstat", "echo $$ > pid; exec sleep 1000");
+    stand_in(&sh, "qstat", "echo $$ >> pid; exec sleep 1000");
     assert_eq!(sh.out("PATH=$PWD:$PATH PBS_JOBID=1.x PBS_ENVIRONMENT=PBS_BATCH berth run --local --shell 'kill -0 $(cat pid) && echo ran'"), "ran\n");
     assert!(!is_alive(sh.await_pids("pid", 1)[0]));
 }

@@ -24,7 +24,7 @@ pub(super) struct Queues {
     /// Whoever changes it holds this until the change is on disk.
     allocator: Mutex<Allocator>,
     submitter: Submitter,
-    stirred: Notify,
+    has_input: Notify,
     /// Set after a round in which there was nothing to tell or ask the batch system.
     quiet: watch::Sender<bool>,
 }
@@ -34,7 +34,7 @@ impl Queues {
         Ok(Self {
             allocator: Mutex::new(Allocator::new(store.queues()?)),
             submitter: Submitter::here(store.folder())?,
-            stirred: Notify::new(),
+            has_input: Notify::new(),
             quiet: watch::Sender::new(true),
         })
     }
@@ -92,7 +92,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
                 (under_way, answer) = (None, Some(result.unwrap_or_else(Answer::Failed)));
             }
             () = tokio::time::sleep(rest), if !has_nothing_to_do => {}
-            () = queues.stirred.notified() => {}
+            () = queues.has_input.notified() => {}
         }
     }
 }
@@ -133,7 +133,7 @@ pub(super) async fn answer(shared: &Shared, request: Request) -> Result<Response
         Request::Add(spec) => add(shared, *spec).await,
         Request::SetMode(ids, mode) => set_mode(shared, &ids, mode).await.map(|()| Response::Done),
     };
-    shared.queues.stirred.notify_one();
+    shared.queues.has_input.notify_one();
     response
 }
 
@@ -188,7 +188,7 @@ pub(super) async fn stop(shared: &Shared) {
         allocator.close();
         queues.quiet.send_replace(allocator.is_dormant() || shared.config.observer.is_some());
         drop(allocator);
-        queues.stirred.notify_one();
+        queues.has_input.notify_one();
         let _ = queues.quiet.subscribe().wait_for(|quiet| *quiet).await;
     };
     if tokio::time::timeout(STOP_PATIENCE, closing).await.is_err() {

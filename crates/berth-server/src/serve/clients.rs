@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use berth_core::job::{Job, Outline, Step};
@@ -9,7 +10,8 @@ use berth_core::server::{OpenJob, Server, WorkerEnd};
 use berth_core::{JobId, WorkerId, encode};
 use berth_host::identity;
 use berth_wire::alloc;
-use berth_wire::api::{Query, Request, Response, Status};
+use berth_wire::api::{Brief, Query, Request, Response, Status};
+use tracing::{Instrument, debug, debug_span};
 
 use super::peer::Peer;
 use super::{Admission, Shared, Stop, events, off_loop};
@@ -39,13 +41,17 @@ impl Draft {
 }
 
 pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer, protocol }: Peer) {
-    let mut draft = Draft::default();
+    static CLIENTS: AtomicU64 = AtomicU64::new(1);
+    let (mut draft, span) =
+        (Draft::default(), debug_span!("client", number = CLIENTS.fetch_add(1, Ordering::Relaxed)));
     loop {
         let response = match tokio::time::timeout(IDLE_TIME, reader.receive()).await {
             Ok(Ok(request)) => {
-                let answer = answer(&shared, request, &mut draft).await;
+                span.in_scope(|| debug!("asks {}", Brief(&request)));
+                let answer = answer(&shared, request, &mut draft).instrument(span.clone()).await;
                 // What was staged of a job that is refused must not become part of the next.
-                if answer.is_err() {
+                if let Err(error) = &answer {
+                    span.in_scope(|| debug!("is refused: {error}"));
                     std::mem::take(&mut draft).discard(&shared).await;
                 }
                 answer.map_or_else(Response::from, |response| {
@@ -132,13 +138,12 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
     Ok(Response::Done)
 }
 
-/// A worker that has ended already is passed over.
 async fn on_workers(
     shared: &Shared,
     workers: Vec<WorkerId>,
-    act: impl Fn(&mut Server, WorkerId, Instant) -> Option<()>,
+    act: impl Fn(&mut Server, WorkerId, Instant),
 ) -> Result<(), Error> {
-    shared.tell(|core, now| workers.into_iter().for_each(|worker| _ = act(core, worker, now)));
+    shared.tell(|core, now| workers.into_iter().for_each(|worker| act(core, worker, now)));
     shared.settle().await
 }
 

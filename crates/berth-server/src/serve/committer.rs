@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use berth_core::protocol::ToWorker;
-use berth_core::server::{Commit, Outgoing, Output, Session};
+use berth_core::server::{AttemptRecord, Commit, Outgoing, Output, Session, WorkerRecord};
 use berth_core::watch::{Fault, Findings};
-use berth_core::{JobId, State, WorkerId};
+use berth_core::{Counts, JobId, State, WorkerId};
+use tracing::{Level, debug, debug_span};
 
 use super::workers::{Deferred, Parcel};
 use super::{Committed, Notice, Shared, Stop, off_loop};
@@ -36,8 +37,8 @@ async fn commit_for_ever(shared: &Arc<Shared>) -> Result<std::convert::Infallibl
         let Some(mut commit) = commit else {
             drop(store);
             match alarm {
-                Some(alarm) => _ = tokio::time::timeout_at(alarm.into(), shared.stirred.notified()).await,
-                None => shared.stirred.notified().await,
+                Some(alarm) => _ = tokio::time::timeout_at(alarm.into(), shared.has_input.notified()).await,
+                None => shared.has_input.notified().await,
             }
             continue;
         };
@@ -124,14 +125,36 @@ fn report(shared: &Shared, trouble: &Error, commit: &Commit) {
     shared.notify(Notice::Trouble { why: trouble.to_string(), is_stalled: running == 0 || is_held_up });
 }
 
+fn log(jobs: &[(JobId, Counts)], workers: &[(WorkerId, WorkerRecord)], attempts: &[AttemptRecord]) {
+    for (worker, WorkerRecord { profile, leaving, end, .. }) in workers {
+        let _span = debug_span!("worker", id = worker.0).entered();
+        debug!(host = profile.host, cpus = %profile.cpus, ?leaving, ?end, "stored");
+    }
+    for AttemptRecord { id, worker, state, outcome, .. } in attempts {
+        let _span =
+            debug_span!("task", job = id.job.0, index = id.index, attempt = id.attempt, worker = worker.0)
+                .entered();
+        debug!(state = state.name(), ?outcome, "stored");
+    }
+    for (job, counts) in jobs {
+        debug_span!("job", id = job.0).in_scope(|| debug!(unfinished = counts.unfinished(), "stored"));
+    }
+}
+
 fn announce(
     shared: &Shared,
     Commit { jobs, workers, attempts, output, announcements, .. }: Commit,
     parcels: Vec<(Session, Parcel)>,
 ) {
+    if tracing::enabled!(Level::DEBUG) {
+        log(&jobs, &workers, &attempts);
+    }
     let mut acknowledgements = Deferred::default();
     for (session, parcel) in parcels {
         let Some(outbox) = shared.outbox(session) else { continue };
+        if let Parcel::Lend(lend, _) = &parcel {
+            debug!(job = lend.loan.step.job.0, indexes = ?lend.loan.indexes, worker = shared.core().worker_of(session).map(|id| id.0), "lent");
+        }
         match parcel {
             // `Resend` stays behind its `Ack`, or the worker would send again what is acknowledged.
             Parcel::Message(ToWorker::Ack(_) | ToWorker::Resend) => acknowledgements.0.push((outbox, parcel)),

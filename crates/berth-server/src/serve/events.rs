@@ -24,10 +24,10 @@ pub(super) async fn next(shared: &Shared, mut query: events::Query) -> Result<Re
         let Some(page) = page else {
             return shared.with_store(|store| store.answer(Query::Events(query))).await;
         };
-        if !page.events.is_empty()
-            || query.wait_ms == 0
-            || !matches!(timeout_at(deadline, recent.changed()).await, Ok(Ok(())))
-        {
+        if !page.events.is_empty() || query.wait_ms == 0 {
+            return Ok(Response::Events(page));
+        } else if !matches!(timeout_at(deadline, recent.changed()).await, Ok(Ok(()))) {
+            tracing::debug!("has waited in vain");
             return Ok(Response::Events(page));
         }
         query.after = Some(page.cursor);

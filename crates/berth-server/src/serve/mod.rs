@@ -97,7 +97,7 @@ struct Shared {
     looks: look::Looks,
     samples: samples::Samples,
     /// Tells the committer that the state machine has had input.
-    stirred: Notify,
+    has_input: Notify,
     /// How many commits have been begun, and how many have ended.
     commits: watch::Sender<(u64, u64)>,
     events: watch::Receiver<Recent>,
@@ -119,7 +119,7 @@ impl Shared {
 
     /// Gives the state machine input.
     fn tell<T>(&self, input: impl FnOnce(&mut Server, Instant) -> T) -> T {
-        self.stirred.notify_one();
+        self.has_input.notify_one();
         input(&mut self.core(), Instant::now())
     }
 
@@ -159,7 +159,7 @@ impl Shared {
                 .filter(|worker| worker.record.leaving < Some(leave))
                 .map(|worker| worker.id)
                 .collect();
-            workers.into_iter().for_each(|worker| _ = core.stop_worker(worker, leave));
+            workers.into_iter().for_each(|worker| core.stop_worker(worker, leave));
         });
     }
 
@@ -234,7 +234,7 @@ impl Service {
             .filter(|worker| worker.record.profile.lease.is_none())
             .map(|worker| worker.id)
             .collect();
-        of_a_run.into_iter().for_each(|worker| _ = core.end_worker(worker, WorkerEnd::Died, Instant::now()));
+        of_a_run.into_iter().for_each(|worker| core.end_worker(worker, WorkerEnd::Died, Instant::now()));
 
         let (listeners, access) = listen::open(store.folder(), config.listen.as_ref())?;
         let queues = alloc::Queues::load(&store)?;
@@ -250,7 +250,7 @@ impl Service {
             outboxes: Mutex::default(),
             looks: look::Looks::default(),
             samples: samples::Samples::default(),
-            stirred: Notify::new(),
+            has_input: Notify::new(),
             commits: watch::Sender::new((0, 0)),
             events,
             expendable: Mutex::default(),

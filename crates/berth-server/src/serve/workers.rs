@@ -51,7 +51,9 @@ impl Shared {
 
     pub(super) fn worker_died(&self, token: u64) {
         self.tell(|core, now| {
-            core.worker_with_token(token).and_then(|worker| core.end_worker(worker, WorkerEnd::Died, now))
+            core.worker_with_token(token)
+                .into_iter()
+                .for_each(|worker| core.end_worker(worker, WorkerEnd::Died, now))
         });
     }
 }
@@ -67,6 +69,7 @@ pub(super) async fn converse(shared: Arc<Shared>, Peer { reader, writer, .. }: P
     if matches!(error, Error::Malformed(_) | Error::TooLarge { .. }) {
         tracing::warn!("dropped a worker's connection: {error}");
     }
+    tracing::debug!(worker = shared.core().worker_of(session).map(|id| id.0), "disconnected: {error}");
     sending.abort();
     shared.outboxes.lock().remove(&session);
     shared.tell(|core, _| core.handle_disconnected(session));

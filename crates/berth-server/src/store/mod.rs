@@ -11,7 +11,6 @@ mod ledger;
 mod log;
 mod output;
 mod read;
-mod reserve;
 mod salvage;
 mod samples;
 mod upload;
@@ -28,9 +27,9 @@ use rusqlite::{Connection, OptionalExtension, Params, Row};
 use self::events::Journal;
 pub(crate) use self::events::Recent;
 use self::log::Log;
-pub(crate) use self::reserve::Reserve;
 pub use self::salvage::Salvaged;
 pub use self::upload::Upload;
+use crate::reserve::Reserve;
 use crate::{Error, Kind, Owner};
 
 pub struct Store {

@@ -6,6 +6,7 @@ use berth_topo::{Amount, Request, Size, Want};
 
 use super::parts::Part;
 use super::steps::StepSums;
+use super::words::Scale;
 use crate::show;
 
 /// The next run will have a larger task than this one had.
@@ -124,4 +125,9 @@ pub fn cautions(step: &StepSums) -> Vec<String> {
         cautions.push(format!("a task took {longest}, which is longer than it asked for"));
     }
     cautions
+}
+
+pub fn freed(fit: &Fit, scale: &Scale) -> Option<String> {
+    (scale.steps(fit.freed_core_s) > 0)
+        .then(|| format!("frees {} {}", scale.amount(fit.freed_core_s), scale.name()))
 }

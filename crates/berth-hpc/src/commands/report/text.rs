@@ -82,7 +82,7 @@ fn marks(spread: &Spread, written: fn(f64) -> String) -> String {
 
 fn print_fit(step: &StepSums, scale: &Scale) -> Result<()> {
     let fit = Fit::of(step);
-    let freed = words::freed(&fit, scale).map(|freed| format!("  ({freed})")).unwrap_or_default();
+    let freed = fit::freed(&fit, scale).map(|freed| format!("  ({freed})")).unwrap_or_default();
     show::print("")?;
     show::fields(&[
         ("job", show::safe(format!("{} ({})", step.id(), step.sheet.job_name))),

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::account::Sums;
-use super::fit::Fit;
 use super::parts::{Part, Parts};
 use super::steps::Others;
 use crate::show;
@@ -31,7 +30,7 @@ impl Scale {
         format!("{}-{}", self.of, self.unit.1)
     }
 
-    fn steps(&self, seconds: f64) -> u64 {
+    pub fn steps(&self, seconds: f64) -> u64 {
         (seconds / self.unit.0 * 10f64.powi(self.decimals as i32)).round() as u64
     }
 
@@ -90,11 +89,6 @@ pub fn scope(sums: &Sums) -> String {
         until.strip_prefix(day).unwrap_or(&until),
         seconds(unix_s.end - unix_s.start)
     )
-}
-
-pub fn freed(fit: &Fit, scale: &Scale) -> Option<String> {
-    (scale.steps(fit.freed_core_s) > 0)
-        .then(|| format!("frees {} {}", scale.amount(fit.freed_core_s), scale.name()))
 }
 
 pub fn others(others: &Others) -> String {

@@ -94,7 +94,7 @@ struct Running {
     keep_all_output: bool,
     /// The steps that must fit on remote workers, until all those have joined.
     unchecked: Option<Vec<Step>>,
-    /// What has been said of launchers.
+    /// What has been said of launchers and of the disk.
     notes: BTreeSet<String>,
     /// Since when the store cannot be written.
     stuck_since: Option<Instant>,
@@ -153,11 +153,11 @@ impl Running {
     /// Running tasks may have hours of work in them, so they are not ended for a full disk while they
     /// can go on. Their output is printed anyway, so the log's copy of it is given up first.
     fn troubled(&mut self, why: String, is_stalled: bool) {
-        let since = *self.stuck_since.get_or_insert_with(|| {
+        let since = *self.stuck_since.get_or_insert_with(Instant::now);
+        if self.notes.insert(why.clone()) {
             self.progress
                 .aside(|| show::warning(&format!("{why}; results wait in memory until there is room")));
-            Instant::now()
-        });
+        }
         if is_stalled && since.elapsed() > DISK_PATIENCE / 2 {
             self.instance.server.handle().let_output_go();
         }

@@ -68,7 +68,7 @@ fn row(step: &StepSums, wholes: &[(Scale, Parts)]) -> String {
             .filter(|flags| !flags.is_empty())
             .map_or(String::new(), |flags| format!("<code>{flags}</code>")),
         escaped(fit::asked(step)),
-        words::freed(&fit, &wholes[0].0).map(|freed| format!("<strong>{freed}</strong>")).unwrap_or_default(),
+        fit::freed(&fit, &wholes[0].0).map(|freed| format!("<strong>{freed}</strong>")).unwrap_or_default(),
         cautions.collect::<String>()
     )
 }
