@@ -22,10 +22,9 @@ fn invariants_hold_through_faults_and_every_job_finishes() {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let first = number("FIRST_SEED").unwrap_or(0);
     let seeds = number("SEED").map_or(first..first + number("SEEDS").unwrap_or(500), |seed| seed..seed + 1);
-    for seed in seeds {
-        assert!(
-            catch_unwind(|| storm::run(seed)).is_ok(),
-            "replay with SEED={seed} cargo test -p berth-core --test simulation invariants"
-        );
-    }
+    let failed = Vec::from_iter(seeds.filter(|seed| catch_unwind(|| storm::run(*seed)).is_err()).take(20));
+    assert!(
+        failed.is_empty(),
+        "replay {failed:?} with SEED=N cargo test -p berth-core --test simulation invariants"
+    );
 }

@@ -98,6 +98,8 @@ struct Truth {
     first_ended: Option<Instant>,
     time_limit: Option<Instant>,
     was_told_to_end: bool,
+    /// It then cannot learn of other nodes' ranks.
+    has_lost_server: bool,
     /// When the first grace that was given ends, and by when all must be over.
     grace_ends: Option<Instant>,
     overdue: Option<Instant>,
@@ -189,6 +191,7 @@ impl Attempt {
 
     pub fn end(&mut self, outcome: Outcome, grace: Duration, now: Instant) {
         self.truth.was_told_to_end = true;
+        self.truth.has_lost_server |= outcome == Outcome::Lost;
         lower(&mut self.truth.grace_ends, now + grace);
         lower(&mut self.truth.overdue, now + grace + CLEAN_UP);
         self.supervisor.handle_end(outcome, grace, now);
@@ -386,7 +389,8 @@ impl Attempt {
             Action::CloseToRanks => self.is_closed_to_ranks = true,
             Action::ReleaseRanks => {
                 for (went_well, was_ended) in self.held.drain(..) {
-                    let has_grace = self.truth.grace_ends.is_some_and(|end| now < end);
+                    let has_grace =
+                        self.truth.grace_ends.is_some_and(|end| now < end) && !self.truth.has_lost_server;
                     let are_others_left = launcher.living_ranks.values().sum::<usize>() > 0;
                     assert!(
                         !(was_ended && has_grace && are_others_left && launcher.is_alive && !launcher.aborts),
