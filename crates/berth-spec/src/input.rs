@@ -12,6 +12,8 @@ use crate::error::{Error, Result, refuse};
 
 /// An entry is passed in a variable, and Linux allows one of those 128 KiB.
 pub const MAX_ENTRY_BYTES: usize = 100_000;
+/// Those of `.xlsx` and `.ods`, which are ZIP archives, and of `.xls`.
+const SPREADSHEET_STARTS: [&[u8]; 2] = [b"PK\x03\x04", b"\xd0\xcf\x11\xe0"];
 
 pub struct Input {
     /// For messages.
@@ -58,10 +60,6 @@ impl Input {
         Ok(head)
     }
 
-    pub(crate) fn starts_with(&mut self, start: &[u8]) -> Result<bool> {
-        Ok(self.reader.fill_buf().map_err(|error| unreadable(&self.name, error))?.starts_with(start))
-    }
-
     /// The number of the next line.
     pub(crate) fn line_number(&self) -> u64 {
         self.number
@@ -95,7 +93,9 @@ impl Input {
             line.extend_from_slice(&bytes[..end.unwrap_or(available)]);
             self.after_cr = end.is_some_and(|end| bytes[end] == b'\r');
             self.reader.consume(end.map_or(available, |end| end + 1));
-            if line.contains(&0) {
+            if number == 1 && SPREADSHEET_STARTS.iter().any(|start| line.starts_with(start)) {
+                refuse!("{name} is a spreadsheet's own file, or an archive; save it as CSV");
+            } else if line.contains(&0) {
                 refuse!(
                     "{name} line {number} has a NUL byte, which no argument can hold; is it a text file, saved as UTF-8?"
                 );

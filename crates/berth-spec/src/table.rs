@@ -86,9 +86,6 @@ impl<'a> Table<'a> {
         has_header: bool,
         submitter: &'a Submitter,
     ) -> Result<Self> {
-        if input.starts_with(b"PK\x03\x04")? || input.starts_with(b"\xd0\xcf\x11\xe0")? {
-            refuse!("{} is a spreadsheet's own file; save it as CSV", input.name);
-        }
         let (wanted, mut samples) = (if has_header { wanted } else { &[] }, Vec::new());
         for delimiter in DELIMITERS.into_iter().rev() {
             let rows = sample(&mut input, delimiter)?;
