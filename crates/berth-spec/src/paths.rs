@@ -12,6 +12,8 @@ use nix::unistd::User;
 use crate::error::{Result, refuse};
 use crate::submitter::Submitter;
 
+const HINT: &str = "a task's own values are {task} and the like, and \\$ is a plain $";
+
 fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
@@ -22,16 +24,31 @@ pub fn of_file(written: &Path, submitter: &Submitter) -> Result<PathBuf> {
     if !needs_a_shell(text) || written.exists() {
         return Ok(written.to_owned());
     }
-    Ok(path(&expanded(text, true, submitter)?).to_owned())
+    Ok(path(&expanded(text, true, submitter)).to_owned())
 }
 
 /// Placeholders have been found before, so none comes out of a variable.
 pub fn of_template(Template(pieces): Template, submitter: &Submitter) -> Result<Template> {
+    // Such as `$SCRATCH/out`: tasks would fill another file system than was meant.
+    if let Some(Piece::Text(text)) = pieces.first()
+        && let Some((name, _)) = variable(text).filter(|(name, _)| value_of(name, submitter).is_none())
+    {
+        refuse!(
+            "`{}` starts with the variable {}, which is not set here; {HINT}",
+            text.as_bstr(),
+            name.as_bstr()
+        );
+    }
     let piece = |(position, piece)| match piece {
-        Piece::Text(text) => Ok(Piece::Text(expanded(&text, position == 0, submitter)?.into())),
-        other => Ok(other),
+        Piece::Text(text) => Piece::Text(expanded(&text, position == 0, submitter).into()),
+        other => other,
     };
-    pieces.into_iter().enumerate().map(piece).collect::<Result<_>>().map(Template)
+    Ok(Template(pieces.into_iter().enumerate().map(piece).collect()))
+}
+
+/// The variables of an enclosing task would be the same for all of ours, so they count as not set.
+fn value_of<'a>(name: &[u8], submitter: &'a Submitter) -> Option<&'a [u8]> {
+    submitter.variable(name).filter(|_| !name.starts_with(b"BERTH_") || name == b"BERTH_DIR")
 }
 
 pub(crate) fn needs_a_shell(text: &[u8]) -> bool {
@@ -58,7 +75,7 @@ fn home(user: &[u8], submitter: &Submitter) -> Option<Vec<u8>> {
     own.or_else(|| Some(account()?.dir.as_os_str().as_bytes().to_vec()))
 }
 
-fn expanded(text: &[u8], is_start: bool, submitter: &Submitter) -> Result<Vec<u8>> {
+fn expanded(text: &[u8], is_start: bool, submitter: &Submitter) -> Vec<u8> {
     let component_end = |from: usize| text[from..].find_byte(b'/').map_or(text.len(), |slash| from + slash);
     let tilde = text.starts_with(b"~") && is_start;
     let (mut result, mut position) =
@@ -76,24 +93,21 @@ fn expanded(text: &[u8], is_start: bool, submitter: &Submitter) -> Result<Vec<u8
             result.push(b'$');
             position += 2;
         } else if let Some((name, length)) = variable(&text[position..]).filter(|_| !is_on_disk()) {
-            // Those of an enclosing task would be the same for all of ours.
-            let value =
-                submitter.variable(name).filter(|_| !name.starts_with(b"BERTH_") || name == b"BERTH_DIR");
-            let Some(value) = value else {
-                refuse!(
-                    "`{}` has the variable {}, which is not set here; a task's own values are {{task}} and the like, and \\$ is a plain $",
-                    text.as_bstr(),
-                    name.as_bstr()
-                )
-            };
-            result.extend_from_slice(value);
+            let written = &text[position..position + length];
+            result.extend_from_slice(value_of(name, submitter).unwrap_or_else(|| {
+                submitter.warn(format!(
+                    "`{}` stays in the path as text, since no such variable is set here; {HINT}",
+                    written.as_bstr()
+                ));
+                written
+            }));
             position += length;
         } else {
             result.push(byte);
             position += 1;
         }
     }
-    Ok(result)
+    result
 }
 
 #[cfg(test)]
@@ -117,7 +131,7 @@ mod tests {
             let mut bash = std::process::Command::new("bash");
             bash.envs(submitter().variables).args(["--norc", "-c", &format!("IFS=; printf %s {text}")]);
             assert_eq!(
-                expanded(text.as_bytes(), true, &submitter()).unwrap().as_bstr(),
+                expanded(text.as_bytes(), true, &submitter()).as_bstr(),
                 bash.output().unwrap().stdout.as_bstr(),
                 "{text}"
             );
@@ -125,13 +139,16 @@ mod tests {
     }
 
     #[test]
-    fn a_variable_that_is_not_set_is_refused_unless_a_folder_has_that_name() {
+    fn a_variable_that_is_not_set_stays_and_is_named_unless_a_folder_has_that_name() {
         let folder = tempfile::tempdir().unwrap();
+        let is_named = |text: &str| {
+            let submitter = submitter();
+            assert_eq!(expanded(text.as_bytes(), true, &submitter), text.as_bytes());
+            submitter.remarks().contains("stays in the path")
+        };
         let text = format!("{}/c$share/out", folder.path().display());
-        for text in [&text, "${HOME:-x}/a", "o.$BERTH_TASK"] {
-            assert!(expanded(text.as_bytes(), true, &submitter()).is_err(), "{text}");
-        }
+        assert!([&text, "a/${HOME:-x}", "o.$BERTH_TASK"].into_iter().all(is_named));
         std::fs::create_dir(folder.path().join("c$share")).unwrap();
-        assert_eq!(expanded(text.as_bytes(), true, &submitter()).unwrap(), text.as_bytes());
+        assert!(!is_named(&text));
     }
 }
