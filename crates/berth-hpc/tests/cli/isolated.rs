@@ -37,6 +37,11 @@ fn a_full_disk_refuses_submissions_and_loses_nothing() {
     in_namespaces("full-disk.sh");
 }
 
+#[test]
+fn on_a_full_disk_a_run_ends_and_a_server_frees_its_own_folder() {
+    in_namespaces("no-room.sh");
+}
+
 /// As [`in_namespaces`], for daemons that change their user and so need the real root.
 pub fn as_root(what: &str, check: &str, script: &str) {
     let isolate = format!(

@@ -45,6 +45,12 @@ fn a_folder_of_format_1_opens_whole() {
 }
 
 #[test]
+fn a_new_folder_has_no_stray_file() {
+    let sh = Shell::new();
+    assert_eq!(sh.out("berth run --dir d -- true; ls -A d"), "access.json\nberth.db\nowner.1\n");
+}
+
+#[test]
 fn a_folder_from_a_newer_version_is_left_alone() {
     let sh = Shell::new();
     sh.out("berth run --dir d -- true");

@@ -21,12 +21,13 @@ impl Store {
     pub fn commit(&mut self, commit: &Commit, output: &[&Output]) -> Result<(), Error> {
         // Output is on disk before the rows that point to it.
         let bytes: Vec<u8> = output.iter().map(|piece| &piece.bytes[..]).collect::<Vec<_>>().concat();
-        let mut position = if bytes.is_empty() {
+        let start = if bytes.is_empty() {
             0
         } else {
             self.reserve.admit(bytes.len() as u64).and_then(|()| self.log.write(&bytes))?
         };
-        self.transaction(|| {
+        self.transaction_in_any_room(|| {
+            let mut position = start;
             for Output { id, stream, bytes } in output.iter().filter(|piece| !piece.bytes.is_empty()) {
                 let row = params![position, id.job.0, id.index, id.attempt, *stream as u8, bytes.len()];
                 self.db.run("INSERT INTO output VALUES (?, ?, ?, ?, ?, ?)", row)?;

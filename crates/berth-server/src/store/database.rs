@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use berth_core::job::Rlimit;
+use berth_host::limits;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use rusqlite::config::DbConfig;
@@ -20,6 +22,10 @@ const MIGRATIONS: &[&str] = &[include_str!("format-1.sql"), include_str!("format
 /// Up to this size, every page is checked before the first write. That takes about a tenth of a
 /// second. In a larger store, damage is found when it is met.
 const CHECKED_BYTES: u64 = 32 << 20;
+
+/// SQLite's defaults: the size of a page, and how many its log holds before they are copied into the database.
+const PAGE_BYTES: u64 = 4096;
+const LOG_PAGES: u64 = 1000;
 
 /// SQLite without file locks.
 const NO_LOCKS: &str = "unix-none";
@@ -87,6 +93,9 @@ pub fn open_to_write(owner: &Owner) -> Result<Connection, Error> {
     }
     let mut db = connect(&path, OpenFlags::SQLITE_OPEN_READ_WRITE, has_locks(&path)?)?;
     db.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")?;
+    // A log that has reached `ulimit -f` takes no commit, and only a commit has it copied.
+    let log_pages = (limits::own(Rlimit::FileSize).0 / PAGE_BYTES / 4).clamp(1, LOG_PAGES);
+    db.pragma_update(None, "wal_autocheckpoint", log_pages)?;
     migrate(&mut db, MIGRATIONS)?;
     Ok(db)
 }
@@ -110,8 +119,9 @@ fn examine(folder: &Path) -> Result<(), Error> {
 pub fn create(folder: &Path) -> Result<tempfile::NamedTempFile, Error> {
     let file = tempfile::NamedTempFile::new_in(folder).map_err(cannot("write to", folder))?;
     let mut db = connect(file.path(), OpenFlags::SQLITE_OPEN_READ_WRITE, false)?;
+    // In this order, or setting the last would leave a journal behind.
     db.execute_batch(
-        "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF",
+        "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA auto_vacuum = INCREMENTAL",
     )?;
     migrate(&mut db, MIGRATIONS)?;
     db.execute_batch("PRAGMA journal_mode = WAL")?;

@@ -5,6 +5,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use berth_core::job::Rlimit;
+use berth_host::limits;
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use crate::error::{Error, cannot};
@@ -67,16 +69,17 @@ impl Log {
     /// Puts the bytes on disk and gives their position. Until [`Self::keep`], the next write goes
     /// to the same place, so that trying again and again on a full disk takes no more room.
     pub fn write(&mut self, bytes: &[u8]) -> Result<u64, Error> {
-        let file = match self.writing.take().filter(|_| offset(self.end) < FILE_BYTES) {
+        // `ulimit -f` is for each file.
+        let most_bytes = FILE_BYTES.min(limits::own(Rlimit::FileSize).0);
+        let has_room = offset(self.end) == 0 || offset(self.end) + bytes.len() as u64 <= most_bytes;
+        let file = match self.writing.take().filter(|_| has_room) {
             Some(file) => file,
             None => self.start_file().map_err(cannot("write to", &self.folder))?,
         };
         let written = file.write_all_at(bytes, offset(self.end)).and_then(|()| file.sync_data());
         self.writing = Some(file);
-        if let Err(error) = &written {
+        if written.is_err() {
             self.drop_unkept();
-            // `ulimit -f` is for each file.
-            self.writing.take_if(|_| error.kind() == io::ErrorKind::FileTooLarge && offset(self.end) > 0);
         }
         written.map(|()| self.end).map_err(cannot("write to", &self.path(file_number(self.end))))
     }

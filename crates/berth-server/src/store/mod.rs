@@ -103,6 +103,17 @@ impl Store {
         }
     }
 
+    /// Once SQLite's log has been copied into the database, it is written from its start again. So on
+    /// a full disk, results can still be recorded as long as the database has room inside it.
+    fn transaction_in_any_room<T>(&self, work: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+        match self.transaction(&work) {
+            Err(Error::Full(_)) if self.db.rows("PRAGMA wal_checkpoint(RESTART)", (), |_| Ok(())).is_ok() => {
+                self.transaction(&work)
+            }
+            outcome => outcome,
+        }
+    }
+
     /// On disk when it returns. A server that has been replaced gets an error also if its write
     /// went through, since that was to files which its successor has set aside.
     fn transaction<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
