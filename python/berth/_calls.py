@@ -45,8 +45,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Newer cloudpickles drop the file's name, and with it the source lines of tracebacks.
         if isinstance(thing, types.CodeType):
             return marshal.loads, (marshal.dumps(thing),)
-        if isinstance(thing, (type, types.FunctionType)) and vars(_main()).get(thing.__name__) is thing:
-            self.of_main[thing.__name__] = thing
+        if isinstance(thing, (type, types.FunctionType)):
+            name = thing.__name__
+            if vars(_main()).get(name) is thing:
+                self.of_main[name] = thing
         if not isinstance(thing, concurrent.futures.Future):
             return super().reducer_override(thing)
         if has_no_value(thing):
@@ -100,5 +102,8 @@ def read_error(future: Future[Any], job: Job) -> BaseException:
         error = pickle.loads(pickled)
     except Exception:
         error = RuntimeError(f"the call raised an exception that cannot be pickled: {summary}")
-    error.__cause__ = RemoteTraceback(f"in job {job.id} on {task.host}\n{text.rstrip()}")
+    # A frozen dataclass refuses an assignment.
+    object.__setattr__(
+        error, "__cause__", RemoteTraceback(f"in job {job.id} on {task.host}\n{text.rstrip()}")
+    )
     return error

@@ -52,10 +52,29 @@ class _Unpickler(pickle.Unpickler):
 
 def _without_constructor(kind: type[BaseException], arguments: tuple[object, ...]) -> BaseException:
     """Python would call the class with the message, which is rarely what its constructor takes."""
-    built_in = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    error: BaseException = built_in.__new__(kind, *arguments)  # type: ignore[call-overload]
-    built_in.__init__(error, *arguments)  # type: ignore[misc]
+    built_in: type[BaseException] = next(
+        base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException)
+    )
+    error = built_in.__new__(kind, *arguments)
+    built_in.__init__(error, *arguments)
     return error
+
+
+def _set_attributes(error: BaseException, attributes: dict[str, object]) -> None:
+    """Also those of a frozen dataclass."""
+    for name, value in attributes.items():
+        object.__setattr__(error, name, value)
+
+
+def _taken_apart(error: BaseException) -> tuple[object, ...]:
+    """As `__reduce__` gives it. That leaves out slots, which the constructor would have filled."""
+    kind, arguments, *state = tuple(error.__reduce__())
+    attributes = dict(*state)
+    for base in type(error).__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(member, types.MemberDescriptorType) and hasattr(error, name):
+                attributes[name] = getattr(error, name)
+    return _without_constructor, (kind, arguments), attributes, None, None, _set_attributes
 
 
 def _dump(value: object, file: BufferedIOBase) -> None:
@@ -70,10 +89,10 @@ def _dump(value: object, file: BufferedIOBase) -> None:
                 isinstance(thing, BaseException)
                 and (is_in_python(thing, "__init__") or is_in_python(thing, "__new__"))
                 and not (is_in_python(thing, "__reduce__") or is_in_python(thing, "__reduce_ex__"))
+                and not is_in_python(thing, "__setstate__")
                 and type(thing) not in self.dispatch_table
             ):
-                kind, arguments, *state = thing.__reduce__()
-                return _without_constructor, (kind, arguments), *state
+                return _taken_apart(thing)
             return super().reducer_override(thing)
 
     Pickler(file).dump(value)

@@ -16,6 +16,15 @@ GATE = "until [ -e go ]; do sleep 0.02; done"
 PATIENCE_S = 120
 
 
+class Slotted(Exception):
+    """As NumPy's `AxisError`. A class that travels by value loses its slots, so it is here."""
+
+    __slots__ = ("step",)
+
+    def __init__(self, step, reason):
+        self.step = step
+
+
 def until(condition):
     deadline = time.monotonic() + PATIENCE_S
     while not (found := condition()):
