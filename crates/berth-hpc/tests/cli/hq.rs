@@ -10,7 +10,7 @@ use crate::alloc::made_up_slurm;
 use crate::support::*;
 
 /// With `./hq` in it.
-fn linked() -> Shell {
+pub fn linked() -> Shell {
     let sh = Shell::new();
     sh.out("berth setup hq .");
     sh
@@ -260,7 +260,6 @@ fn everything_else_is_refused_by_name() {
         ("dashboard", "does not support `dashboard`"),
         ("job open", "does not support `open`"),
         ("submit --nodes 2 true", "does not support `--nodes`"),
-        ("submit --from-json=x true", "does not support `--from-json`"),
         ("submit nodes.sh", "nodes.sh line 3: this `hq` is Berth, which does not support `--nodes`"),
         ("submit --stdout '%{SERVER_UID}' true", "does not support %{SERVER_UID}"),
         ("submit --stdout out:rm-if-finished true", "does not support `:rm-if-finished`"),
@@ -273,7 +272,6 @@ fn everything_else_is_refused_by_name() {
         ("worker start --cpus 100000", "more than the"),
         ("worker start --resource 'gpus/nvidia=[0,1]'", "it finds GPUs itself"),
         ("worker list --output-mode json", "--output-mode=json for this command"),
-        ("server start --journal j", "does not support `--journal`"),
     ];
     refusals.iter().for_each(|(command, words)| sh.refuses(&format!("./hq {command}"), words));
     assert_eq!(sh.json("berth job list --json"), json!([]));

@@ -74,7 +74,10 @@ fn scripts_carry_options_and_the_command_line_wins() {
     assert_eq!(sh.json("berth job info 1 --json")["name"], "my job");
     sh.write("bad.sh", "#!/bin/sh\n#BERTH --coers 2\n")
         .refuses("berth submit bad.sh", "bad.sh line 2: unexpected argument '--coers'");
-    sh.write("dos.sh", "#!/bin/sh\r\ntrue\r\n").refuses("berth submit dos.sh", "Windows line ends");
+    sh.write("dos.sh", "#!/bin/sh\r\ntrue\r\n")
+        .run("berth submit --wait dos.sh")
+        .exits(0)
+        .says("Windows line ends");
     sh.refuses("berth submit missing.sh", "cannot read missing.sh");
 }
 

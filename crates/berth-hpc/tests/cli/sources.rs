@@ -60,7 +60,7 @@ fn tables() {
         expected
     );
     assert_eq!(sh.out(r#"berth run --keep-order --table - --shell "echo {sample}'|{growth rate}|'\"{job}\"" < params.csv"#), expected);
-    let ran = sh.run("berth run --table params.csv --dry-run --json -- echo {sampel} {print}").exits(0);
+    let ran = sh.run("berth run --table params.csv --dry-run --json -- echo {job} {sampel} {print}").exits(0);
     assert!(ran.stdout.contains("{sampel}") && !ran.stderr.contains("{print}"));
     ran.says("{sampel} is not a placeholder and stays as it is; did you mean {sample}?");
     sh.write("short.csv", "a,b\n1,2\n3\n");
@@ -142,7 +142,7 @@ fn habits_from_other_tools_are_pointed_out() {
         ("-- echo {} ::: a", "`:::` means nothing"),
         ("--array 1-2 -- echo {}", "this job has no entries"),
         ("--each-line t.csv -- gzip", "only in BERTH_ENTRY"),
-        ("--each-line t.csv -- echo {} {.}", "{.} is not a placeholder"),
+        ("--array 1-2 -- echo {.}", "{.} is not a placeholder"),
         ("--table t.csv -- echo {a} {temperature}", "{temperature} is not a placeholder"),
         ("s.sh", "#SBATCH lines"),
     ];
