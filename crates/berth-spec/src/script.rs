@@ -42,6 +42,10 @@ fn is_fleeting(path: &Path) -> bool {
         || fs::metadata(path).is_ok_and(|file| !file.is_file())
 }
 
+fn has_only_crs(text: &[u8]) -> bool {
+    text.starts_with(b"#") && text.contains(&b'\r') && !text.contains(&b'\n')
+}
+
 /// Whether a first word names a program, whose `--` was left out. Some, such as `gunzip`, are
 /// scripts, but not the user's.
 pub fn is_program(word: &OsStr, submitter: &Submitter) -> bool {
@@ -69,6 +73,8 @@ impl ScriptFile {
         };
         let bytes = bytes.map_err(|error| unreadable(&name, error))?;
         let text = Input::new(name.clone(), Cursor::new(bytes.clone())).head(u64::MAX)?;
+        // To a shell, one with only CRs would be a single comment.
+        let text = if has_only_crs(&text) { text.replace("\r", "\n") } else { text };
         let absolute = std::path::absolute(path).map_err(|error| unreadable(&name, error))?;
         Ok(Self { name, text, path: absolute, bytes, is_fleeting: is_fleeting(path) })
     }
@@ -83,6 +89,8 @@ impl ScriptFile {
             refuse!("{name} is not a script; for a workflow, use --workflow {name}");
         } else if self.is_fleeting && self.text.trim_ascii().is_empty() {
             refuse!("{name} is empty, so there is nothing to run");
+        } else if self.text.trim_ascii().is_empty() {
+            submitter.warn(format!("{name} is empty, so tasks do nothing"));
         }
         let (directives, mut options) =
             (directives::BERTH.read(&self.text, name, submitter)?, Options::default());
@@ -122,6 +130,7 @@ impl ScriptFile {
             directives.iter().flat_map(|directive| directive.bare_lines.clone()).collect();
         let flaw = match () {
             () if is_from_windows => Some("has Windows line ends"),
+            () if has_only_crs(&bytes) => Some("has only CRs as line ends"),
             () if is_shell && bytes.first() != text.first() => Some("starts with a byte-order mark"),
             () => (!bare_lines.is_empty()).then_some("continues a #BERTH line without a #"),
         };

@@ -11,7 +11,7 @@ use crate::paths;
 use crate::placeholders::Written;
 use crate::spool::Spool;
 use crate::submitter::Submitter;
-use crate::table::Table;
+use crate::table::{Table, is_number};
 
 pub struct Tasks {
     pub array: Array,
@@ -116,11 +116,9 @@ fn check_header(table: &Table, name: &str, written: &Written, submitter: &Submit
         );
     }
     let Some(header) = &table.header else { return Ok(()) };
-    let is_number =
-        |column: &Vec<u8>| column.to_str().is_ok_and(|text| text.parse::<f64>().is_ok_and(f64::is_finite));
     let (line, text) = (header.line, header.joined(table.delimiter));
     let text = text[..text.len().min(100)].as_bstr();
-    match (is_named, table.columns.iter().all(is_number)) {
+    match (is_named, table.columns.iter().all(|column| is_number(column))) {
         (false, true) => refuse!(
             "{name} line {line} (`{text}`) looks like data and not like a header; add --no-header, or name a column in the command"
         ),

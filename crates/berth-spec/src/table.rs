@@ -16,6 +16,10 @@ const SAMPLE_LINES: usize = 2_000;
 /// Among equally good ones, the first wins.
 const DELIMITERS: [u8; 4] = *b"\t;,|";
 
+/// What spreadsheets write in the first cell of a row that they add.
+const SUMS: [&str; 5] = ["total", "totals", "grand total", "sum", "average"];
+const MAKES_A_TASK: &str = "but makes a task; if it should not, start it with `# `";
+
 pub struct Table<'a> {
     pub columns: Vec<Vec<u8>>,
     pub delimiter: u8,
@@ -125,6 +129,14 @@ impl<'a> Table<'a> {
             said: HashSet::new(),
         };
         header.iter().try_for_each(|header| table.check_quoting(header))?;
+        if let [first, others @ ..] = &rows[titles..]
+            && has_header
+            && looks_like_units(first, others)
+        {
+            table.warn_once("units", first, || {
+                format!("has no numbers, unlike the rows below, {MAKES_A_TASK}")
+            });
+        }
         Ok(Self { header, ..table })
     }
 
@@ -201,6 +213,11 @@ impl<'a> Table<'a> {
                     row.line
                 );
             }
+            if width > 1
+                && SUMS.iter().any(|sum| row.fields[0].text.trim_ascii().eq_ignore_ascii_case(sum.as_bytes()))
+            {
+                self.warn_once("sum", &row, || format!("looks like a sum of the other rows, {MAKES_A_TASK}"));
+            }
             if self.is_padded {
                 row.fields.iter_mut().for_each(|field| field.text = field.text.trim_ascii().to_vec());
             }
@@ -223,6 +240,21 @@ impl<'a> Table<'a> {
         }
         Ok(())
     }
+}
+
+pub fn is_number(text: &[u8]) -> bool {
+    text.trim_ascii().to_str().is_ok_and(|text| text.parse::<f64>().is_ok_and(f64::is_finite))
+}
+
+/// Whether a row has no number, and has text above a column of them.
+fn looks_like_units(row: &Record, below: &[Record]) -> bool {
+    let has_numbers = |column: usize| {
+        below.iter().all(|other| other.fields.get(column).is_some_and(|field| is_number(&field.text)))
+    };
+    below.len() > 1
+        && row.after_hash().is_none()
+        && !row.fields.iter().any(|field| is_number(&field.text))
+        && row.fields.iter().enumerate().any(|(column, field)| !field.text.is_empty() && has_numbers(column))
 }
 
 fn has_decimal_comma(field: &[u8]) -> bool {

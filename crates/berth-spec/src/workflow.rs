@@ -58,9 +58,8 @@ pub fn read(
     loop {
         let (file, piece) = (File { start, ..whole }, pieces.from(start));
         let parse = |end: usize| DeTable::parse(&text[start..end]).map(|top| (top.into_inner(), end));
-        let (top, end) = parse(piece.end)
-            .or_else(|_| parse(text.len()))
-            .map_err(|error| file.error(error.span().unwrap_or(0..0), error.message()))?;
+        let (top, end) =
+            parse(piece.end).or_else(|_| parse(text.len())).map_err(|error| file.syntax_error(&error))?;
         if start == 0 {
             *options = options.clone().over(&file.options(&top, &["task"])?);
             if options.task.source != Source::default() || options.task.shell.is_some() {
@@ -172,6 +171,22 @@ impl File<'_> {
 
     fn error(&self, span: Range<usize>, what: &str) -> Error {
         Error::Refused(what.to_owned()).at(self.place(&span))
+    }
+
+    /// Text from a web page or a word processor looks right, so the parser's own words would puzzle.
+    fn syntax_error(&self, error: &toml::de::Error) -> Error {
+        let span = error.span().unwrap_or(0..0);
+        let line = self.text.lines().nth(self.line_at(self.start + span.start) - 1).unwrap_or_default();
+        let hint = match () {
+            () if line.contains('\u{a0}') => {
+                "; the line has a no-break space, which TOML does not take for a space"
+            }
+            () if line.contains(['“', '”', '‘', '’']) => {
+                "; the line has curly quotes, and TOML takes only straight ones"
+            }
+            () => "",
+        };
+        self.error(span, &format!("{}{hint}", error.message()))
     }
 
     fn tables<'a, 'b>(

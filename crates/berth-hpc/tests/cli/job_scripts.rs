@@ -46,6 +46,7 @@ fn a_script_from_a_pipe_is_stored_and_run() {
         assert_eq!(sh.out(&(way.replace('@', "submit --wait") + " > id; berth log")), "4 x\n5 x\n", "{way}");
     }
     sh.refuses("true | berth run /dev/stdin", "is empty");
+    sh.run("touch empty; berth run empty").exits(0).says("empty is empty, so tasks do nothing");
     sh.run("echo 'echo hi' | berth run -- bash").exits(0).says("write `berth run -`");
 }
 
@@ -97,6 +98,7 @@ fn a_script_means_the_same_however_it_was_typed_and_saved() {
         continued("#  "),
         continued("  "),
         continued("#BERTH ").replace('\n', "\r\n"),
+        plain.replace('\n', "\r"),
         format!("\n{plain}"),
         format!("\u{feff}{plain}"),
         format!("\r\n{}", plain.replace('\n', "\r\n")),

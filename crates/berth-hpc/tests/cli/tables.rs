@@ -22,6 +22,10 @@ fn rows_are_read_as_meant_and_what_is_odd_is_named() {
         ("a,b\n1,2\na,b\n3,4\n", "[1|2][3|4]", "t line 3 repeats the header"),
         ("\u{feff}a,b\r\n1,2\r\n\u{feff}a,b\r\n3,4\r\n", "[1|2][3|4]", "t line 3 repeats the header"),
         ("a,b\n1,2 \n", "[1|2 ]", "t line 2 has \"2 \", which tasks get as it is"),
+        ("a,b\nx,1\nTotal,1\n", "[x|1][Total|1]", "t line 3 looks like a sum of the other rows"),
+        ("a,b\n,m/s\nx,1\ny,2\n", "[|m/s][x|1][y|2]", "t line 2 has no numbers, unlike the rows below"),
+        ("a,b\n# ,m/s\nx,1\ny,2\n", "[x|1][y|2]", "t line 2 starts with #"),
+        ("a,b\n0,auto\n1,1\n2,2\n", "[0|auto][1|1][2|2]", ""),
         ("a, b\n1, 2\n", "[1|2]", ""),
     ];
     for (text, rows, words) in cases {
@@ -98,4 +102,13 @@ fn a_workflow_from_windows_leaves_no_cr_in_its_strings() {
         "[[task]]\nname = 'a'\nenv = { A = '''x\ny''' }\nshell = \"\"\"\necho one\necho \"$A\"\n\"\"\"\n";
     sh.write("flow.toml", flow.replace('\n', "\r\n"));
     assert_eq!(sh.out("berth run --workflow flow.toml"), "one\nx\ny\n");
+}
+
+#[test]
+fn a_workflow_pasted_from_a_page_is_refused_with_what_cannot_be_seen() {
+    let sh = Shell::new();
+    for (line, words) in [("name\u{a0}= 'a'", "a no-break space"), ("name = “a”", "curly quotes")] {
+        sh.write("flow.toml", format!("[[task]]\n{line}\nshell = 'true'\n"));
+        sh.run("berth run --workflow flow.toml").exits(2).says("flow.toml line 2").says(words);
+    }
 }
