@@ -65,6 +65,7 @@ pub fn review(
     let Some((first, command)) = first.zip(command).filter(|_| has_separator || !late.is_empty()) else {
         return Ok(());
     };
+    let letters: Vec<char> = command.get_arguments().filter_map(Arg::get_short).chain(['h']).collect();
     let (command, name) = (command.get_name(), first.display());
     let short = late.iter().find(|word| !word.as_bytes().starts_with(b"--"));
     let advice = match script::is_program(first, submitter) {
@@ -80,6 +81,10 @@ pub fn review(
             "`{}` after `{name}` would be taken as Berth's option; to pass it on, write {advice}",
             short.display()
         );
+    }
+    // The parser refuses any other letter.
+    if short.is_some_and(|short| !letters.contains(&char::from(short.as_bytes()[1]))) {
+        return Ok(());
     }
     let late: Vec<_> = late
         .iter()

@@ -21,6 +21,8 @@ const ONLY_ONCE: [&str; 6] = ["--array", "--each-line", "--commands", "--table",
 /// Starts of the names of programs whose next word is run.
 const RUNNERS: [&str; 10] =
     ["python", "perl", "Rscript", "julia", "env", "time", "nice", "nohup", "exec", "source"];
+/// In the names of `sbatch`'s output files.
+const SLURM_PATTERNS: [&str; 5] = ["%j", "%J", "%A", "%a", "%x"];
 /// Directives stand at the top.
 const HEAD_BYTES: u64 = 16 << 10;
 
@@ -84,12 +86,32 @@ impl Command<'_> {
         if is_bare_interpreter || words.contains(&&b"/dev/stdin"[..]) {
             submitter.warn("tasks read from /dev/null, and not from your input; to run a script from there, write `berth run -`");
         }
+        for path in [&options.stdout, &options.stderr].into_iter().flatten().map(|path| path.as_bytes()) {
+            if let Some(pattern) = SLURM_PATTERNS.into_iter().find(|pattern| path.contains_str(pattern)) {
+                submitter.warn(format!(
+                    "{pattern} stays in the file's name as it is; Berth has {{job}} and {{task}}"
+                ));
+            } else if path == b"-" {
+                submitter
+                    .warn("output goes to a file named `-`; without that option, Berth prints or keeps it");
+            }
+        }
         Ok(())
     }
 }
 
 fn file_name(word: &[u8]) -> &[u8] {
     word.rsplit_str("/").next().unwrap_or(word)
+}
+
+/// For shell text whose placeholders have become references to variables.
+pub fn point_out_foreign_shell(program: &[u8], submitter: &Submitter) {
+    if !program.ends_with(b"sh") || program.ends_with(b"fish") {
+        submitter.warn(format!(
+            "placeholders reach {} as \"${{VARIABLE}}\", which only a POSIX shell fills in; for another program, write `-- PROGRAM -c TEXT {{}}` and read the argument",
+            program.as_bstr()
+        ));
+    }
 }
 
 /// For words that stand in a file, where no shell has seen them.

@@ -65,6 +65,14 @@ fn for_parallel_form(name: &[u8]) -> Option<&'static str> {
         .then_some("code that reads $BERTH_ENTRY, in --shell"))
 }
 
+/// Such as `{:stem}`, and those of `parallel --plus`. They could be text as well.
+fn looks_like_a_filter(name: &[u8]) -> bool {
+    matches!(name, b".." | b"/.." | b"+/" | b"+." | b"+.." | b"##")
+        || name
+            .strip_prefix(b":")
+            .is_some_and(|word| word.len() > 2 && word.iter().all(u8::is_ascii_lowercase))
+}
+
 /// The placeholders that a step has. Any other braces are left alone.
 pub struct Placeholders {
     /// A column comes before a built-in name that it shares.
@@ -148,7 +156,9 @@ impl Placeholders {
                 submitter.warn(stays);
             } else if let Some(meant) = self.nearest(name) {
                 submitter.warn(format!("{stays}; did you mean {{{}}}?", meant.as_bstr()));
-            } else if has_columns && words.contains(&name) {
+            } else if (has_columns && words.contains(&name))
+                || (has_entries && looks_like_a_filter(name) && !written.calls_parallel)
+            {
                 submitter.warn(stays);
             } else if has_entries && name == b"1" && !written.calls_parallel {
                 submitter.warn(format!(

@@ -157,6 +157,9 @@ fn program(
         let (code, passed) =
             shell::template(words[position], placeholders, !is_shell_text && !shell::is_shell(words[0]))?;
         program.argv[position] = code;
+        if is_shell_text && !passed.is_empty() {
+            habits::point_out_foreign_shell(words[0], submitter);
+        }
         program.written_code =
             (!passed.is_empty()).then(|| (position as u32, words[position].to_vec().into()));
         let variables = passed.into_iter().filter(|value| *value != Value::Entry);

@@ -40,6 +40,8 @@ fn an_option_after_a_script_is_berths_unless_it_follows_the_separator() {
         let ran = sh.run(&format!("berth run {arguments}")).exits(0);
         assert_eq!((ran.stdout.trim(), &*ran.stderr), (format!("directive {passed}").trim(), ""));
     }
+    sh.run("berth run j.sh -k").exits(0).says("Berth has taken -k for itself");
+    assert!(!sh.run("berth run j.sh -x").exits(2).says("'-- -x'").stderr.contains("has taken"));
     assert_eq!(sh.run("berth run echo a --name=b").exits(0).says("has taken --name").stdout, "a\n");
 }
 

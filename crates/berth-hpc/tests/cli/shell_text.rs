@@ -103,3 +103,18 @@ fn the_forms_of_gnu_parallel_are_refused_with_what_works() {
     assert_eq!(sh.out("berth run -- echo {.}"), "{.}\n");
     sh.out("berth run --each-line lines --dry-run --shell 'ls {} | parallel echo {.}'");
 }
+
+#[test]
+fn what_only_looks_like_a_placeholder_is_named() {
+    let sh = Shell::new();
+    sh.write("lines", "a.txt\n");
+    for (arguments, words) in [
+        ("-- cp {} {:stem}.out", "{:stem} is not a placeholder"),
+        ("-- cp {} {..}.out", "{..} is not a placeholder"),
+        ("--stdout out.%j -- cat {}", "%j stays in the file's name"),
+        ("--stdout - -- cat {}", "a file named `-`"),
+        ("--shell-program awk --shell 'print({})'", "only a POSIX shell fills in"),
+    ] {
+        sh.run(&format!("berth run --dry-run --each-line lines {arguments}")).exits(0).says(words);
+    }
+}
