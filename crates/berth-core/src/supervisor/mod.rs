@@ -293,6 +293,8 @@ impl Supervisor {
             Phase::Lingering { .. } if self.waits_for_leftovers() => {
                 self.enter(Phase::Waiting { until: now + NEVER }, now)
             }
+            // One that has only just been started is busy with that, even if it is a `sleep`.
+            Phase::Lingering { activity: None } if census.is_busy && !is_due(self.since + LINGER / 2) => {}
             Phase::Lingering { activity: None } => {
                 self.phase = Phase::Lingering { activity: Some(census.activity) }
             }

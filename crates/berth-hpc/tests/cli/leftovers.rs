@@ -10,7 +10,8 @@ fn what_is_ended_is_named_on_the_attempt_and_at_the_end() {
     let job = "--array 1-2 --shell 'sleep 1000 & echo $! >> pids'";
     sh.run(&format!("berth run --dir d {job}"))
         .exits(0)
-        .says("leaves a process behind (sleep), which Berth has ended. So does 1 more task")
+        .says("leaves a process behind (sleep), which Berth has ended")
+        .says("So does 1 more task")
         .says("--leftovers wait");
     assert!(!sh.await_pids("pids", 2).into_iter().any(is_alive));
     assert_eq!(
@@ -33,6 +34,14 @@ fn one_that_is_still_working_gets_the_grace() {
     let ran = sh.run(&format!("berth run --grace 1h --shell 'echo whole > >({slow})'")).exits(0);
     assert_eq!((sh.lines("out"), ran.stderr), (vec!["whole".into()], String::new()));
     sh.run("berth run --grace 1s --shell 'while :; do :; done &'").exits(0).says("in the middle of work");
+}
+
+#[test]
+fn one_that_only_starts_and_then_sleeps_does_not() {
+    let sh = Shell::new();
+    // Its start takes long enough to be seen.
+    let ran = sh.run("berth run --grace 1h --shell 'for n in {1..5000}; do :; done && exec sleep 1000 &'");
+    ran.exits(0).says("(sleep), which Berth has ended.");
 }
 
 #[test]
