@@ -15,6 +15,8 @@ const STARTUP: Duration = Duration::from_secs(3);
 /// How long a waiting client outlasts its server: as long as workers do by default.
 const OUTAGE: Duration = Duration::from_secs(15 * 60);
 const RETRY: Duration = Duration::from_millis(100);
+/// A server that is short of descriptors hangs up on those who wait, who then ask only this often.
+const BETWEEN_OUTAGES: Duration = Duration::from_secs(1);
 
 enum Source {
     Server(Client),
@@ -28,12 +30,13 @@ pub struct Folder {
     /// Whether it waits for a server that has gone.
     is_patient: bool,
     pub(crate) outages: u64,
+    last_outage: Option<Instant>,
     pub(crate) tell: Tell,
 }
 
 impl Folder {
     fn new(path: PathBuf, source: Source, tell: Tell) -> Self {
-        Self { path, source, is_patient: true, outages: 0, tell }
+        Self { path, source, is_patient: true, outages: 0, last_outage: None, tell }
     }
 
     /// For changing something, which takes a server.
@@ -121,7 +124,11 @@ impl Folder {
     }
 
     pub(crate) fn reconnect(&mut self) -> Result<()> {
+        if let Some(last) = self.last_outage {
+            std::thread::sleep(BETWEEN_OUTAGES.saturating_sub(last.elapsed()));
+        }
         (self.source, self.outages) = (self.outlast_outage()?, self.outages + 1);
+        self.last_outage = Some(Instant::now());
         Ok(())
     }
 

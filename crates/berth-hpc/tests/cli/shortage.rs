@@ -36,11 +36,14 @@ fn a_worker_short_of_processes_runs_fewer_tasks_at_once() {
 fn a_server_short_of_descriptors_says_so_and_still_answers() {
     let sh = Shell::new();
     let server = sh.start("bash -c 'ulimit -n 64; exec berth server start'").ready();
-    sh.out("berth submit -- true");
-    let _waiting: Vec<Process> = (0..80).map(|_| sh.start("berth job wait 1")).collect();
+    let _worker = sh.worker(FOUR);
+    sh.out(&format!("berth submit --shell '{GATE}' && berth submit --cores 9 -- true"));
+    let _waiting: Vec<Process> = (0..40).map(|_| sh.start("berth job wait 2")).collect();
     until("it names the limit", || server.stderr().contains("`ulimit -n` of 64"));
+    let late: Vec<Process> = (0..40).map(|_| sh.start("berth job wait 1")).collect();
     assert!(sh.out("berth server status").contains("`ulimit -n` of 64"));
-    assert_eq!(sh.out("berth submit -- true"), "2\n");
+    assert_eq!(sh.out("berth submit --wait -- true && touch go"), "3\n");
+    late.into_iter().for_each(|waiting| _ = waiting.finish().exits(0));
     sh.out("berth server stop");
     server.finish().exits(0);
 }

@@ -40,14 +40,17 @@ impl Draft {
     }
 }
 
-pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer, protocol }: Peer) {
+/// A client that may not wait here for news is answered at once, and has to connect again.
+pub(super) async fn converse(shared: Arc<Shared>, peer: Peer, may_wait: bool) {
     static CLIENTS: AtomicU64 = AtomicU64::new(1);
-    let (mut draft, span) =
-        (Draft::default(), debug_span!("client", number = CLIENTS.fetch_add(1, Ordering::Relaxed)));
-    loop {
+    let span = debug_span!("client", number = CLIENTS.fetch_add(1, Ordering::Relaxed));
+    let Peer { mut reader, mut writer, protocol } = peer;
+    let (mut draft, mut is_last) = (Draft::default(), false);
+    while !is_last {
         let response = match tokio::time::timeout(IDLE_TIME, reader.receive()).await {
-            Ok(Ok(request)) => {
+            Ok(Ok(mut request)) => {
                 span.in_scope(|| debug!("asks {}", Brief(&request)));
+                is_last = !may_wait && cancel_wait(&mut request);
                 let answer = answer(&shared, request, &mut draft).instrument(span.clone()).await;
                 // What was staged of a job that is refused must not become part of the next.
                 if let Err(error) = &answer {
@@ -68,6 +71,15 @@ pub(super) async fn converse(shared: Arc<Shared>, Peer { mut reader, mut writer,
         }
     }
     draft.discard(&shared).await;
+}
+
+/// Tells whether it had one.
+fn cancel_wait(request: &mut Request) -> bool {
+    match request {
+        Request::Wait(_, wait_ms) => std::mem::take(wait_ms) > 0,
+        Request::Read(Query::Events(query)) => std::mem::take(&mut query.wait_ms) > 0,
+        _ => false,
+    }
 }
 
 /// An older client could not read a message with a finding that it does not know.

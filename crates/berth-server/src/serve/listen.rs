@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddr
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixListener};
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use berth_host::identity;
@@ -29,8 +29,9 @@ const STRANGER_TIME: Duration = Duration::from_secs(3);
 const MAX_STRANGERS: u64 = 256;
 /// For the store, the log, and the commands of allocation queues.
 const OWN_DESCRIPTORS: u64 = 32;
-/// Enough for a command. A client that waits for a job connects again.
+/// For a client without a permit: how long it may stay, and how long newcomers wait before they take its place.
 const UNPERMITTED_TIME: Duration = Duration::from_secs(30);
+const PROTECTED_TIME: Duration = Duration::from_secs(3);
 
 /// `ADDR[:PORT]`. The default is every address.
 #[derive(Clone, Debug, Default)]
@@ -225,12 +226,30 @@ impl Connections {
 
 struct Acceptor {
     shared: Arc<Shared>,
-    strangers: VecDeque<AbortHandle>,
+    /// Those without a permit, each with when it proved itself, if it has.
+    strangers: VecDeque<(AbortHandle, Arc<OnceLock<Instant>>)>,
 }
 
 impl Acceptor {
     fn new(shared: &Arc<Shared>) -> Self {
         Self { shared: shared.clone(), strangers: VecDeque::new() }
+    }
+
+    /// A client in the middle of a command keeps its place, since it cannot send that again.
+    async fn make_room(&mut self) {
+        loop {
+            self.strangers.retain(|(stranger, _)| !stranger.is_finished());
+            if (self.strangers.len() as u64) < Connections::spare(self.shared.connections.limit) {
+                return;
+            }
+            let may_go =
+                |proved: &OnceLock<Instant>| proved.get().is_none_or(|at| at.elapsed() > PROTECTED_TIME);
+            let oldest = self.strangers.iter().position(|(_, proved)| may_go(proved));
+            match oldest.and_then(|position| self.strangers.remove(position)) {
+                Some((stranger, _)) => return stranger.abort(),
+                None => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
     }
 
     async fn admit(&mut self, stream: io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>) {
@@ -240,11 +259,9 @@ impl Acceptor {
         }) else {
             return tokio::time::sleep(Duration::from_millis(50)).await;
         };
-        self.strangers.retain(|stranger| !stranger.is_finished());
-        if self.strangers.len() as u64 >= Connections::spare(self.shared.connections.limit) {
-            self.strangers.pop_front().iter().for_each(AbortHandle::abort);
-        }
-        let shared = self.shared.clone();
+        self.make_room().await;
+        let (shared, proved) = (self.shared.clone(), Arc::new(OnceLock::new()));
+        let own = proved.clone();
         let checking = tokio::spawn(async move {
             // A failure is not logged, or anyone could fill the disk.
             let Ok(Ok((peer, role))) =
@@ -254,20 +271,21 @@ impl Acceptor {
             };
             match (role, shared.connections.permit()) {
                 (Role::Client, None) => {
-                    _ = tokio::time::timeout(UNPERMITTED_TIME, clients::converse(shared, peer)).await
+                    own.get_or_init(Instant::now);
+                    _ = tokio::time::timeout(UNPERMITTED_TIME, clients::converse(shared, peer, false)).await
                 }
                 // It keeps calling.
                 (Role::Worker, None) => {}
                 (role, permit) => drop(tokio::spawn(async move {
                     match role {
-                        Role::Client => clients::converse(shared, peer).await,
+                        Role::Client => clients::converse(shared, peer, true).await,
                         Role::Worker => workers::converse(shared, peer).await,
                     }
                     drop(permit);
                 })),
             }
         });
-        self.strangers.push_back(checking.abort_handle());
+        self.strangers.push_back((checking.abort_handle(), proved));
         // Those who are in the middle of a handshake go on before the next stranger comes in.
         tokio::task::yield_now().await;
     }
