@@ -220,16 +220,6 @@ impl Submit {
             }
             options = options.over(&written);
             command.remove(0);
-        } else if matches!(directives, Directives::Auto) {
-            let scripts = command.iter().take(2).map(Path::new).filter(|path| path.is_file());
-            if let Some(file) =
-                scripts.filter_map(|path| ScriptFile::read(path).ok()).find(|file| HQ.is_in(&file.text))
-            {
-                submitter.warn(format!(
-                    "the #HQ lines of {} are not read; give it as the command, with --directives file",
-                    file.name
-                ));
-            }
         }
         let mut draft = JobArgs::new(script, command, options.translated()?).draft(submitter)?;
         // Of the task that submits this job, if one does.

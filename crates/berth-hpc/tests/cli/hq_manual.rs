@@ -124,6 +124,6 @@ fn directives_that_are_not_read_are_named() {
         ("bash job", "#HQ lines of job are not read"),
         ("near.sh", "line 2 is only a comment"),
     ] {
-        sh.run(&format!("./hq submit {command}")).exits(0).says(words);
+        assert_eq!(sh.run(&format!("./hq submit {command}")).exits(0).says(words).stderr.lines().count(), 1);
     }
 }

@@ -11,6 +11,7 @@ fill() { cat /dev/zero >>disk/filler 2>/dev/null || true; }
 # A run prints all of it, and says that its log does not have it.
 same "$(berth run --dir disk/run --array 1-4 --shell 'yes | head -c 20M' 2>error | wc -c)" $((80 << 20))
 grep -q 'lacks some of its output' error
+same "$(grep -c 'its disk is full;' error)" 1
 berth log 1 --dir disk/run 2>error >/dev/null
 grep -q 'lacks some of its output' error
 rm -r disk/run
