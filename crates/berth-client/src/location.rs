@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use berth_spec::{Error, Result, Submitter, paths, words};
+use berth_spec::{Error, Result, Submitter, Tell, paths, words};
 
 /// `~/.berth`
 pub fn home() -> Result<PathBuf> {
@@ -14,12 +14,12 @@ pub fn home() -> Result<PathBuf> {
 pub fn usual() -> Result<PathBuf> {
     std::env::var_os("BERTH_DIR")
         .filter(|dir| !dir.is_empty())
-        .map_or_else(home, |dir| absolute(dir.as_ref()))
+        .map_or_else(home, |dir| absolute(dir.as_ref(), |_| {}))
 }
 
 /// `--dir=~/x` reaches us with its tilde.
-pub fn absolute(dir: &Path) -> Result<PathBuf> {
-    std::path::absolute(paths::of_file(dir, &Submitter::this_process(|_| {}))?)
+pub fn absolute(dir: &Path, tell: Tell) -> Result<PathBuf> {
+    std::path::absolute(paths::of_file(dir, &Submitter::this_process(tell))?)
         .map_err(|error| Error::Refused(format!("cannot use {}: {error}", dir.display())))
 }
 

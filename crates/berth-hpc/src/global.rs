@@ -28,7 +28,7 @@ impl Global {
     pub fn path(&self) -> Result<PathBuf> {
         Ok(match &self.dir {
             _ if self.last_run => runs::newest()?,
-            Some(dir) => location::absolute(dir)?,
+            Some(dir) => location::absolute(dir, show::tell)?,
             None => location::usual()?,
         })
     }

@@ -60,7 +60,7 @@ impl Run {
         let given = if global.last_run {
             Some(runs::newest()?)
         } else {
-            global.dir.as_deref().map(berth_client::location::absolute).transpose()?
+            global.dir.as_deref().map(|dir| berth_client::location::absolute(dir, show::tell)).transpose()?
         };
         let folder = given.clone().map_or_else(runs::new_folder, Ok)?;
         let resumes = given.is_some() && !self.job.has_command();

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use berth_client::location;
 use clap::Subcommand;
 use serde_json::json;
 
@@ -90,8 +91,10 @@ fn profile(berth: &Path, folder: Option<PathBuf>, force: bool, global: &Global) 
         Some(word) if !word.contains(['{', '}', '$', '\n']) => Ok(word.into_owned()),
         _ => refuse!("a Snakemake profile cannot name the path {}", path.display()),
     };
-    let dir =
-        global.dir.as_ref().map(|dir| word(&std::path::absolute(dir)?).map(|dir| format!(" --dir {dir}")));
+    let dir = global
+        .dir
+        .as_ref()
+        .map(|dir| word(&location::absolute(dir, show::tell)?).map(|dir| format!(" --dir {dir}")));
     let command = format!("{}{} snakemake", word(berth)?, dir.transpose()?.unwrap_or_default());
     // Snakemake runs this one without a shell, so it must be a file of its own.
     let cancel = folder.join("cancel");
