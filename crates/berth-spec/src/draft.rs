@@ -116,10 +116,9 @@ impl JobArgs {
             );
         } else {
             let code = options.task.shell.iter().flat_map(|code| [b"sh", b"-c", code.as_bytes()]);
-            habits::point_out_unread_directives(
-                &Vec::from_iter(code.chain(command.iter().map(|word| word.as_bytes()))),
-                submitter,
-            );
+            let words = Vec::from_iter(code.chain(command.iter().map(|word| word.as_bytes())));
+            habits::point_out_unread_directives(&words, submitter);
+            habits::point_out_unread_input(&words, submitter);
         }
         let mut steps = match options.workflow.clone() {
             Some(_) if !command.is_empty() => {

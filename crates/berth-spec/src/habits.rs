@@ -81,11 +81,6 @@ impl Command<'_> {
         } else if has_entries && !options.no_placeholders && !templates.any(is_placeholder_or_reads_it) {
             submitter.note("the command has no {} or {COLUMN}, so tasks get their entry only in BERTH_ENTRY");
         }
-        let is_bare_interpreter = (shell::is_shell(words[0]) || file_name(words[0]).starts_with(b"python"))
-            && matches!(words, [_] | [_, b"-" | b"-s", ..]);
-        if is_bare_interpreter || words.contains(&&b"/dev/stdin"[..]) {
-            submitter.warn("tasks read from /dev/null, and not from your input; to run a script from there, write `berth run -`");
-        }
         for path in [&options.stdout, &options.stderr].into_iter().flatten().map(|path| path.as_bytes()) {
             if let Some(pattern) = SLURM_PATTERNS.into_iter().find(|pattern| path.contains_str(pattern)) {
                 submitter.warn(format!(
@@ -102,6 +97,15 @@ impl Command<'_> {
 
 fn file_name(word: &[u8]) -> &[u8] {
     word.rsplit_str("/").next().unwrap_or(word)
+}
+
+/// For a command that is no job script.
+pub fn point_out_unread_input(words: &[&[u8]], submitter: &Submitter) {
+    let is_bare_interpreter = matches!(words, [program] | [program, b"-" | b"-s", ..]
+        if shell::is_shell(program) || file_name(program).starts_with(b"python"));
+    if is_bare_interpreter || words.contains(&&b"/dev/stdin"[..]) {
+        submitter.warn("tasks read from /dev/null, and not from your input; to run a script from there, write `berth run -`");
+    }
 }
 
 /// For shell text whose placeholders have become references to variables.

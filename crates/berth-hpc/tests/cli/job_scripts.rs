@@ -42,7 +42,7 @@ fn a_script_from_a_pipe_is_stored_and_run() {
         "rm -f pipe; mkfifo pipe; cat text > pipe & berth @ pipe x",
     ];
     for way in ways {
-        assert_eq!(sh.out(&way.replace('@', "run -k")), "4 x\n5 x\n", "{way}");
+        assert_eq!(sh.out(&(way.replace('@', "run -k") + " 2>&1")), "4 x\n5 x\n", "{way}");
         assert_eq!(sh.out(&(way.replace('@', "submit --wait") + " > id; berth log")), "4 x\n5 x\n", "{way}");
     }
     sh.refuses("true | berth run /dev/stdin", "is empty");
