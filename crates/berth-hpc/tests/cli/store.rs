@@ -42,6 +42,33 @@ fn a_folder_of_format_1_opens_whole() {
     sh.out("berth worker stop --lost 1 && berth job wait 2 3");
     assert_eq!(sh.out("berth log 2; berth log 3"), "1.2\n2.1\n3.1\nfirst\nsecond 7\nsecond 9\n");
     server.stop_with(Signal::SIGTERM).exits(0);
+    assert_eq!(sh.out("berth events 3 | grep -c finished; berth log 1"), "1\nalpha 1\nbeta 2\n");
+}
+
+#[test]
+fn a_folder_of_format_1_is_read_without_being_changed() {
+    let sh = Shell::new();
+    sh.out(&format!("cp -r {} .berth", crate_file("tests/data/format-1").display()));
+    let before = sh.out("ls .berth; cksum .berth/berth.db");
+    assert_eq!(sh.out("berth log 1 && berth events"), "alpha 1\nbeta 2\n");
+    sh.out("set -e; berth job info all; berth task info 1.2; berth why 1; berth report");
+    assert_eq!(sh.out("ls .berth; cksum .berth/berth.db"), before);
+}
+
+#[test]
+fn a_folder_of_format_2_opens_whole() {
+    let sh = Shell::new();
+    sh.out(&format!("cp -r {} .berth", crate_file("tests/data/format-2").display()));
+    let _server = sh.server();
+    assert_eq!(column(&sh.json("berth job list --json"), "job"), json!([1, 3, 4]));
+    let info = sh.out("berth job info 1");
+    assert!(info.contains("echo {name} {n}") && info.contains("behind (sleep)"), "{info}");
+    let last_event = |job: u32| sh.json(&format!("berth events | grep '\"job\":{job}' | tail -n 1"));
+    assert_eq!([1, 2].map(|job| last_event(job)["kind"].clone()), ["finished", "forgotten"]);
+
+    let _worker = sh.worker(FOUR);
+    sh.out("berth job wait all");
+    assert_eq!(sh.out("for job in 1 3 4; do berth log $job; done"), "alpha 1\nkept 0027 4000\nit's\n");
 }
 
 #[test]
@@ -70,8 +97,9 @@ fn damage_is_named_never_overwritten_and_salvaged() {
     let sh = Shell::new();
     let job = "berth run --dir d --array 1-1500 --shell 'echo {task} >> ran'";
     sh.out(job);
-    let size = fs::metadata(sh.path("d/berth.db")).unwrap().len();
-    zero(&sh, "d/berth.db", size - 5 * 4096, 4096);
+    let has_attempts = |page: &[u8]| page.windows(6).filter(|word| word == b"exited").count() > 20;
+    let page = fs::read(sh.path("d/berth.db")).unwrap().chunks(4096).rposition(has_attempts).unwrap();
+    zero(&sh, "d/berth.db", page as u64 * 4096, 4096);
     let damaged = sh.out("cksum < d/berth.db");
     for command in ["berth server start --dir d", job, "berth task list 1 --dir d"] {
         sh.run(command).exits(3).says("is damaged");
