@@ -43,7 +43,7 @@ pub fn run(all: &Receiver<Work>, hub: &Hub, surroundings: &Surroundings, benchma
         ),
         Work::TellOfShortage(shortage, most) => {
             tracing::warn!(
-                "only {most} tasks run at once on {}, for lack of {}",
+                "tasks and ranks on {} are kept to {most} at once, for lack of {}",
                 berth_host::identity::host(),
                 explain(shortage)
             );

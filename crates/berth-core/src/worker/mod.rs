@@ -398,7 +398,7 @@ impl<B: Backlog> Worker<B> {
         self.warnings.remove(&ticket);
         self.clock.finish(ticket, Duration::from_micros(usage.cpu_us));
         self.has_finished_any = true;
-        self.ceiling.relax(now);
+        self.ceiling.note_end(ticket, now);
         self.orders.retain(|action| !matches!(action, Action::End { ticket: other, .. } if *other == ticket));
         let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan);
         self.queue.finish(&batch, grant, state == State::Failed);
@@ -453,12 +453,9 @@ impl<B: Backlog> Worker<B> {
         if let Some(action) = self.take_seat(now) {
             return Some(action);
         }
-        if self.ceiling.is_reached(self.running.len()) {
-            return self
-                .ceiling
-                .complaint()
-                .filter(|_| self.queue.has_unstarted() && self.queue.pool.free().cores > Amount::ZERO)
-                .inspect(|_| self.ceiling.is_told = true);
+        if !self.ceiling.admits(self.running.len() + self.load_of_seats(), 1) {
+            let has_more = self.queue.has_unstarted() && self.queue.pool.free().cores > Amount::ZERO;
+            return has_more.then(|| self.ceiling.complaint()).flatten();
         }
         let is_fresh =
             !self.has_finished_any && self.first_launch.is_none_or(|first| now < first + FIRST_WAVE);

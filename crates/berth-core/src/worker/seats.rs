@@ -34,6 +34,11 @@ impl HeldSeat {
         self.batch.first_ticket()
     }
 
+    /// What it will take of the worker's ceiling.
+    fn load(&self) -> usize {
+        1 + self.seat.ranks as usize
+    }
+
     fn claim(&self) -> Claim {
         let Batch { loan, step, .. } = &*self.batch;
         let all = step.plan.shape.map_or(1, |shape| shape.ranks);
@@ -70,10 +75,12 @@ impl<B: Backlog> Worker<B> {
     /// Seats go before all other tasks, and are taken in the order of their loans. That order is the
     /// same on all workers, so no two gangs can each hold what the other waits for.
     pub(super) fn take_seat(&mut self, now: Instant) -> Option<Action> {
-        let mut is_first = true;
+        // Only earlier seats count against the ceiling, or that order would be broken.
+        let (mut is_first, mut load) = (true, self.running.len());
         for position in 0..self.seats.len() {
             let held = &mut self.seats[position];
             if held.taken.is_some() {
+                load += held.load();
                 continue;
             }
             let has_turn = std::mem::take(&mut is_first) || held.seat.is_backfill;
@@ -81,6 +88,13 @@ impl<B: Backlog> Worker<B> {
                 continue;
             }
             match self.clock.judge(&held.claim(), now) {
+                Verdict::Fits(_) if !self.ceiling.admits(load, held.load()) => {
+                    if self.queue.pool.free().lacks(&held.need).is_none()
+                        && let Some(complaint) = self.ceiling.complaint()
+                    {
+                        return Some(complaint);
+                    }
+                }
                 Verdict::Fits(cpu) => {
                     if let Some((grant, ranks)) = self.queue.pool.place_ranks(&held.demand, held.seat.ranks) {
                         (held.taken, held.overdue_at) = (Some((grant, ranks, cpu)), Some(now + SEATING_TIME));
@@ -96,6 +110,11 @@ impl<B: Backlog> Worker<B> {
             }
         }
         None
+    }
+
+    /// Those that wait count too, or other tasks would keep the ceiling reached for ever.
+    pub(super) fn load_of_seats(&self) -> usize {
+        self.seats.iter().filter(|held| held.seat.backfill_until_ms.is_none()).map(HeldSeat::load).sum()
     }
 
     /// What waiting seats keep from other tasks.
@@ -169,6 +188,7 @@ impl<B: Backlog> Worker<B> {
         else {
             return;
         };
+        self.ceiling.note_ranks(batch.first_ticket(), seat.ranks);
         let mut launch = self.begin(batch.first_ticket(), batch, grant, cpu, stop_ms, now);
         // A child instance has all that its ranks hold on a node as one.
         let placements =

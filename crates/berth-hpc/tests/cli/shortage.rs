@@ -10,11 +10,11 @@ const MANY: &str = "--topology 'core:384 pu:1'";
 #[test]
 fn a_worker_short_of_descriptors_runs_fewer_tasks_at_once() {
     let sh = Shell::new();
-    let run = sh.start(&format!(
-        "bash -c \"ulimit -n 200; exec berth run {MANY} --array 1-400 -- flock -s gate echo {{task}}\" 9> gate"
-    ));
-    let ran = run.finish().exits(0);
-    assert_eq!(ran.says("ulimit -n 200").stdout.lines().count(), 400);
+    for (job, lines) in [("--array 1-400", 400), ("--array 1-40 --ranks 8 --launcher none", 320)] {
+        let ran =
+            sh.run(&format!("ulimit -n 200; berth run {MANY} {job} --shell 'sleep 0.2; echo'")).exits(0);
+        assert_eq!(ran.says("ulimit -n 200").stdout.lines().count(), lines);
+    }
 }
 
 /// Root has no limit on processes, and other users' count towards theirs. So the run gets a user of its own.
