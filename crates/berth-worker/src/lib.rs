@@ -65,7 +65,14 @@ fn thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
 
 /// Runs the worker, and gives its exit code. Standard input is a socket to the guardian. For a
 /// worker without a lease, standard output is one to the server.
-pub fn serve() -> Result<i32, berth_wire::Error> {
+pub fn serve() -> Result<i32, Failure> {
+    start_and_run().map_err(|error| match error {
+        berth_wire::Error::Io(error) => Failure::of("set itself up", error),
+        other => Failure::Cause(other.to_string()),
+    })
+}
+
+fn start_and_run() -> Result<i32, berth_wire::Error> {
     // Out of the terminal's reach, and of a signal to the guardian's whole process group.
     nix::unistd::setsid().map_err(io::Error::from)?;
     let signals = signals::Stops::block()?;

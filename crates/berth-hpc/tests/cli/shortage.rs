@@ -26,10 +26,14 @@ fn a_worker_short_of_processes_runs_fewer_tasks_at_once() {
     }
     let home = tempfile::tempdir().unwrap();
     let enter =
-        format!("cd {}; chmod 777 .; cp $(command -v berth) .; export HOME=$PWD", home.path().display());
+        format!("cd {}; chmod 777 .; cp -n $(command -v berth) .; export HOME=$PWD", home.path().display());
     let job = format!("./berth run {MANY} --array 1-200 --shell 'sleep 0.1 | cat; echo {{task}}'");
     let ran = Shell::new().run(&format!("{enter}; ulimit -u 100; {user} {job}")).exits(0);
     assert_eq!(ran.says("ulimit -u 100").stdout.lines().count(), 200);
+    let worker = format!("{user} ./berth worker start");
+    let script =
+        format!("{user} ./berth server start --detach; (ulimit -u 8; {worker}); {user} ./berth server stop");
+    Shell::new().run(&format!("{enter}; {script}")).exits(0).says("raise the worker's `ulimit -u 8`");
 }
 
 #[test]
