@@ -50,11 +50,9 @@ fn on_request_they_are_waited_for() {
     // The task beside it shows when an idle leftover would have been ended.
     sh.write(
         "flow.toml",
-        format!(
-            "[[task]]\nname = 'waits'\nleftovers = 'wait'\nshell = 'mkfifo pipe; setsid -f cat pipe; touch begun'\n\
-             [[task]]\nname = 'ends'\nshell = 'until [ -e begun ]; do sleep 0.02; done; sleep 1000 &'\n\
-             [[task]]\nname = 'feeds'\nneeds = 'ends'\nshell = 'echo late > pipe'\n"
-        ),
+        "[[task]]\nname = 'waits'\nleftovers = 'wait'\nshell = 'mkfifo pipe; setsid -f cat pipe; touch begun'\n\
+         [[task]]\nname = 'ends'\nshell = 'until [ -e begun ]; do sleep 0.02; done; sleep 1000 &'\n\
+         [[task]]\nname = 'feeds'\nneeds = 'ends'\nshell = 'echo late > pipe'\n",
     );
     let ran = sh.run(&format!("berth run {FOUR} --workflow flow.toml")).exits(0);
     assert_eq!(ran.stdout, "late\n");
