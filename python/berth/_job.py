@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from ._errors import JobError
+from ._events import REST
 from ._link import Link, as_bytes
-from ._pace import Pace
 
 State = Literal["waiting", "running", "succeeded", "failed", "cancelled", "skipped"]
 FINAL: tuple[State, ...] = ("succeeded", "failed", "cancelled", "skipped")
@@ -70,9 +70,9 @@ class Job:
     def __hash__(self) -> int:
         return hash(self.id)
 
-    def _summary(self, pace: Pace | None = None) -> Any:
-        """With a `pace`, it is an error if no server will ever finish it."""
-        return self._link.ask("job", pace.deadline if pace else None, job=self.id, awaited=bool(pace))
+    def _summary(self, deadline: float | None = None, *, awaited: bool = False) -> Any:
+        """If it is `awaited`, it is an error that no server will ever finish it."""
+        return self._link.ask("job", deadline, job=self.id, awaited=awaited)
 
     @property
     def name(self) -> str:
@@ -94,33 +94,35 @@ class Job:
 
         With `check`, a job that did not succeed is a `JobError` that says why.
         """
-        pace = Pace(timeout)
-        while (state := self._summary(pace)["state"]) not in FINAL:
-            pace.pause(f"job {self.id}")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with self._link.listen(lambda job, has_ended: job == self.id and has_ended) as listener:
+            while (state := self._summary(deadline, awaited=True)["state"]) not in FINAL:
+                listener.wait_until(deadline, f"job {self.id}")
         if check and state != "succeeded":
             raise JobError(self.why())
         return self
 
     def results(self, timeout: float | None = None) -> Iterator[Task]:
         """Yields each task once, as it finishes in any state. `timeout` is for all of them together."""
-        pace, seen = Pace(timeout), 0
-        unseen = _Ranges(sum(self._summary(pace)["counts"].values()))
-        while True:
-            counts = self._summary(pace)["counts"]
-            finished, look_s = sum(counts[state] for state in FINAL), 0.0
-            start: int | None = 0
-            while seen < finished and start is not None and (ranges := unseen.since(start)):
-                began = time.monotonic()
-                tasks, start = self._page(ranges[0][0], FINAL, ranges, pace.deadline)
-                look_s += 0 if tasks else time.monotonic() - began
-                for index, task in tasks:
-                    unseen.remove(index)
-                    seen += 1
-                    yield task
-                    pace.stir()
-            if not unseen.since(0):
-                return
-            pace.pause(f"job {self.id}", look_s)
+        deadline, seen = None if timeout is None else time.monotonic() + timeout, 0
+        unseen = _Ranges(sum(self._summary(deadline, awaited=True)["counts"].values()))
+        with self._link.listen(lambda job, _: job == self.id) as listener:
+            while True:
+                counts = self._summary(deadline, awaited=True)["counts"]
+                finished, look_s = sum(counts[state] for state in FINAL), 0.0
+                start: int | None = 0
+                while seen < finished and start is not None and (ranges := unseen.since(start)):
+                    began = time.monotonic()
+                    tasks, start = self._page(ranges[0][0], FINAL, ranges, deadline)
+                    look_s += 0 if tasks else time.monotonic() - began
+                    for index, task in tasks:
+                        unseen.remove(index)
+                        seen += 1
+                        yield task
+                if not unseen.since(0):
+                    return
+                time.sleep(look_s * REST)
+                listener.wait_until(deadline, f"job {self.id}")
 
     def tasks(self, *states: State) -> Iterator[Task]:
         """Yields its tasks in order, as they are now: all, or those in one of these states."""

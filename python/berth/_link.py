@@ -5,13 +5,16 @@ are defined only once. Its side is in `crates/berth-hpc/src/commands/python`.
 from __future__ import annotations
 
 import os
+import queue
 import threading
 import time
 import weakref
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from ._errors import ServerError
+from ._events import Events, Interest, Listener
 from ._process import NoServer, Process, value
 
 # A caller whose time is up still waits this long for the answer that is under way.
@@ -33,9 +36,8 @@ class Link:
     def __init__(self, flags: list[str], no_server: str | None = None) -> None:
         """`no_server` is what to say when nothing serves the folder."""
         self._flags, self._no_server = flags, no_server
-        self._lock = threading.Lock()
-        self._bridge: Process | None = None
         self._is_closed = False
+        self.start_afresh()
         _links.add(self)
         try:
             self.dir = Path(os.fsdecode(as_bytes(self.ask("folder"))))
@@ -67,6 +69,11 @@ class Link:
         except NoServer as error:
             raise ServerError(self._no_server or str(error)) from None
 
+    def listen(
+        self, interest: Interest, inbox: queue.SimpleQueue[Any] | None = None
+    ) -> AbstractContextManager[Listener]:
+        return self._events.listen(self.dir, interest, inbox)
+
     def _hang_up(self) -> None:
         bridge, self._bridge = self._bridge, None
         if bridge:
@@ -80,10 +87,14 @@ class Link:
             bridge.kill()
         with self._lock:
             self._hang_up()
+        self._events.close()
 
     def start_afresh(self) -> None:
-        """In a forked child."""
-        self._lock, self._bridge = threading.Lock(), None
+        """Also in a forked child."""
+        self._lock, self._events = threading.Lock(), Events()
+        self._bridge: Process | None = None
+        # An executor still listens while Python exits.
+        weakref.finalize(self, self._events.abandon).atexit = False
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()

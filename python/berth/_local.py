@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,6 @@ from ._client import Client
 from ._errors import UsageError
 from ._job import Job
 from ._options import File, WorkerOptions, flags
-from ._pace import Pace
 from ._process import Process, log, value
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Once one worker has joined, a node that takes this much longer is probably down.
 STRAGGLER_PATIENCE_S = 30.0
+# About what a commit takes.
+JOINING_POLL_S = 0.005
 
 
 def local(dir: File | None = None, **options: Unpack[WorkerOptions]) -> Client:
@@ -50,15 +52,15 @@ class _Local(Client):
             raise
 
     def _await_workers(self, expected: int) -> None:
-        pace = Pace()
-        while not self._link.ask("workers"):
-            pace.pause("a worker")
-        pace = Pace(STRAGGLER_PATIENCE_S)
-        try:
-            while (joined := self._link.ask("workers")) < expected:
-                pace.pause("the workers")
-        except TimeoutError:
-            log.warning("only %d of %d workers have joined; going on with those", joined, expected)
+        deadline = float("inf")
+        while (joined := self._link.ask("workers")) < expected:
+            now = time.monotonic()
+            if now >= deadline:
+                log.warning("only %d of %d workers have joined; going on with those", joined, expected)
+                return
+            if joined:
+                deadline = min(deadline, now + STRAGGLER_PATIENCE_S)
+            time.sleep(JOINING_POLL_S)
 
     def _too_large(self, job: Job, what: str) -> None:
         # No other worker will ever come.

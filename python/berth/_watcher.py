@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import queue
 import sys
@@ -15,9 +14,9 @@ from typing import Any
 from . import _calls, _runner
 from ._client import Client
 from ._errors import CallError, UsageError
+from ._events import POLL_S, REST, Listener
 from ._future import Future, has_no_value
 from ._job import FINAL, Job, State
-from ._pace import REST, SHORTEST_PAUSE_S, Pace
 
 
 class Watcher:
@@ -106,7 +105,9 @@ class Watcher:
 
     def _run(self) -> None:
         try:
-            self._follow()
+            link = self.client._link
+            with link.listen(lambda job, _: Job(link, job) in self._pending, self._inbox) as listener:
+                self._follow(listener)
         except BaseException as error:
             with self._lock:
                 self._broken_by = error
@@ -123,39 +124,28 @@ class Watcher:
                 atexit.unregister(self._at_exit)
                 self._has_ended.set()
 
-    def _follow(self) -> None:
-        pace = Pace()
+    def _follow(self, listener: Listener) -> None:
+        has_undecided = False
         while True:
             with self._lock:
                 if self._is_closing and not self._pending and not self._arriving:
                     return
-                is_idle = not self._pending
-            messages = self._messages(None if is_idle else pace.pause_s())
-            if cancelled := [job.id for job in messages if job]:
+            # No event tells when another executor has given a future its outcome.
+            if cancelled := [job.id for job in listener.wait(POLL_S if has_undecided else None) if job]:
                 self.client._link.ask("cancel", jobs=cancelled)
-            has_news, look_s = self._look()
-            if messages or has_news:
-                pace.stir()
+            has_undecided, look_s = self._look()
             if self._pending:
-                time.sleep(max(SHORTEST_PAUSE_S, look_s * REST))
-
-    def _messages(self, timeout_s: float | None) -> list[Job | None]:
-        messages = []
-        with contextlib.suppress(queue.Empty):
-            messages.append(self._inbox.get(timeout=timeout_s))
-            while True:
-                messages.append(self._inbox.get_nowait())
-        return messages
+                time.sleep(look_s * REST)
 
     def _look(self) -> tuple[bool, float]:
-        """Tells whether a call has ended, and how long the server took to answer."""
+        """Tells whether an ended call still lacks its outcome, and how long the server took to answer."""
         with self._lock:
             pending = list(self._pending.items())
         if not pending:
             return False, 0
         began = time.monotonic()
         states = dict(self.client._link.ask("states", jobs=[job.id for job, _ in pending]))
-        look_s, has_news = time.monotonic() - began, False
+        look_s, has_undecided = time.monotonic() - began, False
         for job, future in pending:
             state = states.get(job.id)
             if state == "running":
@@ -164,8 +154,9 @@ class Watcher:
                 with self._lock:
                     del self._pending[job]
                 future._retire()
-                has_news = True
-        return has_news, look_s
+            elif state in FINAL:
+                has_undecided = True
+        return has_undecided, look_s
 
 
 def _conclude(future: Future[Any], job: Job, state: State | None) -> bool:

@@ -264,3 +264,24 @@ def test_a_request_that_no_worker_holds_gets_one_warning(server, caplog):
     jobs = [server.submit(["true"], cores=2) for _ in range(3)]
     assert [job.state for job in jobs] == ["waiting"] * 3
     assert [message.startswith("tasks ask for 2 cores") for message in caplog.messages] == [True]
+
+
+def test_waiting_asks_only_when_its_own_job_has_changed(client, home, monkeypatch):
+    held, asked, ask = client.submit(shell=GATE), [], client._link.ask
+    client.submit(["true"]).wait()
+
+    def counting(*words, **fields):
+        asked.append(fields.get("job"))
+        return ask(*words, **fields)
+
+    monkeypatch.setattr(client._link, "ask", counting)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        waiting = threads.submit(held.wait)
+        for _ in range(20):
+            client.submit(["true"]).wait()
+        # The second is for the moment at which events begin to be heard.
+        assert asked.count(held.id) <= 2
+        [relay] = pids(home, "__events")
+        os.kill(relay, signal.SIGKILL)
+        (home / "go").touch()
+        assert waiting.result().state == "succeeded"

@@ -1,9 +1,10 @@
-//! The two processes that the Python module starts. Both answer in lines of JSON, and end with
-//! their standard input, so neither outlives Python.
+//! The processes that the Python module starts. All answer in lines of JSON, and end with
+//! their standard input, so none outlives Python.
 //!
 //! The module ships with this binary, so what passes between them is no public format.
 
 mod bytes;
+pub mod events;
 mod requests;
 mod standing;
 
