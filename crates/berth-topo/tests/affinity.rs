@@ -87,7 +87,7 @@ fn wraps_like_sierra(source: &str) {
     let page = render(&[host(source, &["0-3", "88-91", "4-7", "92-95"])], 72);
     let rest = "/....".repeat(20);
     assert_eq!(unwrapped(&page), format!("H0: [<aaaa/cccc{rest}>][<bbbb/dddd{rest}>] Lranks 0-3"));
-    assert_eq!(map_of(&page).lines().map(str::len).collect::<Vec<_>>(), [72, 72, 72, 43]);
+    assert_eq!(map_of(&page).lines().map(str::len).collect::<Vec<_>>(), [71, 69, 71, 48]);
 }
 
 #[test]

@@ -84,10 +84,10 @@ fn one_srun_gives_each_node_one_whole_copy() {
     assert_fails(site.launchers(&["work"]), "srun is not on the PATH");
     assert_fails(site.launchers(&[]), "no command");
     site.script("srun", "env");
-    let options = "--overlap --whole --nodes=3 --ntasks=3 --ntasks-per-node=1 --no-kill --kill-on-bad-exit=0";
+    let options = "--overlap --whole --nodes=3 --ntasks=3 --ntasks-per-node=1 --cpu-bind=none --no-kill";
     assert_eq!(
         site.launcher_lines(&["work", "-x"]),
-        [format!("srun {options} --wait=0 --export=ALL work -x")]
+        [format!("srun {options} --kill-on-bad-exit=0 --wait=0 --export=ALL work -x")]
     );
 
     for name in [
