@@ -55,6 +55,8 @@ pub fn leave_step(variables: &mut Environment) {
             let value = variables.get(of_job.as_bytes()).cloned();
             variables.extend(value.map(|value| (name.into(), value)));
         }
+        // `srun` has copied that of the job script's node, and bash does not correct it.
+        variables.entry("HOSTNAME".into()).and_modify(|name| *name = berth_host::identity::host().into());
     }
 }
 

@@ -273,6 +273,8 @@ impl Rendezvous {
         let invocation = batch.invocation(ticket.index, placement);
         let mut variables =
             rank_variables(layout, seat.first_rank + local as u32, self.hostfile.as_os_str().as_bytes());
+        // A launcher copies its own node's.
+        variables.extend(inherited.get(&b"HOSTNAME"[..]).map(|name| ("HOSTNAME".into(), name.clone())));
         variables.extend(invocation.variables(site, &outlook.of_one_of(seat.ranks))?);
         if let Some((name, mask)) =
             site.gpus.mask(&in_rank_order(placements)).filter(|_| program.shows_task_gpus)
