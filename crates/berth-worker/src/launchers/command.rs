@@ -165,9 +165,16 @@ impl Wiring<'_> {
     }
 
     fn hydra(&self, command: &mut LauncherCommand, inherited: &Environment) {
-        // Given a machine file, Intel's would use SSH, which compute nodes often refuse.
-        if slurm::is_in_a_job(inherited) && !inherited.contains_key(&b"I_MPI_HYDRA_BOOTSTRAP"[..]) {
-            command.set("I_MPI_HYDRA_BOOTSTRAP", "slurm");
+        let ways: &[(&str, &str)] = match self.hosts().len() {
+            // It would else reach its own node by a step, of which a job has only so many.
+            1 => &[("HYDRA_LAUNCHER", "fork"), ("I_MPI_HYDRA_BOOTSTRAP", "fork")],
+            // Given a machine file, Intel's would use SSH, which compute nodes often refuse.
+            _ => &[("I_MPI_HYDRA_BOOTSTRAP", "slurm")],
+        };
+        for (name, way) in ways.iter().filter(|_| slurm::is_in_a_job(inherited)) {
+            if !inherited.contains_key(name.as_bytes()) {
+                command.set(name, way);
+            }
         }
         command.add([b"-n", self.ranks().as_bytes(), b"-machinefile", self.hostfile()]);
         // Intel's would otherwise follow the batch system's count of tasks for each node.
