@@ -193,8 +193,10 @@ impl Wiring<'_> {
         command.set("SLURM_HOSTFILE", self.hostfile());
         command.add(self.chosen.wire_up.map(|plugin| format!("--mpi={plugin}")));
         if self.own_binding().is_none() {
-            let masks =
-                self.common_masks().map(|masks| format!("mask_cpu:{}", joined(&masks, ",", hex_mask)));
+            // Each node checks the whole list against its CPUs, also one with fewer ranks.
+            let is_even = self.layout.members.windows(2).all(|pair| pair[0].ranks == pair[1].ranks);
+            let masks = self.common_masks().filter(|_| is_even);
+            let masks = masks.map(|masks| format!("mask_cpu:{}", joined(&masks, ",", hex_mask)));
             command.add([format!("--cpu-bind={}", masks.as_deref().unwrap_or("none"))]);
         }
     }
