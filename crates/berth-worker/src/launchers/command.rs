@@ -105,6 +105,10 @@ impl Wiring<'_> {
                 command.set(name, self.chosen.step_options.join(" "));
             }
         }
+        // Under `sbatch --export=NONE`, those helpers would get no `PATH` and no libraries.
+        if !for_srun.is_empty() && inherited.contains_key(&b"SLURM_EXPORT_ENV"[..]) {
+            command.set("SLURM_EXPORT_ENV", "ALL");
+        }
         command.add(self.program.launcher.arguments.iter().map(|argument| &argument[..]));
         command.add(rank_command::command(self.berth, self.key, self.chosen.launcher, argv));
         Ok(command)
