@@ -37,6 +37,14 @@ impl Fake {
         self
     }
 
+    fn intel_card(&self, minor: u16, address: &str, near: &str) {
+        let device = format!("sys/bus/pci/devices/{address}");
+        self.file(&format!("{device}/vendor"), "0x8086").file(&format!("{device}/local_cpus"), near);
+        self.file(&format!("sys/class/drm/renderD{minor}/dev"), "");
+        let link = self.0.path().join(format!("sys/class/drm/renderD{minor}/device"));
+        std::os::unix::fs::symlink(self.0.path().join(device), link).unwrap();
+    }
+
     fn read(&self) -> Topology {
         discover::described(self.0.path(), &|_| None).unwrap()
     }
@@ -57,6 +65,20 @@ fn interleaved_ids_come_in_hardware_order() {
     );
     assert_eq!(topology.nodes.len(), 3);
     assert_eq!(topology.memory_bytes(), 2 << 30, "a node without CPUs is not tasks' memory");
+}
+
+#[test]
+fn packages_without_ids_are_told_apart_by_their_cpus() {
+    for file in ["package_cpus", "core_siblings"] {
+        let fake = Fake::new();
+        for cpu in 0..8 {
+            let topology = format!("sys/devices/system/cpu/cpu{cpu}/topology");
+            fake.file(&format!("{topology}/physical_package_id"), "-1")
+                .file(&format!("{topology}/{file}"), ["55", "aa"][cpu % 2]);
+        }
+        let packages: Vec<_> = fake.read().cores.iter().map(|core| core.package).collect();
+        assert_eq!(packages, [0, 0, 1, 1], "{file}");
+    }
 }
 
 #[test]
@@ -109,6 +131,21 @@ fn only_usable_gpus_count_and_they_count_from_zero() {
 }
 
 #[test]
+fn nvidia_files_are_missing_until_every_gpu_has_one() {
+    let fake = Fake::new();
+    let are_missing = || discover::nvidia_files_are_missing(fake.0.path());
+    assert!(!are_missing());
+    for address in ["0000:07:00.0", "0001:03:00.0"] {
+        fake.file(&format!("proc/driver/nvidia/gpus/{address}/information"), "");
+    }
+    for file in ["nvidiactl", "nvidia-uvm", "nvidia0", "nvidia1"] {
+        assert!(are_missing(), "before {file}");
+        fake.file(&format!("dev/{file}"), "");
+    }
+    assert!(!are_missing());
+}
+
+#[test]
 fn amd_gpus_are_in_the_drivers_order() {
     let fake = Fake::new();
     let nodes = "sys/devices/virtual/kfd/kfd/topology/nodes";
@@ -128,14 +165,35 @@ fn amd_gpus_are_in_the_drivers_order() {
 fn intel_gpus_are_in_the_order_of_their_whole_address() {
     let fake = Fake::new();
     for (minor, address, near) in [(128, "0001:18:00.0", "aa"), (129, "0000:42:00.0", "55")] {
-        let device = format!("sys/bus/pci/devices/{address}");
-        fake.file(&format!("{device}/vendor"), "0x8086").file(&format!("{device}/local_cpus"), near);
-        fake.file(&format!("sys/class/drm/renderD{minor}/dev"), "");
-        let link = fake.0.path().join(format!("sys/class/drm/renderD{minor}/device"));
-        std::os::unix::fs::symlink(fake.0.path().join(device), link).unwrap();
+        fake.intel_card(minor, address, near);
     }
     assert_eq!(fake.read().gpus.vendor, Some(Vendor::Intel));
     assert_eq!(fake.gpus(), ["0 near 0,2,4,6", "1 near 1,3,5,7"]);
+}
+
+#[test]
+fn each_tile_of_an_intel_card_is_a_gpu_unless_cards_are_asked_for() {
+    // As the drivers `xe` and `i915` show them.
+    for tile in ["tile", "drm/card0/gt/gt"] {
+        let fake = Fake::new();
+        for (minor, address, near) in [(128, "0000:18:00.0", "55"), (129, "0001:18:00.0", "aa")] {
+            fake.intel_card(minor, address, near);
+            (0..2).for_each(|id| _ = fake.file(&format!("sys/bus/pci/devices/{address}/{tile}{id}/id"), ""));
+        }
+        assert_eq!(fake.gpus(), ["0 near 0,2,4,6", "1 near 0,2,4,6", "2 near 1,3,5,7", "3 near 1,3,5,7"]);
+        let composite = |name: &str| (name == "ZE_FLAT_DEVICE_HIERARCHY").then(|| "COMPOSITE".into());
+        assert_eq!(discover::described(fake.0.path(), &composite).unwrap().gpus.devices.len(), 2);
+    }
+}
+
+#[test]
+fn a_processors_own_display_chip_has_one_tile() {
+    let fake = Fake::new();
+    fake.intel_card(128, "0000:00:02.0", "ff");
+    (0..2).for_each(|id| {
+        _ = fake.file(&format!("sys/bus/pci/devices/0000:00:02.0/drm/card0/gt/gt{id}/id"), "")
+    });
+    assert_eq!(fake.gpus(), ["0 near 0-7"]);
 }
 
 #[test]

@@ -12,4 +12,5 @@ mod pbs;
 mod power;
 mod site;
 mod slurm;
+mod slurm_steps;
 mod submit;
