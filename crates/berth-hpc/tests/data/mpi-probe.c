@@ -4,8 +4,14 @@
 #define _GNU_SOURCE
 #include <mpi.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <unistd.h>
+
+static void give_up(int signal) {
+    (void)signal;
+    _exit(0);
+}
 
 int main(int argc, char **argv) {
     int rank, size, sum;
@@ -23,5 +29,11 @@ int main(int argc, char **argv) {
     int length = sprintf(line, "%d %d \"rank\":%d,\"host\":\"%s\",\"cpus\":[%s]\n", size, sum, rank, host, cpus);
     if (write(1, line, length) != length) return 1;
     while (argc > 1 && access(argv[1], F_OK) != 0) usleep(20000);
+    /* MPICH 4.0 over UCX's TCP hangs here now and then, also under a bare srun: one rank flushes
+     * its connections to others that already block in the launcher's barrier. */
+    signal(SIGALRM, give_up);
+#ifdef MPICH
+    alarm(10);
+#endif
     return MPI_Finalize();
 }
