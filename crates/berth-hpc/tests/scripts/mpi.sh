@@ -1,11 +1,9 @@
 #!/bin/bash
 # Real MPI programs under real launchers. Needs root, and a network namespace of its own.
 # shellcheck disable=SC2016 source-path=SCRIPTDIR
-source "$(dirname "$0")/common.sh"
+source "$(dirname "$0")/cluster.sh"
 
-export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 TMPDIR=$PWD
-export OMPI_MCA_{oob,btl}_tcp_if_include=lo UCX_NET_DEVICES=lo
-for mpi in openmpi mpich; do "mpicc.$mpi" -o "$mpi" "$(dirname "$0")/../data/mpi-probe.c"; done
+build_probes
 
 # as_placed JOB RANKS: the ranks formed one world, and each had the host and the mask of its record.
 as_placed() {
@@ -30,7 +28,7 @@ holding() {
     await '(($(berth log "$job" | wc -l) == '"$ranks))"
 }
 probes() { pgrep -cx 'openmpi|mpich' || true; }
-info() { berth task info "$1" --json | grep -o "\"$2\":[^,}]*" | cut -d: -f2 | tr -d '"'; }
+info() { berth task info "$1" --json | field "$2"; }
 
 # cancelled RANKS OPTIONS...
 cancelled() {
@@ -44,13 +42,7 @@ cancelled() {
 
 # in_slurm NODES WORKER_OPTIONS...
 in_slurm() {
-    rig=$(dirname "$0")/../../../../rigs/slurm-cluster
-    cluster=$(mktemp -d /tmp/berth-slurm.XXXXXX)
-    trap 'tail -n 20 slurm-*.out >&2; "$rig" down "$cluster"; rm -rf "$cluster"' EXIT
-    "$rig" up "$cluster" "$1"
-    eval "$("$rig" env "$cluster")"
-    # These nodes share their folders, which real ones do not.
-    export OMPI_MCA_btl=self,tcp
+    start_cluster "$1"
     sbatch "-N$1" --exclusive --no-kill --wrap "berth worker start --all-nodes ${*:2}"
     berth worker wait "$1"
 }

@@ -1,22 +1,10 @@
 #!/bin/bash
 # A real Slurm cluster of two nodes, each with two fake GPUs. Needs root.
 # shellcheck disable=SC2016 source-path=SCRIPTDIR
-source "$(dirname "$0")/common.sh"
+source "$(dirname "$0")/cluster.sh"
 
-rig=$(dirname "$0")/../../../../rigs/slurm-cluster
-cluster=$(mktemp -d /tmp/berth-slurm.XXXXXX)
-trap 'tail -n 20 slurm-*.out >&2; "$rig" down "$cluster"; rm -rf "$cluster"' EXIT
-"$rig" up "$cluster" 2
-eval "$("$rig" env "$cluster")"
+start_cluster 2
 
-# job OPTIONS... -- SCRIPT: submits it and sets $id. Its exit code will be in the file `code`.
-job() {
-    rm -f code
-    printf '#!/bin/bash\ntrap : TERM\n%s\necho $? > code.part; mv code.part code\n' "${*: -1}" >job.sh
-    id=$(sbatch --parsable "${@:1:$#-2}" job.sh)
-}
-exits() { await '[[ -e code ]]'; same "$(cat code)" "$1"; }
-field() { grep -o "\"$1\":[^,}]*" | cut -d: -f2 | tr -d '"'; }
 # A task that waits until both nodes have run one.
 meet='hostname >> hosts; until [ $(sort -u hosts | wc -l) = 2 ]; do sleep 0.05; done'
 
