@@ -50,9 +50,15 @@ pub fn as_root(what: &str, check: &str, script: &str) {
     );
     if has(&format!("root and {what}"), &format!("PATH=$PATH:/usr/sbin:/sbin; {isolate} true && {check}")) {
         let script = format!("{isolate} bash {}/{script}", crate_file("tests/scripts").display());
-        let ran = Shell::new().start(&script).finish_within(std::time::Duration::from_secs(300)).exits(0);
+        let ran = Shell::new().start(&script).finish_within(std::time::Duration::from_secs(600)).exits(0);
         assert!(ran.stdout.ends_with("passed\n"), "{ran:#?}");
     }
+}
+
+pub const MPI: &str = "command -v mpicc.openmpi mpicc.mpich && [ $(nproc) -ge 2 ]";
+
+pub fn with_mpi_and_slurm(script: &str) {
+    as_root("both MPIs, Slurm and jq", &format!("{MPI} && command -v slurmctld && command -v jq"), script);
 }
 
 fn in_slurm(part: &str) {

@@ -2,10 +2,8 @@
 
 use serde_json::json;
 
-use crate::isolated::as_root;
+use crate::isolated::{MPI, as_root, with_mpi_and_slurm};
 use crate::support::*;
-
-const MPI: &str = "command -v mpicc.openmpi mpicc.mpich && [ $(nproc) -ge 2 ]";
 
 #[test]
 fn real_programs_run_as_placed_under_open_mpi_and_mpich() {
@@ -14,12 +12,12 @@ fn real_programs_run_as_placed_under_open_mpi_and_mpich() {
 
 #[test]
 fn real_programs_run_as_placed_across_slurm_nodes() {
-    as_root("both MPIs and Slurm", &format!("{MPI} && command -v slurmctld"), "mpi.sh slurm");
+    with_mpi_and_slurm("mpi.sh slurm");
 }
 
 #[test]
 fn a_node_crash_ends_the_other_ranks_and_requeues_the_task() {
-    as_root("both MPIs and Slurm", &format!("{MPI} && command -v slurmctld"), "mpi.sh crash");
+    with_mpi_and_slurm("mpi.sh crash");
 }
 
 fn on_polaris(options: &str) -> String {
