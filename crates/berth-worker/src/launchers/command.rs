@@ -94,24 +94,36 @@ impl Wiring<'_> {
             Launcher::Srun => self.srun(&mut command),
             Launcher::Pals => self.pals(&mut command)?,
         }
-        // These start their helpers on other nodes with `srun`.
-        let for_srun = match self.chosen.launcher {
-            Launcher::OpenMpi => &["OMPI_MCA_plm_slurm_args", "PRTE_MCA_plm_slurm_args"][..],
-            Launcher::Hydra => &["HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"],
-            _ => &[],
-        };
-        if self.layout.members.len() > 1 && !self.chosen.step_options.is_empty() {
-            for name in for_srun.iter().filter(|name| !inherited.contains_key(name.as_bytes())) {
-                command.set(name, self.chosen.step_options.join(" "));
-            }
-        }
-        // Under `sbatch --export=NONE`, those helpers would get no `PATH` and no libraries.
-        if !for_srun.is_empty() && inherited.contains_key(&b"SLURM_EXPORT_ENV"[..]) {
-            command.set("SLURM_EXPORT_ENV", "ALL");
+        if matches!(self.chosen.launcher, Launcher::OpenMpi | Launcher::Hydra) {
+            self.shape_helpers_step(&mut command, inherited);
         }
         command.add(self.program.launcher.arguments.iter().map(|argument| &argument[..]));
         command.add(rank_command::command(self.berth, self.key, self.chosen.launcher, argv));
         Ok(command)
+    }
+
+    /// In a Slurm job, `mpirun` starts its helpers on other nodes with `srun`.
+    fn shape_helpers_step(&self, command: &mut LauncherCommand, inherited: &Environment) {
+        // Under `sbatch --export=NONE`, they would get no `PATH` and no libraries.
+        if inherited.contains_key(&b"SLURM_EXPORT_ENV"[..]) {
+            command.set("SLURM_EXPORT_ENV", "ALL");
+        }
+        if self.layout.members.len() == 1 || self.chosen.step_options.is_empty() {
+            return;
+        }
+        // Newer versions of Slurm set these too. What they or the user have said comes last, and so holds.
+        let options = |name: &str| {
+            let ours = self.chosen.step_options.iter().map(String::as_bytes);
+            bstr::join(" ", ours.chain(inherited.get(name.as_bytes()).map(Vec::as_slice)))
+        };
+        if self.chosen.launcher == Launcher::Hydra {
+            for name in ["HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"] {
+                command.set(name, options(name));
+            }
+        } else if has_flag(&self.program.launcher.arguments, &["plm_slurm_args"]).is_none() {
+            // Version 5 ignores the variable.
+            command.add([&b"--mca"[..], b"plm_slurm_args", &options("OMPI_MCA_plm_slurm_args")]);
+        }
     }
 
     fn hostfile(&self) -> &[u8] {
@@ -176,7 +188,8 @@ impl Wiring<'_> {
             _ => &[("I_MPI_HYDRA_BOOTSTRAP", "slurm")],
         };
         for (name, way) in ways.iter().filter(|_| slurm::is_in_a_job(inherited)) {
-            if !inherited.contains_key(name.as_bytes()) {
+            // Newer versions of Slurm name themselves there.
+            if inherited.get(name.as_bytes()).is_none_or(|way| way == b"slurm") {
                 command.set(name, way);
             }
         }
