@@ -204,9 +204,10 @@ fn inherited_tokens(vendor: Vendor, variable: &dyn Fn(&str) -> Option<String>) -
 }
 
 /// Runtimes stop reading at the first entry that cannot be a device, such as `-1` or `NoDevFiles`.
+/// HTCondor hides all GPUs with `10000`.
 fn tokens(mask: &str) -> Vec<String> {
     let valid = |token: &&str| {
-        token.starts_with(|c: char| c.is_ascii_digit())
+        (token.starts_with(|c: char| c.is_ascii_digit()) && *token != "10000")
             || token.starts_with("GPU-")
             || token.starts_with("MIG-")
     };
@@ -261,6 +262,7 @@ mod tests {
         assert_eq!(cuda("7"), "7@");
         assert_eq!(cuda(""), "");
         assert_eq!(cuda("NoDevFiles"), "");
+        assert_eq!(cuda("10000"), "");
     }
 
     #[test]
