@@ -1,5 +1,6 @@
 #!/bin/bash
 # Berth in a slot of a real HTCondor pool of one machine. Needs root, and a network namespace of its own.
+# The pool's slots are `pinned` to their CPUs, or `unpinned` as by default.
 # shellcheck disable=SC2016 source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
@@ -27,6 +28,7 @@ ALLOW_DAEMON = nobody@*
 ALLOW_NEGOTIATOR = nobody@*
 ALLOW_ADMINISTRATOR = nobody@*
 BASE_CGROUP =
+ASSIGN_CPU_AFFINITY = $([[ $1 == pinned ]] && echo true || echo false)
 RUNBENCHMARKS = false
 NEGOTIATOR_INTERVAL = 1
 NEGOTIATOR_CYCLE_DELAY = 1
@@ -53,10 +55,31 @@ job() {
     await '[[ -e code && -z $(as_user condor_q -af ClusterId) ]]'
 }
 
-for cpus in 1 2; do
-    job "berth timeleft --json > left; berth run --dir state$cpus --array 1-4 --shell 'echo {task}'" request_cpus=$cpus allowed_execute_duration=600
-    cat err left
-    same "$(cat code) $(sort out | paste -sd,)" "0 1,2,3,4"
-    same "$(as_user berth worker list --all --dir "state$cpus" --json | jq -r '.[] | "\(.cores) \(.allocation)"')" "$cpus htcondor $cpus.0"
-done
+mask='awk "/Cpus_allowed_list/ {print \$2}" /proc/self/status'
+case $1 in
+pinned)
+    for cpus in 1 2; do
+        job "$mask > slot; berth run --smt --cores all --shell 'echo \$OMP_NUM_THREADS; $mask'" "request_cpus=$cpus"
+        same "$(cat code out; grep warning err)" "$(printf '0\n%s\n' "$cpus"; cat slot)"
+    done
+
+    job "berth timeleft --json > left; berth run --dir state --shell 'echo \$BERTH_DEADLINE'" allowed_execute_duration=600
+    start=$(as_user condor_history 3 -limit 1 -af JobCurrentStartDate)
+    same "$(jq -r '"\(.system) \(.id) \(.deadline)"' left)" "htcondor 3.0 $((start + 600))"
+    same "$(as_user berth worker list --all --dir state --json | jq '.[].deadline')" $((start + 600))
+    (($(cat out) > start && $(cat out) <= start + 600))
+
+    job 'berth run --gpus 1 -- true'
+    same "$(cat code)" 2
+
+    # A task that would outlast the slot is left for the next.
+    job 'berth run --dir long --time-request 1h -- true' +MaxRuntime=2*300
+    same "$(cat code) $(as_user berth task list 1 --dir long --json | jq -r '.[].state')" "4 waiting"
+    ;;
+unpinned)
+    # Nothing says which CPU is the slot's.
+    job 'berth run -- true' request_cpus=1
+    grep 'htcondor 1.0 has granted 1 CPU.*hold' err
+    ;;
+esac
 echo passed

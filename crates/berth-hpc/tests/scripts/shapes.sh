@@ -108,4 +108,15 @@ for shape in "${shapes[@]}"; do
     exits 0
     ! grep warning slurm-*.out || fail "a shape draws a warning"
 done
+
+# A site's wrapper that binds the workers' step in its own way.
+mkdir site
+printf '#!/bin/bash\nexec %s "${@/#--cpu-bind=none/--cpu-bind=map_cpu:0}"\n' "$(command -v srun)" >site/srun
+chmod +x site/srun
+job -N2 -c2 -- "PATH=$PWD/site:\$PATH berth run --nodes 2 --launcher none -- true"
+exits 0
+grep -q 'has granted 4 CPUs, but the workers hold 2 cores' "slurm-$id.out"
+job -N1 --gres=gpu:2 -- 'CUDA_VISIBLE_DEVICES=0 berth run -- true'
+exits 0
+grep -q 'has granted 2 GPUs.* holds\? 1 GPU' "slurm-$id.out"
 echo passed

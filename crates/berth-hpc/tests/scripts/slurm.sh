@@ -16,7 +16,7 @@ places)
     (($(field wall_left_s <left) > 240 && $(field wall_left_s <left) <= 300))
     grep -q 'with --dir DIR' "slurm-$id.out"
 
-    job -N1 -- 'berth timeleft --seconds > left; srun -n1 berth run -- true'
+    job -N1 -t 0 -- 'berth timeleft --seconds > left; srun -n1 berth run -- true'
     exits 0
     same "$(cat left)" unlimited
     job -N2 -- 'berth run --gpus 3 -- true'
