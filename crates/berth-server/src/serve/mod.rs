@@ -277,7 +277,8 @@ impl Service {
                 Some(Stop::Failed(error)) => return Err(error),
                 Some(Stop::WithWorkers) => {
                     alloc::stop(&ours).await;
-                    _ = tokio::time::timeout(WORKERS_PATIENCE, stop_workers(&ours)).await
+                    _ = tokio::time::timeout(WORKERS_PATIENCE, stop_workers(&ours)).await;
+                    _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, see_workers_off(&ours)).await
                 }
                 Some(Stop::KeepingWorkers) | None => {}
             }
@@ -325,6 +326,14 @@ async fn stop_workers(shared: &Shared) {
     shared.send_off(Leave::Stop);
     let mut commits = shared.commits.subscribe();
     while shared.core().workers().any(|worker| worker.is_connected()) && commits.changed().await.is_ok() {}
+}
+
+/// A worker hangs up once its last word is acknowledged, which waits for the observer. Over the
+/// network, it would take our going before that for a lost server.
+async fn see_workers_off(shared: &Shared) {
+    while shared.config.listen.is_some() && !shared.outboxes.lock().is_empty() {
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
 }
 
 /// Renews our hold on the folder, and looks after silent workers on this host: if both their
