@@ -118,10 +118,9 @@ impl Allocation {
         }
     }
 
-    /// What `srun` needs to start a step with the job's GPUs: on this node alone, or on any nodes
-    /// of this part of the job.
-    pub fn slurm_step_options(&self, is_alone: bool) -> Vec<String> {
-        slurm::steps::options(self, &Query::new(&self.variables, NODES_TIMEOUT), is_alone)
+    /// What `srun` needs to start a step with the job's GPUs, on this node and these others.
+    pub fn slurm_step_options(&self, nodes: &[&str]) -> Vec<String> {
+        slurm::steps::options(self, &Query::new(&self.variables, NODES_TIMEOUT), nodes)
     }
 
     /// Asks the system. All the commands that this takes share the one `timeout`.

@@ -1,9 +1,10 @@
 //! Steps that have all that the job has on their nodes, however the job asked for it.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::process::Command;
 
-use super::parts;
+use super::parts::{self, Part};
 use crate::query::Query;
 use crate::{Allocation, launch};
 
@@ -38,7 +39,7 @@ pub fn describes_slurm_tasks(variable: &[u8]) -> bool {
 }
 
 /// One step for each part of the job. `--gpus` would spread a total as Slurm likes, and `--gres`
-/// is the same on every node, so nodes with unequal GPUs get a step each.
+/// is the same on every node, so there is a step for each number of GPUs that some node has.
 pub(crate) fn launchers(
     job: &Allocation,
     query: &Query,
@@ -47,20 +48,15 @@ pub(crate) fn launchers(
     let mut launchers = Vec::new();
     for part in parts::all(&job.variables)? {
         // If Slurm does not say, its own choice holds, and the check of the grant tells what came of it.
-        let gpus = part.gpus(job, query).unwrap_or_default();
-        let steps: Vec<(usize, Vec<String>)> = match gpus.iter().min().zip(gpus.iter().max()) {
-            None | Some((_, 0)) => vec![(part.nodes.len(), Vec::new())],
-            Some((least, most)) if least == most => {
-                vec![(part.nodes.len(), vec![format!("--gres=gpu:{most}")])]
-            }
-            Some(_) => {
-                let on_node = |(node, count): (&String, &u64)| {
-                    (1, vec![format!("--nodelist={node}"), on_one_node(*count)])
-                };
-                part.nodes.iter().zip(&gpus).map(on_node).collect()
-            }
-        };
-        for (count, options) in steps {
+        let gpus = part.gpus(job, query).unwrap_or_else(|_| vec![0; part.nodes.len()]);
+        let counts = BTreeSet::from_iter(gpus.iter().copied());
+        for &each in &counts {
+            let count = gpus.iter().filter(|other| **other == each).count();
+            let gres = match each {
+                0 => (counts.len() > 1).then(|| "--gres=none".into()),
+                _ => Some(format!("--gres=gpu:{each}")),
+            };
+            let options = gres.into_iter().chain(exclude(&part, &gpus, |other| other != each));
             let mut srun = srun(job, count)?;
             srun.args(part.group.map(|group| format!("--het-group={group}"))).args(options);
             // Anywhere on its command line, srun takes a lone colon for the start of another component.
@@ -75,8 +71,11 @@ pub(crate) fn launchers(
     Ok(launchers)
 }
 
-fn on_one_node(gpus: u64) -> String {
-    if gpus == 0 { "--gres=none".into() } else { format!("--gpus={gpus}") }
+/// Slurm refuses or holds a step for the GPUs that other nodes lack, even one that names its own.
+fn exclude(part: &Part, gpus: &[u64], is_unfit: impl Fn(u64) -> bool) -> Option<String> {
+    let unfit = part.nodes.iter().zip(gpus).filter(|(_, count)| is_unfit(**count));
+    let unfit: Vec<&str> = unfit.map(|(node, _)| node.as_str()).collect();
+    (!unfit.is_empty()).then(|| format!("--exclude={}", unfit.join(",")))
 }
 
 fn srun(job: &Allocation, nodes: usize) -> Result<Command, String> {
@@ -99,15 +98,17 @@ fn srun(job: &Allocation, nodes: usize) -> Result<Command, String> {
     Ok(srun)
 }
 
-pub(crate) fn options(job: &Allocation, query: &Query, is_alone: bool) -> Vec<String> {
+pub(crate) fn options(job: &Allocation, query: &Query, nodes: &[&str]) -> Vec<String> {
     let Some(part) = parts::own(&job.variables) else { return Vec::new() };
+    let mut options = Vec::from_iter(part.group.map(|group| format!("--het-group={group}")));
     let here = job.variables.get("SLURM_GPUS_ON_NODE").and_then(|count| count.parse().ok());
-    let gpus = here.filter(|count| *count > 0).and_then(|here| match is_alone {
-        true => Some(on_one_node(here)),
-        false => {
-            let least = part.gpus(job, query).ok().and_then(|gpus| gpus.into_iter().min()).unwrap_or(here);
-            (least > 0).then(|| format!("--gres=gpu:{least}"))
-        }
-    });
-    part.group.map(|group| format!("--het-group={group}")).into_iter().chain(gpus).collect()
+    let Some(here) = here.filter(|count| *count > 0) else { return options };
+    let gpus = (part.nodes.len() > 1).then(|| part.gpus(job, query).ok()).flatten().unwrap_or_default();
+    let ours = part.nodes.iter().zip(&gpus).filter(|(node, _)| nodes.contains(&node.as_str()));
+    let least = ours.map(|(_, count)| *count).fold(here, u64::min);
+    if least > 0 {
+        options.push(format!("--gres=gpu:{least}"));
+        options.extend(exclude(&part, &gpus, |other| other < least));
+    }
+    options
 }

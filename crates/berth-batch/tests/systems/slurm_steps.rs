@@ -37,7 +37,8 @@ fn heterogeneous() -> Site {
 
 /// The options by which the workers' steps differ.
 fn steps(site: &Site) -> Vec<String> {
-    let is_telling = |word: &&str| ["--node", "--g", "--het"].iter().any(|start| word.starts_with(start));
+    let is_telling =
+        |word: &&str| ["--node", "--g", "--het", "--excl"].iter().any(|start| word.starts_with(start));
     let options = |line: &String| line.split(' ').filter(is_telling).collect::<Vec<_>>().join(" ");
     site.launcher_lines(&["work"]).iter().map(options).collect()
 }
@@ -51,7 +52,7 @@ fn each_node_is_asked_for_its_own_gpus() {
     assert_eq!(steps(&site(EVEN)), ["--nodes=2 --gres=gpu:3"]);
     assert_eq!(
         steps(&site(UNEVEN)),
-        ["--nodes=1 --nodelist=n1 --gpus=2", "--nodes=1 --nodelist=n2 --gres=none"]
+        ["--nodes=1 --gres=none --exclude=n1", "--nodes=1 --gres=gpu:2 --exclude=n2"]
     );
     for silent in ["  Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=", "", "  Nodes=n[1-2] GRES=gpu:many"] {
         assert_eq!(steps(&site(silent)), ["--nodes=2"]);
@@ -59,15 +60,20 @@ fn each_node_is_asked_for_its_own_gpus() {
 }
 
 #[test]
-fn a_tasks_step_asks_for_what_all_its_nodes_have() {
-    let options = |nodes, is_alone| {
-        let mut site = site(nodes);
-        site.set("SLURM_GPUS_ON_NODE", "2");
-        site.job().slurm_step_options(is_alone).join(" ")
-    };
-    assert_eq!(options(EVEN, false), "--gres=gpu:3");
-    assert_eq!(options(UNEVEN, true), "--gpus=2");
-    assert_eq!(options(UNEVEN, false), "");
+fn nodes_with_as_many_gpus_share_a_step() {
+    let mut site = site("  Nodes=n[1,3] GRES=gpu:4(IDX:0-3)\n  Nodes=n2 GRES=gpu:1(IDX:0)");
+    site.set("SLURM_JOB_NODELIST", "n[1-3]");
+    assert_eq!(
+        steps(&site),
+        ["--nodes=1 --gres=gpu:1 --exclude=n1,n3", "--nodes=2 --gres=gpu:4 --exclude=n2"]
+    );
+
+    // A task's step asks for what all its nodes have.
+    site.set("SLURM_GPUS_ON_NODE", "4");
+    let options = |nodes: &[&str]| site.job().slurm_step_options(nodes).join(" ");
+    assert_eq!(options(&[]), "--gres=gpu:4 --exclude=n2");
+    assert_eq!(options(&["n1", "n3"]), "--gres=gpu:4 --exclude=n2");
+    assert_eq!(options(&["n1", "n2"]), "--gres=gpu:1");
 }
 
 #[test]
@@ -78,7 +84,7 @@ fn every_part_of_a_heterogeneous_job_gets_a_step() {
     for (node, name, group) in [("n2", "slurm 7", 0), ("g1", "slurm 7+1", 1)] {
         site.set("SLURMD_NODENAME", node);
         assert_eq!(site.job().name(), name);
-        assert_eq!(site.job().slurm_step_options(true), [format!("--het-group={group}")]);
+        assert_eq!(site.job().slurm_step_options(&[]), [format!("--het-group={group}")]);
     }
 }
 

@@ -24,6 +24,7 @@ shapes=(
     '-N2 -c2 --array=7'
     'uneven -N2 -n4 --gpus=3'
     'uneven -N2 -n3 --gpus-per-task=1'
+    'uneven -N3 --gpus=5'
     '-N1 -c2 --gres=gpu:1 : -N1 -n2 --gpus-per-task=1'
 )
 
@@ -83,6 +84,11 @@ check() {
             same "$(cut -d' ' -f1 worlds | sort | uniq -c | xargs)" "$count $((count / parts))"
         done
     done
+    if [[ -e uneven ]]; then
+        # On its node alone, a step can have them all.
+        rm uneven
+        program='' covers gpu "$gpus" --array "1-$gpus" --ranks 1 --launcher srun --gpus 1 --cores 0.5
+    fi
     # Nor do the workers have more.
     berth worker list --dir "cpu-$SLURM_JOB_ID" --all --json >workers
     same "$(jq -r '[map(.cores), map(.gpu_count)] | map(add) | join(" ")' workers)" "$cores $gpus"
@@ -96,8 +102,8 @@ esac
 
 build_probes
 SLURM_CLUSTER_EXTRA='PartitionName=bound Nodes=ALL CpuBind=thread' start_cluster 3
-# Another job holds a core and a GPU of n3, so that ours gets other numbers there.
-sbatch --quiet -w n3 -c1 --gres=gpu:1 --wrap 'touch taken; sleep 1000'
+# Another job holds a core and a GPU of n1, so that ours gets other numbers there, and fewer.
+sbatch --quiet -w n1 -c1 --gres=gpu:1 --wrap 'touch taken; sleep 1000'
 await '[[ -e taken ]]'
 for shape in "${shapes[@]}"; do
     echo "sbatch $shape" >&2

@@ -108,7 +108,7 @@ impl Wiring<'_> {
         if inherited.contains_key(&b"SLURM_EXPORT_ENV"[..]) {
             command.set("SLURM_EXPORT_ENV", "ALL");
         }
-        if self.layout.members.len() == 1 || self.chosen.step_options.is_empty() {
+        if self.chosen.step_options.is_empty() {
             return;
         }
         // Newer versions of Slurm set these too. What they or the user have said comes last, and so holds.

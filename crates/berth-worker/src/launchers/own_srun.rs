@@ -138,7 +138,7 @@ fn within_place(
     words.extend(
         [format!("--nodelist={node}")]
             .into_iter()
-            .chain(slurm::step_options(variables, true))
+            .chain(slurm::step_options(variables, &[]))
             .map(OsString::from),
     );
     if value("n ntasks ntasks-per-node").is_none() {

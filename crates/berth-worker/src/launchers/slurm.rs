@@ -71,10 +71,10 @@ pub fn as_text(variables: &Environment) -> BTreeMap<String, String> {
     variables.iter().map(|(name, value)| (name.to_str_lossy().into(), value.to_str_lossy().into())).collect()
 }
 
-/// For a step on this node alone, or on any nodes of its part of the job.
-pub fn step_options(variables: &Environment, is_alone: bool) -> Vec<String> {
+/// For a step on this node and these others.
+pub fn step_options(variables: &Environment, nodes: &[&str]) -> Vec<String> {
     let job = berth_batch::detect(&as_text(variables)).into_iter().find(|job| job.system == System::Slurm);
-    job.map(|job| job.slurm_step_options(is_alone)).unwrap_or_default()
+    job.map(|job| job.slurm_step_options(nodes)).unwrap_or_default()
 }
 
 /// Why a launcher has started no rank, if Slurm is the cause. Its errors may have gone to a file, so
@@ -88,7 +88,7 @@ pub fn refusal(errors: &[u8], variables: &Environment) -> Option<Refusal> {
         known.into_iter().find(|(words, _)| text.contains_str(words)).map(|(_, refusal)| refusal)
     };
     read(errors).or_else(|| {
-        let (mut variables, options) = (as_text(variables), step_options(variables, true));
+        let (mut variables, options) = (as_text(variables), step_options(variables, &[]));
         variables.retain(|name, _| !berth_batch::describes_slurm_tasks(name.as_bytes()));
         let part = options.iter().map(String::as_str).filter(|option| option.starts_with("--het-group"));
         let words: Vec<&str> =

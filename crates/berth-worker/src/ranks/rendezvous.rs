@@ -65,12 +65,9 @@ impl Seating {
             return Ok((Self { listeners, chosen: None, scratch }, None));
         }
         let is_alone = step.plan.shape.is_some_and(|shape| shape.ranks == seat.ranks);
-        let mut chosen =
+        let chosen =
             Search { wishes: &step.program.launcher, variables: &variables, cwd: &cwd, program }.choose()?;
         let has_launcher = chosen.launcher != Launcher::None;
-        if has_launcher {
-            chosen.step_options = slurm::step_options(&variables, is_alone);
-        }
         // Without a launcher, every node writes to the output files.
         let shares_files =
             !has_launcher && !is_alone && step.program.stdout.file().or(step.program.stderr.file()).is_some();
@@ -154,8 +151,12 @@ impl Rendezvous {
                 Some(LauncherCommand { argv: rank_command::local_command(seat, argv), ..Default::default() })
             }
             Some(chosen) => {
+                let hosts: Vec<&str> = layout.members.iter().map(|member| &member.host[..]).collect();
+                let needs_step = chosen.launcher == Launcher::Srun || hosts.len() > 1;
+                let step_options =
+                    if needs_step { slurm::step_options(&inherited, &hosts) } else { Vec::new() };
                 let wiring = Wiring {
-                    chosen,
+                    chosen: &Chosen { step_options, ..chosen.clone() },
                     layout,
                     program,
                     binds: self.binds(node),
