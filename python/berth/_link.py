@@ -37,6 +37,7 @@ class Link:
         """`no_server` is what to say when nothing serves the folder."""
         self._flags, self._no_server = flags, no_server
         self._is_closed = False
+        self._bridge: Process | None
         self.start_afresh()
         _links.add(self)
         try:
@@ -92,7 +93,7 @@ class Link:
     def start_afresh(self) -> None:
         """Also in a forked child."""
         self._lock, self._events = threading.Lock(), Events()
-        self._bridge: Process | None = None
+        self._bridge = None
         # An executor still listens while Python exits.
         weakref.finalize(self, self._events.abandon).atexit = False
 

@@ -31,6 +31,9 @@ pub fn read(
     submitter: &Submitter,
 ) -> Result<Tasks> {
     let source = &options.source;
+    if options.no_header && source.table.is_none() {
+        submitter.warn("--no-header does nothing without --table");
+    }
     let array = source.array.clone().unwrap_or(Array::consecutive(1, 1));
     let mut tasks =
         Tasks { array, entry_bytes: None, field_bytes: Vec::new(), columns: Vec::new(), delimiter: b',' };

@@ -43,6 +43,14 @@ pub enum MemoryPolicy {
 }
 
 impl Placement {
+    /// Each rank's first GPU, then each one's second. So device number `LOCAL_RANK` is that rank's own.
+    pub fn gpus_in_rank_order(ranks: &[Self]) -> Vec<GpuToken> {
+        let most = ranks.iter().map(|rank| rank.gpus.len()).max().unwrap_or(0);
+        (0..most)
+            .flat_map(|position| ranks.iter().filter_map(move |rank| rank.gpus.get(position).cloned()))
+            .collect()
+    }
+
     /// All that some ranks hold together on one node. What they share is in it once.
     pub fn union(ranks: &[Self]) -> Self {
         fn add_new<T: Clone + PartialEq>(all: &mut Vec<T>, items: &[T]) {

@@ -157,10 +157,19 @@ impl Options {
     /// Numbers the tasks, and gives them their paths and variables, as HyperQueue would.
     fn adapt(&self, Step { array, plan, program, .. }: &mut Step, submit_dir: &[u8]) -> Result<()> {
         *array = self.array.clone().unwrap_or(Array::consecutive(0, plan.count()));
-        let cwd =
-            self.cwd.as_ref().map(|cwd| paths::template(cwd.as_bytes(), submit_dir, None)).transpose()?;
+        // No shell has seen a path in a directive or in quotes.
+        let expanded = |path: &Option<OsString>| {
+            let expand = |path: &OsString| {
+                berth_spec::paths::of_file(path.as_ref(), &show::submitter()).map(OsString::from)
+            };
+            path.as_ref().map(expand).transpose()
+        };
+        let [cwd, stdout, stderr, streamed] =
+            [&self.cwd, &self.stdout, &self.stderr, &self.stream].map(expanded);
+        let (cwd, streamed) =
+            (cwd?.map(|cwd| paths::template(cwd.as_bytes(), submit_dir, None)).transpose()?, streamed?);
         let folder = cwd.clone().unwrap_or_else(|| Template::literal(submit_dir));
-        let sink = |own: &Option<OsString>, stream: &str| match (own, &self.stream) {
+        let sink = |own: &Option<OsString>, stream: &str| match (own, &streamed) {
             (Some(path), _) => paths::sink(path, submit_dir, &folder),
             (None, Some(path)) if plan.count() > 1 || Path::new(path).is_dir() => Ok(Sink::Capture),
             (None, Some(path)) => paths::sink(path, submit_dir, &folder),
@@ -170,7 +179,7 @@ impl Options {
                 &folder,
             ),
         };
-        (program.stdout, program.stderr) = (sink(&self.stdout, "stdout")?, sink(&self.stderr, "stderr")?);
+        (program.stdout, program.stderr) = (sink(&stdout?, "stdout")?, sink(&stderr?, "stderr")?);
         program.cwd = cwd;
         // Several jobs may stream to one place.
         program.appends = self.stream.is_some() && self.stdout.is_none() && self.stderr.is_none();

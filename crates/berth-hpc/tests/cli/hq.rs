@@ -289,3 +289,14 @@ fn the_link_replaces_nothing() {
         .exits(0)
         .says("comes first on your PATH");
 }
+
+#[test]
+fn paths_that_no_shell_has_seen_are_expanded() {
+    let sh = Shell::new();
+    let _instance = (sh.server(), sh.worker(FOUR));
+    sh.write("job.sh", "#!/bin/sh\n#HQ --stdout ~/out.%{TASK_ID}\necho one; echo two >&2\n");
+    sh.out(
+        "ln -s $(command -v berth) hq; mkdir sub; cd sub; ../hq submit --wait --stderr '$HOME/err' ../job.sh",
+    );
+    assert_eq!(sh.out("cat out.0 err; ls sub"), "one\ntwo\n");
+}

@@ -15,7 +15,7 @@ use berth_core::gang::Lead;
 use berth_core::job::{Bind, Environment, Launcher, describes_a_place, rank_variables};
 use berth_core::worker::{Batch, Launch, Ranks};
 use berth_host::tag::Tag;
-use berth_topo::{CpuSet, GPU_MASK_VARIABLES, GpuToken, MemoryPolicy, Placement};
+use berth_topo::{CpuSet, GPU_MASK_VARIABLES, MemoryPolicy, Placement};
 use berth_wire::Connection;
 use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::Mutex;
@@ -278,7 +278,7 @@ impl Rendezvous {
         variables.extend(inherited.get(&b"HOSTNAME"[..]).map(|name| ("HOSTNAME".into(), name.clone())));
         variables.extend(invocation.variables(site, &outlook.of_one_of(seat.ranks))?);
         if let Some((name, mask)) =
-            site.gpus.mask(&in_rank_order(placements)).filter(|_| program.shows_task_gpus)
+            site.gpus.mask(&Placement::gpus_in_rank_order(placements)).filter(|_| program.shows_task_gpus)
         {
             variables.insert(name.into(), mask.into());
         }
@@ -313,12 +313,4 @@ impl Rendezvous {
             open_gpus: may_lack_gpus.then(berth_topo::discover::open_gpus),
         })
     }
-}
-
-/// Each rank's first GPU, then each one's second. So device number `LOCAL_RANK` is that rank's own.
-fn in_rank_order(ranks: &[Placement]) -> Vec<GpuToken> {
-    let most = ranks.iter().map(|rank| rank.gpus.len()).max().unwrap_or(0);
-    (0..most)
-        .flat_map(|position| ranks.iter().filter_map(move |rank| rank.gpus.get(position).cloned()))
-        .collect()
 }

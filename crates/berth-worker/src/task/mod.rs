@@ -172,6 +172,7 @@ impl Task {
         loop {
             self.hear_from_ranks(now);
             while let Some(action) = self.supervisor.poll_action() {
+                tracing::debug!(task = ?self.presence.launch.invocation().id, ?action, "supervising");
                 if let Some(report) = self.carry_out(action, node, now) {
                     return Some(report);
                 }

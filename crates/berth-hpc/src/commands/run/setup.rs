@@ -40,11 +40,17 @@ pub fn install(
         }
         (Some((id, _)), draft) => {
             let (job, void) = (store.job(id)?, unprinted::read(store.folder()));
+            let is_done = store.summary(id)?.counts.all_succeeded() && void.is_empty();
             if let Some(script) = job.script.as_ref().filter(|script| berth_host::script::has_changed(script))
             {
                 show::note(&format!(
-                    "{} has changed, so the tasks that are left run another text than those before",
-                    show::safe(&script.path[..])
+                    "{} has changed, {}",
+                    show::safe(&script.path[..]),
+                    if is_done {
+                        "but its tasks have succeeded; to run the new text, give another --dir"
+                    } else {
+                        "so the tasks that are left run another text than those before"
+                    }
                 ));
             }
             match &draft {

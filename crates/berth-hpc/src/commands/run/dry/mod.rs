@@ -131,6 +131,12 @@ fn plan<'a>(
     let (mut argv, mut variables) = (invocation.argv()?, invocation.variables(site, &outlook)?);
     if step.plan.shape.is_some() {
         let (program, mut inherited) = (&step.program, site.inherited(job));
+        let neighbours = layout.members.first().map_or(&[][..], |leader| &leader.placements);
+        if let Some((name, mask)) =
+            site.gpus.mask(&Placement::gpus_in_rank_order(neighbours)).filter(|_| program.shows_task_gpus)
+        {
+            variables.insert(name.into(), mask.into());
+        }
         inherited.extend(variables.clone());
         let search = Search {
             wishes: &program.launcher,
