@@ -12,10 +12,10 @@ use berth_core::{JobId, State};
 use berth_topo::{Amount, Request, Want};
 
 use crate::Result;
+use crate::fake_worker::{self, FakeWorker};
 use crate::measure::{ms, thread_cpu_time};
-use crate::sham::{self, Sham};
-use crate::site::Site;
 use crate::table::{Row, Table, Target, grouped};
+use crate::workspace::Workspace;
 
 const SHAPE: &str = "pack:2 numa:4(memory=64GiB) core:16 pu:1";
 const CORES: u64 = 128;
@@ -38,8 +38,8 @@ const MIX: [Kind; 8] = [
     (1, 2, 0, 30, 200),
 ];
 
-pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
-    let workers = site.size(10_000);
+pub fn measure(workspace: &Workspace, table: &mut Table) -> Result<()> {
+    let workers = workspace.size(10_000);
     let (tenth, whole) = (Cluster::new(workers / 10, &MIX)?.run()?, Cluster::new(workers, &MIX)?.run()?);
     let what = format!(
         "Simulated, {} workers × {CORES} cores, mixed requests: cores busy while work waits",
@@ -61,7 +61,7 @@ struct Cluster {
     now: Instant,
     server: Server,
     /// A worker's position is also its session.
-    workers: Vec<Sham>,
+    workers: Vec<FakeWorker>,
     /// Each worker's next alarm, and all alarms in order. One that has been replaced is passed over.
     alarms: Vec<Option<Instant>>,
     agenda: BinaryHeap<Reverse<(Instant, usize)>>,
@@ -76,7 +76,7 @@ struct Cluster {
 
 impl Cluster {
     fn new(count: u64, mix: &[Kind]) -> Result<Self> {
-        let (machine, now) = (sham::machine(SHAPE)?, Instant::now());
+        let (machine, now) = (fake_worker::machine(SHAPE)?, Instant::now());
         let epoch = Epoch { instant: now, unix_ms: 1 << 40 };
         let steps = mix.iter().map(|&(cores, gib, priority, seconds, tasks)| {
             let request = Request {
@@ -84,7 +84,7 @@ impl Cluster {
                 memory_bytes: Want::Exactly(gib << 30),
                 ..Request::default()
             };
-            sham::step(
+            fake_worker::step(
                 Plan { requests: vec![request], priority, ..Plan::new(0..tasks * count) },
                 seconds * 1000,
             )
@@ -94,7 +94,7 @@ impl Cluster {
         Ok(Self {
             now,
             server: Server::new(Saved::default(), epoch),
-            workers: (1..=count).map(|token| Sham::new(&machine, token, epoch)).collect(),
+            workers: (1..=count).map(|token| FakeWorker::new(&machine, token, epoch)).collect(),
             alarms: (0..count as usize).map(|position| Some(joins(position))).collect(),
             agenda: (0..count as usize).map(|position| Reverse((joins(position), position))).collect(),
             up: Vec::new(),
@@ -151,7 +151,12 @@ impl Cluster {
                     let step = self.steps[loan.step.job.0 as usize - 1].clone();
                     (
                         session,
-                        ToWorker::Lend(Box::new(Lend { loan, job: Some(sham::job()), step, entries: None })),
+                        ToWorker::Lend(Box::new(Lend {
+                            loan,
+                            job: Some(fake_worker::job()),
+                            step,
+                            entries: None,
+                        })),
                     )
                 }
             }));
@@ -170,14 +175,14 @@ impl Cluster {
     }
 
     fn drive(&mut self, position: usize) -> Result<()> {
-        let sham = &mut self.workers[position];
-        self.busy_cores -= sham.busy_cores;
-        sham.work(self.now);
-        self.busy_cores += sham.busy_cores;
-        while let Some(frame) = sham.worker.poll_transmit(self.now) {
+        let fake_worker = &mut self.workers[position];
+        self.busy_cores -= fake_worker.busy_cores;
+        fake_worker.work(self.now);
+        self.busy_cores += fake_worker.busy_cores;
+        while let Some(frame) = fake_worker.worker.poll_transmit(self.now) {
             self.up.push((Session(position as u64), minicbor::decode(&frame)?));
         }
-        let due = sham.due().map(|due| due.max(self.now + LATENCY));
+        let due = fake_worker.due().map(|due| due.max(self.now + LATENCY));
         if std::mem::replace(&mut self.alarms[position], due) != due {
             self.agenda.extend(due.map(|due| Reverse((due, position))));
         }

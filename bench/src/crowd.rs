@@ -10,10 +10,10 @@ use berth_wire::{Access, Connection, Error};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, gettid};
 
+use crate::fake_worker::{self, FakeWorker};
 use crate::measure::{cpu_time, memory, ms, timed, us};
-use crate::sham::{self, Sham};
-use crate::site::{Server, Site};
 use crate::table::{Row, Table, Target, grouped};
+use crate::workspace::{Server, Workspace};
 use crate::{Result, pressure};
 
 const SHAPE: &str = "pack:2 numa:4 core:16 pu:1";
@@ -31,11 +31,11 @@ struct Figures {
     listing_us: f64,
 }
 
-pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
-    sham::allow_many_connections()?;
-    let (workers, tasks) = (site.size(1000), site.size(10_000_000));
+pub fn measure(workspace: &Workspace, table: &mut Table) -> Result<()> {
+    fake_worker::allow_many_connections()?;
+    let (workers, tasks) = (workspace.size(1000), workspace.size(10_000_000));
     let (tenth, whole) =
-        (at_full_speed(site, workers / 10, tasks / 10)?, at_full_speed(site, workers, tasks)?);
+        (at_full_speed(workspace, workers / 10, tasks / 10)?, at_full_speed(workspace, workers, tasks)?);
     let mut add = |what: String, unit, target, figure: fn(&Figures) -> f64| {
         table.add(Row::new(what, figure(&whole), unit).target(target).tenth(figure(&tenth)))
     };
@@ -52,12 +52,12 @@ pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
 
     let what =
         format!("Server CPU per task, with {} workers of {CORES} cores and tasks of 10 s", grouped(workers));
-    table.add(Row::new(what, paced(site, workers)?, "µs").tenth(paced(site, workers / 10)?));
+    table.add(Row::new(what, paced(workspace, workers)?, "µs").tenth(paced(workspace, workers / 10)?));
     Ok(())
 }
 
-fn at_full_speed(site: &Site, workers: u64, tasks: u64) -> Result<Figures> {
-    let server = site.server()?;
+fn at_full_speed(workspace: &Workspace, workers: u64, tasks: u64) -> Result<Figures> {
+    let server = workspace.server()?;
     let (pid, crowd) = (server.pid()?, Crowd::gather(&server, workers)?);
     let cpu_us = cpu_us_per_task(&server, tasks, 0)?;
     let memory = memory(pid)?;
@@ -80,8 +80,8 @@ fn at_full_speed(site: &Site, workers: u64, tasks: u64) -> Result<Figures> {
     })
 }
 
-fn paced(site: &Site, workers: u64) -> Result<f64> {
-    let server = site.server()?;
+fn paced(workspace: &Workspace, workers: u64) -> Result<f64> {
+    let server = workspace.server()?;
     let crowd = Crowd::gather(&server, workers)?;
     let cpu_us = cpu_us_per_task(&server, 2 * workers * CORES, PACED_MS)?;
     crowd.disperse(&server).map(|_| cpu_us)
@@ -99,12 +99,12 @@ struct Crowd(Vec<JoinHandle<Result<u64>>>);
 
 impl Crowd {
     fn gather(server: &Server, count: u64) -> Result<Self> {
-        let (machine, access) = (sham::machine(SHAPE)?, server.access()?);
-        let epoch = sham::epoch()?;
+        let (machine, access) = (fake_worker::machine(SHAPE)?, server.access()?);
+        let epoch = fake_worker::epoch()?;
         let join = move |token| {
-            let (sham, access) = (Sham::new(&machine, token, epoch), access.clone());
+            let (fake_worker, access) = (FakeWorker::new(&machine, token, epoch), access.clone());
             let connection = Connection::dial(&access, Role::Worker)?;
-            Ok(std::thread::Builder::new().spawn(move || live(sham, connection, &access))?)
+            Ok(std::thread::Builder::new().spawn(move || live(fake_worker, connection, &access))?)
         };
         // Real workers have nodes of their own. As equals here, they would leave the server a thousandth.
         let humbly = move || -> Result<Vec<_>> {
@@ -122,29 +122,32 @@ impl Crowd {
     }
 }
 
-fn live(mut sham: Sham, mut connection: Connection, access: &Access) -> Result<u64> {
+fn live(mut fake_worker: FakeWorker, mut connection: Connection, access: &Access) -> Result<u64> {
     let mut losses = 0;
-    while converse(&mut sham, connection).is_err() {
+    while converse(&mut fake_worker, connection).is_err() {
         losses += 1;
         connection = Connection::dial(access, Role::Worker)?;
-        sham.worker.handle_connected(berth_core::protocol::VERSION);
+        fake_worker.worker.handle_connected(berth_core::protocol::VERSION);
     }
     Ok(losses)
 }
 
-fn converse(sham: &mut Sham, Connection { mut sender, mut receiver, .. }: Connection) -> Result<()> {
-    while sham.worker.poll_exit().is_none() {
+fn converse(
+    fake_worker: &mut FakeWorker,
+    Connection { mut sender, mut receiver, .. }: Connection,
+) -> Result<()> {
+    while fake_worker.worker.poll_exit().is_none() {
         let now = Instant::now();
-        sham.work(now);
-        while let Some(message) = sham.worker.poll_transmit(now) {
+        fake_worker.work(now);
+        while let Some(message) = fake_worker.worker.poll_transmit(now) {
             sender.send_encoded(&message)?;
         }
-        let patience = sham.due().map(|due| due.saturating_duration_since(now));
+        let patience = fake_worker.due().map(|due| due.saturating_duration_since(now));
         // A socket cannot be told to wait for no time at all.
         if patience != Some(Duration::ZERO) {
             receiver.set_timeout(patience)?;
             match receiver.receive() {
-                Ok(message) => sham.worker.handle_message(message, Instant::now()),
+                Ok(message) => fake_worker.worker.handle_message(message, Instant::now()),
                 Err(Error::Io(error)) if error.kind() == ErrorKind::TimedOut => {}
                 Err(error) => return Err(error.into()),
             }

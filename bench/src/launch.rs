@@ -8,8 +8,8 @@ use tempfile::TempDir;
 
 use crate::Result;
 use crate::measure::{Spread, ms, timed, us};
-use crate::site::Site;
 use crate::table::{Row, Table, Target, grouped};
+use crate::workspace::Workspace;
 
 /// Runs so many tasks of a command, and gives the wall time.
 type Run<'a> = Box<dyn Fn(u64, &str) -> Result<Duration> + 'a>;
@@ -39,21 +39,21 @@ impl<'a> Runner<'a> {
 }
 
 /// The runners take turns, and each time is divided by the floor's just before and after it.
-pub fn short_tasks(site: &Site, rounds: u32, table: &mut Table) -> Result<()> {
+pub fn short_tasks(workspace: &Workspace, rounds: u32, table: &mut Table) -> Result<()> {
     let cpus = std::thread::available_parallelism()?.get();
-    std::fs::write(site.path("floor.c"), include_str!("../spawn-floor.c"))?;
-    timed(site.command("cc").args(["-O2", "-pthread", "floor.c", "-o", "floor"]))?;
-    let shell = |script: String| timed(site.command("sh").args(["-c", &script]));
+    std::fs::write(workspace.path("floor.c"), include_str!("../spawn-floor.c"))?;
+    timed(workspace.command("cc").args(["-O2", "-pthread", "floor.c", "-o", "floor"]))?;
+    let shell = |script: String| timed(workspace.command("sh").args(["-c", &script]));
     let floor =
         Runner::peer("the floor", 1, |count, command| shell(format!("./floor {count} {cpus} {command}")));
 
     // The floor uses every CPU, so Berth is told to as well.
-    let (server, hq) = (site.server()?, HyperQueue::start(site)?);
+    let (server, hq) = (workspace.server()?, HyperQueue::start(workspace)?);
     server.run("worker start --detach --smt")?;
     let mut runners = vec![
         Runner::berth("`berth run`", 1.15, |count, command| {
-            let folder = site.folder()?;
-            let mut run = site.berth("--dir");
+            let folder = workspace.folder()?;
+            let mut run = workspace.berth("--dir");
             timed(run.arg(folder.path()).args(format!("run --smt --array 1-{count} -- {command}").split(' ')))
         }),
         Runner::berth("a server and a worker over TCP", 1.25, |count, command| {
@@ -83,14 +83,14 @@ pub fn short_tasks(site: &Site, rounds: u32, table: &mut Table) -> Result<()> {
         }
         Ok((floors.into_iter().collect(), ratios))
     };
-    let count = site.size(10_000);
+    let count = workspace.size(10_000);
     let (floor_us, ratios) = compare(count, "/bin/true")?;
     table.add(Row::new(format!("{} `/bin/true`: the floor, per task", grouped(count)), floor_us, "µs"));
     for (runner, ratios) in runners.iter().zip(ratios) {
         let what = format!("… time ÷ the floor's: {}", runner.name);
         table.add(Row::new(what, Spread::from_iter(ratios), "").target(runner.targets[0]));
     }
-    let (floor_us, ratios) = compare(site.size(250 * cpus as u64), "/bin/sleep 0.01")?;
+    let (floor_us, ratios) = compare(workspace.size(250 * cpus as u64), "/bin/sleep 0.01")?;
     table.add(Row::new(
         "Tasks of 10 ms: cores kept busy by the floor",
         1e6 / floor_us.median / cpus as f64,
@@ -102,13 +102,14 @@ pub fn short_tasks(site: &Site, rounds: u32, table: &mut Table) -> Result<()> {
             Row::new(format!("… relative to that: {}", runner.name), busy, "%").target(runner.targets[1]),
         );
     }
-    let whole = (0..41).map(|_| timed(&mut site.berth("run -- true")).map(ms)).collect::<Result<Spread>>()?;
+    let whole =
+        (0..41).map(|_| timed(&mut workspace.berth("run -- true")).map(ms)).collect::<Result<Spread>>()?;
     table.add(Row::new("`berth run -- true`, from start to end", whole.median, "ms"));
     Ok(())
 }
 
-pub fn chain(site: &Site, table: &mut Table) -> Result<()> {
-    let server = site.server()?;
+pub fn chain(workspace: &Workspace, table: &mut Table) -> Result<()> {
+    let server = workspace.server()?;
     server.run("worker start --detach")?;
     let link_ms = |count: u64| -> Result<f64> {
         let mut text = String::new();
@@ -116,10 +117,10 @@ pub fn chain(site: &Site, table: &mut Table) -> Result<()> {
             writeln!(text, "[[task]]\nname = 't{link}'\ncommand = '/bin/true'")?;
             link.checked_sub(1).map(|last| writeln!(text, "needs = 't{last}'")).transpose()?;
         }
-        std::fs::write(site.path("chain.toml"), text)?;
+        std::fs::write(workspace.path("chain.toml"), text)?;
         Ok(ms(server.run("submit --wait --workflow chain.toml")?) / count as f64)
     };
-    let count = site.size(1000);
+    let count = workspace.size(1000);
     let links = (0..5).map(|_| link_ms(count)).collect::<Result<Spread>>()?;
     let what = format!("One link of a chain of {} tasks", grouped(count));
     table.add(Row::new(what, links, "ms").target(Target::AtMost(2.0)).tenth(link_ms(count / 10)?));
@@ -128,16 +129,16 @@ pub fn chain(site: &Site, table: &mut Table) -> Result<()> {
 
 /// A server with its journal, and one worker.
 struct HyperQueue<'a> {
-    site: &'a Site,
+    workspace: &'a Workspace,
     program: &'a std::path::Path,
     folder: TempDir,
     processes: Vec<Child>,
 }
 
 impl<'a> HyperQueue<'a> {
-    fn start(site: &'a Site) -> Result<Option<Self>> {
-        let Some(program) = &site.hq else { return Ok(None) };
-        let mut hq = Self { site, program, folder: site.folder()?, processes: Vec::new() };
+    fn start(workspace: &'a Workspace) -> Result<Option<Self>> {
+        let Some(program) = &workspace.hq else { return Ok(None) };
+        let mut hq = Self { workspace, program, folder: workspace.folder()?, processes: Vec::new() };
         hq.spawn("server start --host 127.0.0.1 --journal journal")?;
         let start = Instant::now();
         while let Err(error) = timed(&mut hq.command("server info")) {
@@ -150,7 +151,7 @@ impl<'a> HyperQueue<'a> {
     }
 
     fn command(&self, words: &str) -> Command {
-        let mut command = self.site.command(self.program);
+        let mut command = self.workspace.command(self.program);
         command.current_dir(&self.folder).env("HQ_SERVER_DIR", self.folder.path().join("server"));
         command.args(words.split(' '));
         command

@@ -2,23 +2,23 @@
 
 mod cluster;
 mod crowd;
+mod fake_worker;
 mod launch;
 mod measure;
 mod placement;
 mod pressure;
 mod samples;
-mod sham;
-mod site;
 mod submit;
 mod table;
+mod workspace;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
 
-use self::site::Site;
 use self::table::Table;
+use self::workspace::Workspace;
 
 type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
 
@@ -64,19 +64,19 @@ enum Part {
 }
 
 fn run(options: Options) -> Result<()> {
-    let (site, table) = (&Site::new(options.shrink, options.hq)?, &mut Table::start()?);
+    let (workspace, table) = (&Workspace::new(options.shrink, options.hq)?, &mut Table::start()?);
     for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
         match part {
-            Part::Launch => launch::short_tasks(site, options.rounds, table),
-            Part::Array => submit::array(site, table),
-            Part::Crowd => crowd::measure(site, table),
-            Part::Chain => launch::chain(site, table),
-            Part::Submit => submit::among_many(site, table),
-            Part::Graph => submit::graph(site, table),
-            Part::Placement => placement::measure(site, table),
-            Part::Cluster => cluster::measure(site, table),
-            Part::Pressure => pressure::chatter(site, table),
-            Part::Samples => samples::measure(site, table),
+            Part::Launch => launch::short_tasks(workspace, options.rounds, table),
+            Part::Array => submit::array(workspace, table),
+            Part::Crowd => crowd::measure(workspace, table),
+            Part::Chain => launch::chain(workspace, table),
+            Part::Submit => submit::among_many(workspace, table),
+            Part::Graph => submit::graph(workspace, table),
+            Part::Placement => placement::measure(workspace, table),
+            Part::Cluster => cluster::measure(workspace, table),
+            Part::Pressure => pressure::chatter(workspace, table),
+            Part::Samples => samples::measure(workspace, table),
         }?;
     }
     Ok(())

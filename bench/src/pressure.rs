@@ -9,8 +9,8 @@ use berth_wire::api::{Query, Request};
 
 use crate::Result;
 use crate::measure::{memory, ms};
-use crate::site::{Server, Site};
 use crate::table::{Row, Table};
+use crate::workspace::{Server, Workspace};
 
 const BETWEEN_PROBES: Duration = Duration::from_millis(10);
 
@@ -58,10 +58,10 @@ pub fn watch<T>(server: &Server, load: impl FnOnce() -> Result<T>) -> Result<(T,
 }
 
 /// The follower's reader takes one page and then stalls.
-pub fn chatter(site: &Site, table: &mut Table) -> Result<()> {
-    let server = site.server()?;
+pub fn chatter(workspace: &Workspace, table: &mut Table) -> Result<()> {
+    let server = workspace.server()?;
     server.run("worker start --detach")?;
-    let mib = site.size(2000);
+    let mib = workspace.size(2000);
     let (time, strain) = watch(&server, || {
         let start = Instant::now();
         crate::measure::timed(server.berth("submit --shell").arg(format!("yes | head -c {mib}M")))?;

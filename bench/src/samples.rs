@@ -12,10 +12,10 @@ use berth_wire::api::Role;
 use berth_wire::{Connection, Error};
 
 use crate::Result;
+use crate::fake_worker::{self, FakeWorker};
 use crate::measure::{Spread, cpu_time, memory, ms};
-use crate::sham::{self, Sham};
-use crate::site::Site;
 use crate::table::{Row, Table, grouped};
+use crate::workspace::Workspace;
 
 /// Until every worker has been told its pace.
 const SETTLING: Duration = Duration::from_secs(15);
@@ -24,15 +24,17 @@ const WATCH: Duration = Duration::from_secs(100);
 /// A real worker's shortest pause.
 const ROUND: Duration = Duration::from_secs(1);
 
-pub fn measure(site: &Site, table: &mut Table) -> Result<()> {
-    sham::allow_many_connections()?;
-    let (workers, server, machine) = (site.size(1000), site.server()?, sham::machine("core:128 pu:1")?);
-    let epoch = sham::epoch()?;
+pub fn measure(workspace: &Workspace, table: &mut Table) -> Result<()> {
+    fake_worker::allow_many_connections()?;
+    let (workers, server, machine) =
+        (workspace.size(1000), workspace.server()?, fake_worker::machine("core:128 pu:1")?);
+    let epoch = fake_worker::epoch()?;
     let mut threads = Vec::new();
     for token in 1..=workers {
-        let (sham, sample) = (Sham::new(&machine, token, epoch), full_node(&machine.topology.cpus()));
+        let (fake_worker, sample) =
+            (FakeWorker::new(&machine, token, epoch), full_node(&machine.topology.cpus()));
         let connection = Connection::dial(&server.access()?, Role::Worker)?;
-        threads.push(std::thread::Builder::new().spawn(move || converse(sham, sample, connection))?);
+        threads.push(std::thread::Builder::new().spawn(move || converse(fake_worker, sample, connection))?);
     }
     server.run(&format!("worker wait {workers}"))?;
     std::thread::sleep(SETTLING);
@@ -73,26 +75,26 @@ fn full_node(cpus: &CpuSet) -> Sample {
 }
 
 fn converse(
-    mut sham: Sham,
+    mut fake_worker: FakeWorker,
     mut sample: Sample,
     Connection { mut sender, mut receiver, .. }: Connection,
 ) -> Result<()> {
     let (mut pace, mut sent) = (Duration::ZERO, Instant::now());
-    while sham.worker.poll_exit().is_none() {
+    while fake_worker.worker.poll_exit().is_none() {
         let now = Instant::now();
         if now >= sent + pace.max(ROUND) {
             sample.span_ms = (now - std::mem::replace(&mut sent, now)).as_millis() as u64;
-            sham.worker.handle_aside(&ToServer::Sample(Box::new(sample.clone()), pace));
+            fake_worker.worker.handle_aside(&ToServer::Sample(Box::new(sample.clone()), pace));
         }
-        sham.work(now);
-        while let Some(message) = sham.worker.poll_transmit(now) {
+        fake_worker.work(now);
+        while let Some(message) = fake_worker.worker.poll_transmit(now) {
             sender.send_encoded(&message)?;
         }
-        let due = sham.due().into_iter().fold(sent + pace.max(ROUND), Instant::min);
+        let due = fake_worker.due().into_iter().fold(sent + pace.max(ROUND), Instant::min);
         receiver.set_timeout(Some(due.saturating_duration_since(now).max(Duration::from_millis(1))))?;
         match receiver.receive() {
             Ok(ToWorker::Pace(new)) => pace = new,
-            Ok(message) => sham.worker.handle_message(message, Instant::now()),
+            Ok(message) => fake_worker.worker.handle_message(message, Instant::now()),
             Err(Error::Io(error)) if error.kind() == ErrorKind::TimedOut => {}
             Err(error) => return Err(error.into()),
         }

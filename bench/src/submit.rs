@@ -10,19 +10,19 @@ use berth_core::job::Plan;
 use berth_wire::api::{Request, Response};
 
 use crate::measure::{Spread, memory, ms};
-use crate::site::Site;
 use crate::table::{Row, Table, Target, grouped};
-use crate::{Result, sham};
+use crate::workspace::Workspace;
+use crate::{Result, fake_worker};
 
 const REPEATS: usize = 101;
 
-pub fn array(site: &Site, table: &mut Table) -> Result<()> {
+pub fn array(workspace: &Workspace, table: &mut Table) -> Result<()> {
     let measure = |count: u64| -> Result<(f64, f64)> {
-        let server = site.server()?;
+        let server = workspace.server()?;
         let time = server.run(&format!("submit --array 1-{count} -- /bin/true"))?;
         Ok((ms(time), memory(server.pid()?)?.peak))
     };
-    let count = site.size(100_000_000);
+    let count = workspace.size(100_000_000);
     let (tenth, whole) = (measure(count / 10)?, measure(count)?);
     let what = format!("Submit an array of {} tasks", grouped(count));
     table.add(Row::new(what, whole.0, "ms").target(Target::AtMost(100.0)).tenth(tenth.0));
@@ -33,15 +33,15 @@ pub fn array(site: &Site, table: &mut Table) -> Result<()> {
 }
 
 /// The jobs that are there all wait, behind tasks that fill a real worker.
-pub fn among_many(site: &Site, table: &mut Table) -> Result<()> {
-    let server = site.server()?;
+pub fn among_many(workspace: &Workspace, table: &mut Table) -> Result<()> {
+    let server = workspace.server()?;
     server.run("worker start --detach")?;
     server.run("submit --cores all -- sleep 1000000")?;
-    let mut job = sham::job();
+    let mut job = fake_worker::job();
     job.environment =
         std::env::vars_os().map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect();
     let (request, mut client) =
-        (Request::Submit(job, vec![sham::step(Plan::new(0..1), 0)]), server.client()?);
+        (Request::Submit(job, vec![fake_worker::step(Plan::new(0..1), 0)]), server.client()?);
     let mut after_adding = |jobs: u64| -> Result<f64> {
         for _ in 0..jobs {
             if let refusal @ (Response::Refused(_) | Response::Failed(_)) = client.call(&request)? {
@@ -53,9 +53,9 @@ pub fn among_many(site: &Site, table: &mut Table) -> Result<()> {
             .collect::<Result<Spread>>()?
             .median)
     };
-    let count = site.size(100_000);
+    let count = workspace.size(100_000);
     let (tenth, whole) = (after_adding(count / 10)?, after_adding(count - count / 10)?);
-    let fsync = fsync_ms(site)?;
+    let fsync = fsync_ms(workspace)?;
     let what = format!(
         "`submit` of one task among {} waiting jobs, less one `fsync` ({fsync:.2} ms)",
         grouped(count)
@@ -64,8 +64,8 @@ pub fn among_many(site: &Site, table: &mut Table) -> Result<()> {
     Ok(())
 }
 
-fn fsync_ms(site: &Site) -> Result<f64> {
-    let file = File::create(site.path("synced"))?;
+fn fsync_ms(workspace: &Workspace) -> Result<f64> {
+    let file = File::create(workspace.path("synced"))?;
     let once = |_| {
         file.write_all_at(&[1; 4096], 0)?;
         let start = Instant::now();
@@ -76,10 +76,10 @@ fn fsync_ms(site: &Site) -> Result<f64> {
 }
 
 /// Every task has a command of its own, and needs one at random from those before it.
-pub fn graph(site: &Site, table: &mut Table) -> Result<()> {
+pub fn graph(workspace: &Workspace, table: &mut Table) -> Result<()> {
     let measure = |count: u64| -> Result<[f64; 4]> {
         let (mut file, mut random) =
-            (BufWriter::new(File::create(site.path("graph.toml"))?), fastrand::Rng::with_seed(1));
+            (BufWriter::new(File::create(workspace.path("graph.toml"))?), fastrand::Rng::with_seed(1));
         for task in 0..count {
             writeln!(
                 file,
@@ -91,7 +91,7 @@ pub fn graph(site: &Site, table: &mut Table) -> Result<()> {
             }
         }
         file.flush()?;
-        let server = site.server()?;
+        let server = workspace.server()?;
         // What any job brings into memory is not the graph's.
         server.run("submit -- /bin/true")?;
         let before = memory(server.pid()?)?.now;
@@ -102,7 +102,7 @@ pub fn graph(site: &Site, table: &mut Table) -> Result<()> {
         let restarted = server.run("server start --detach")?;
         Ok([accepted.as_secs_f64(), per_task(after.now), per_task(after.peak), restarted.as_secs_f64()])
     };
-    let count = site.size(1_000_000);
+    let count = workspace.size(1_000_000);
     let (tenth, whole) = (measure(count / 10)?, measure(count)?);
     let rows = [
         (

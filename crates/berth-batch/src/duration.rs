@@ -52,3 +52,9 @@ pub(crate) fn grid_engine(text: &str) -> Option<Duration> {
         _ => None,
     }
 }
+
+/// `H:MM:SS`, which both systems read alike.
+pub(crate) fn clock(time: Duration) -> String {
+    let seconds = time.as_secs();
+    format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+}

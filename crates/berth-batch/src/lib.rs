@@ -6,6 +6,7 @@
 mod allocation;
 mod clock;
 mod condor;
+mod dispatch;
 mod duration;
 mod features;
 mod flux;
@@ -22,7 +23,8 @@ mod slurm;
 pub mod submit;
 mod variables;
 
-pub use allocation::{Allocation, System, detect};
+pub use allocation::{Allocation, System};
+pub use dispatch::detect;
 pub use hosts::expand_hosts;
 pub use reading::{Grant, Limit, Reading};
 pub use slurm::steps::describes_slurm_tasks;

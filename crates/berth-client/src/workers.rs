@@ -66,7 +66,7 @@ impl Folder {
         tasks: Option<(JobId, Range<u64>)>,
         from: WorkerId,
     ) -> Result<Vec<(WorkerId, Option<Host>)>> {
-        Ok(answer!(self.call(&Request::Look(tasks, from))?, Response::Sights(page) => page))
+        Ok(answer!(self.call(&Request::BindingQuery(tasks, from))?, Response::Bindings(page) => page))
     }
 
     pub fn stop_workers(&mut self, workers: Vec<WorkerId>, leave: Leave) -> Result<()> {

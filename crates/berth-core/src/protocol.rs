@@ -30,9 +30,9 @@ pub enum ToServer {
     Report(#[n(0)] u64, #[n(1)] Vec<Event>),
     #[n(2)]
     Ping(#[n(0)] u64),
-    /// The answer to a [`ToWorker::Look`]. Neither is stored or sent again.
+    /// The answer to a [`ToWorker::BindingQuery`]. Neither is stored or sent again.
     #[n(3)]
-    Sight(#[n(0)] Box<Sight>),
+    Bindings(#[n(0)] Box<Bindings>),
     /// With the [`ToWorker::Pace`] that it keeps. It is not sent again either.
     #[n(20)]
     Sample(#[n(0)] Box<Sample>, #[n(1)] Duration),
@@ -49,7 +49,7 @@ impl ToServer {
 
 /// A question about the tasks that run at this moment.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
-pub struct Look {
+pub struct BindingQuery {
     #[n(0)]
     pub serial: u64,
     /// Without these, it is about all.
@@ -57,14 +57,14 @@ pub struct Look {
     pub tasks: Option<(JobId, Range<u64>)>,
 }
 
-impl Look {
+impl BindingQuery {
     pub fn includes(&self, id: AttemptId) -> bool {
         self.tasks.as_ref().is_none_or(|(job, indexes)| id.job == *job && indexes.contains(&id.index))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
-pub struct Sight {
+pub struct Bindings {
     #[n(0)]
     pub serial: u64,
     #[n(1)]
@@ -257,7 +257,7 @@ pub enum ToWorker {
     #[n(13)]
     Go(#[n(0)] LoanId, #[n(1)] Box<Go>),
     #[n(14)]
-    Look(#[n(0)] Look),
+    BindingQuery(#[n(0)] BindingQuery),
     /// Every member has said [`Event::RanksGone`], or has ended.
     #[n(15)]
     AllRanksGone(#[n(0)] LoanId),

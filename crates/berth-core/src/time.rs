@@ -236,7 +236,7 @@ pub struct Budget {
 
 /// All that is known of how long one task will take.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Claim {
+pub struct TimeNeed {
     pub timing: Timing,
     pub cores: Amount,
     /// How long it had run when an allocation ended under it.
@@ -244,7 +244,7 @@ pub struct Claim {
     pub guess: Option<Guess>,
 }
 
-impl Claim {
+impl TimeNeed {
     /// How long the task will run, if anything says so.
     pub fn expected(&self, power: Option<Power>) -> Option<Duration> {
         let of_work = self.timing.work.zip(power).map(|(work, power)| self.wall_for(work.cpu_time_at(power)));
@@ -283,8 +283,8 @@ impl Budget {
     /// Gives the CPU time to reserve for a task that fits. Wall time and CPU time are two separate
     /// tests, so more of either never turns a fit into a refusal. Work passes while the power is
     /// unknown; a worker measures it first.
-    pub fn admit(&self, claim: &Claim, now_ms: u64) -> Result<Duration, Short> {
-        let Claim { timing, cores, at_least, guess } = *claim;
+    pub fn admit(&self, time_need: &TimeNeed, now_ms: u64) -> Result<Duration, Short> {
+        let TimeNeed { timing, cores, at_least, guess } = *time_need;
         let for_work = timing.work.zip(self.power).map(|(work, power)| work.cpu_time_at(power));
         if let Some(end_ms) = self.end_ms {
             let left = Duration::from_millis(end_ms.saturating_sub(now_ms));
@@ -294,7 +294,7 @@ impl Budget {
             // A task that checkpoints makes progress in any time, so no guess holds it back.
             let guess = guess.filter(|_| !timing.has_estimate() && warned.is_none());
             let guessed = guess.map(|guess| guess.at(self.power));
-            let estimated = for_work.map(|cpu| claim.wall_for(cpu)).or(guessed).unwrap_or_default();
+            let estimated = for_work.map(|cpu| time_need.wall_for(cpu)).or(guessed).unwrap_or_default();
             // Batch systems count in whole seconds, and so does the margin.
             let with_margin = seconds(left.as_secs_f64().ceil() * (1.0 - self.margin));
             let needed = certain.max(estimated);

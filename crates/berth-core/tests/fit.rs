@@ -22,21 +22,21 @@ fn budget(left_s: u64, power: f64) -> Budget {
     }
 }
 
-fn claim(timing: Timing, cores: u64) -> Claim {
-    Claim { timing, cores: Amount::units(cores), ..Claim::default() }
+fn time_need(timing: Timing, cores: u64) -> TimeNeed {
+    TimeNeed { timing, cores: Amount::units(cores), ..TimeNeed::default() }
 }
 
 #[test]
 fn work_counts_only_the_tasks_own_cores() {
     let timing = Timing { work: Some(Work(Amount::units(18_700))), ..Timing::default() };
-    assert!(budget(110, 17.3).admit(&claim(timing, 24), 0).is_ok());
-    assert!(budget(30, 17.3).admit(&claim(timing, 24), 0).is_err());
-    assert!(budget(600, 17.3).admit(&claim(timing, 1), 0).is_err());
+    assert!(budget(110, 17.3).admit(&time_need(timing, 24), 0).is_ok());
+    assert!(budget(30, 17.3).admit(&time_need(timing, 24), 0).is_err());
+    assert!(budget(600, 17.3).admit(&time_need(timing, 1), 0).is_err());
 }
 
 #[test]
 fn a_request_needs_the_reserve_but_no_margin() {
-    let request = claim(Timing { request: Some(s(100)), ..Timing::default() }, 2);
+    let request = time_need(Timing { request: Some(s(100)), ..Timing::default() }, 2);
     assert_eq!(budget(112, 1.0).admit(&request, 0), Ok(s(200)));
     assert_eq!(budget(112, 1.0).admit(&request, 1), Err(Short::Wall(s(100))));
     assert_eq!(Budget::default().admit(&request, u64::MAX), Ok(s(200)));
@@ -50,7 +50,7 @@ fn a_guess_needs_a_few_tasks_and_scales_with_power() {
         assert_eq!(durations.guess(), None);
         durations.add(s(wall_s), Power::new(10.0));
     }
-    let guessed = Claim { guess: durations.guess(), ..claim(Timing::default(), 1) };
+    let guessed = TimeNeed { guess: durations.guess(), ..time_need(Timing::default(), 1) };
     assert_eq!(budget(124, 10.0).admit(&guessed, 0), Err(Short::Wall(s(100))));
     assert!(budget(125, 10.0).admit(&guessed, 0).is_ok() && budget(63, 20.0).admit(&guessed, 0).is_ok());
 }
@@ -74,10 +74,10 @@ proptest! {
         more in prop::array::uniform3(prop_oneof![Just(0u64), Just(1), 0..5_000u64]),
     ) {
         let timing = Timing { request: request.map(s), work: work.map(|work| Work(Amount::units(work))), ..Timing::default() };
-        let claim = Claim { at_least: s(at_least), guess: guess.map(|wall| Guess { wall: s(wall), scaled: None }), ..claim(timing, cores) };
+        let time_need = TimeNeed { at_least: s(at_least), guess: guess.map(|wall| Guess { wall: s(wall), scaled: None }), ..time_need(timing, cores) };
         let fits = |more: [u64; 3]| {
             let budget = Budget { cpu_left: Some(s(cpu + more[1])), reserve: Budget::reserve_for(s(wall + more[0])), ..budget(wall + more[0], f64::from(power) + more[2] as f64) };
-            budget.admit(&claim, 0).is_ok()
+            budget.admit(&time_need, 0).is_ok()
         };
         prop_assert!(!fits([0; 3]) || fits(more));
     }

@@ -1,7 +1,7 @@
 //! Options that several commands take. Those of jobs and of workers are defined by the libraries.
 
 use berth_core::State;
-pub use berth_instance::options::{MachineOptions, StayOptions, TimeOptions};
+pub use berth_instance::options::{LeavingOptions, MachineOptions, TimeOptions};
 pub use berth_spec::options::*;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 

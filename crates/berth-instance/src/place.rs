@@ -13,7 +13,7 @@ use clap::Args;
 use crate::attendance::{Attendance, GrantCheck};
 use crate::error::Result;
 use crate::nodes::{Launch, Nodes};
-use crate::options::{MachineOptions, StayOptions, TimeOptions};
+use crate::options::{LeavingOptions, MachineOptions, TimeOptions};
 
 pub enum Workers {
     /// Others start them.
@@ -53,7 +53,7 @@ pub struct Place {
     #[command(flatten)]
     pub time: TimeOptions,
     #[command(flatten)]
-    stay: StayOptions,
+    leaving: LeavingOptions,
 }
 
 impl Place {
@@ -90,7 +90,7 @@ impl Place {
             );
         }
         let flags =
-            [self.machine.flags(), self.time.flags(), self.stay.flags(), vec!["--of-run".into()]].concat();
+            [self.machine.flags(), self.time.flags(), self.leaving.flags(), vec!["--of-run".into()]].concat();
         let launch = nodes.launch(folder, flags)?;
         let attendance =
             Attendance::new(self.machine.count_used(nodes.names()), check, launch.where_errors_are());

@@ -7,6 +7,9 @@ use minicbor::{Decode, Encode};
 
 use crate::{Amount, Size};
 
+/// The placements of all ranks of a task travel in one message.
+pub const MAX_RANKS: u32 = 250_000;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
 #[cbor(index_only)]
 pub enum Place {
@@ -197,7 +200,7 @@ impl Resources {
 
     /// [`Self::times`], as a number of ranks.
     pub fn room_for(&self, need: &Self) -> u32 {
-        self.times(need).min(crate::MAX_RANKS.into()) as u32
+        self.times(need).min(MAX_RANKS.into()) as u32
     }
 
     /// The first resource of `need` that does not fit.

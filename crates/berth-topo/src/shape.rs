@@ -4,10 +4,7 @@ use std::fmt;
 
 use minicbor::{Decode, Encode};
 
-use crate::Request;
-
-/// The placements of all ranks of a task travel in one message.
-pub const MAX_RANKS: u32 = 250_000;
+use crate::request::{MAX_RANKS, Request};
 
 /// Each rank needs the task's [`crate::Request`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]

@@ -65,7 +65,7 @@ pub enum Request {
     Alloc(#[n(0)] crate::alloc::Request),
     /// Where running tasks are bound now: these, or else all. A page of their workers, from an id on.
     #[n(14)]
-    Look(#[n(0)] Option<(JobId, Range<u64>)>, #[n(1)] WorkerId),
+    BindingQuery(#[n(0)] Option<(JobId, Range<u64>)>, #[n(1)] WorkerId),
 }
 
 /// A request for a log, without the commands and variables that may hold secrets.
@@ -211,7 +211,7 @@ pub enum Response {
     Alloc(#[n(0)] crate::alloc::Response),
     /// With nothing for a worker that did not answer. An empty page is the last.
     #[n(14)]
-    Sights(#[n(0)] Vec<(WorkerId, Option<affinity::Host>)>),
+    Bindings(#[n(0)] Vec<(WorkerId, Option<affinity::Host>)>),
     #[n(20)]
     History(#[n(0)] Box<History>),
     #[n(21)]

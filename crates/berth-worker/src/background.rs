@@ -34,9 +34,9 @@ pub fn run(all: &Receiver<Work>, hub: &Hub, surroundings: &Surroundings, benchma
             None => fatal("cannot measure the cores' power", &"give it with --power"),
         },
         Work::Seat(batch) => take_seat(hub, &batch),
-        Work::Look(look) => {
-            let sight = ToServer::Sight(Box::new(bindings::now(&hub.node, hub.roll_call(), &look)));
-            hub.update(|worker, _| worker.handle_aside(&sight));
+        Work::BindingQuery(query) => {
+            let bindings = ToServer::Bindings(Box::new(bindings::now(&hub.node, hub.roll_call(), &query)));
+            hub.update(|worker, _| worker.handle_aside(&bindings));
         }
         Work::WarnOfNoDeadline => warn_of_time(
             "no deadline is known here, so tasks start whatever time they need; --lifetime sets one",
@@ -49,7 +49,7 @@ pub fn run(all: &Receiver<Work>, hub: &Hub, surroundings: &Surroundings, benchma
             );
         }
         Work::ExplainFailure { ticket, outcome, usage, errors } => {
-            let refusal = slurm::refusal(&errors, &hub.node.site.environment);
+            let refusal = slurm::refusal(&errors, &hub.node.context.environment);
             hub.update(|worker, now| {
                 refusal
                     .into_iter()

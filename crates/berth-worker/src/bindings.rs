@@ -1,7 +1,7 @@
 //! Where this node's tasks are bound, beside where they are meant to be.
 
 use berth_core::job::Bind;
-use berth_core::protocol::{Look, Sight};
+use berth_core::protocol::{BindingQuery, Bindings};
 use berth_core::worker::Launch;
 use berth_host::identity;
 use berth_topo::affinity::{Host, Planned, Rank};
@@ -45,17 +45,17 @@ pub fn at_launch(node: &Node, launch: &Launch, masks: Vec<CpuSet>) -> Host {
     host(node, with_plan(node, launch, seen))
 }
 
-pub fn now(node: &Node, mut tasks: Vec<Presence>, look: &Look) -> Sight {
-    tasks.retain(|task| look.includes(task.launch.invocation().id));
+pub fn now(node: &Node, mut tasks: Vec<Presence>, query: &BindingQuery) -> Bindings {
+    tasks.retain(|task| query.includes(task.launch.invocation().id));
     tasks.sort_by_key(|task| task.launch.invocation().id);
     let ranks = tasks.iter().flat_map(|task| {
         let by_rank = task.by_rank(node);
         let ranks = with_plan(
             node,
             &task.launch,
-            by_rank.iter().map(|rank| observe::rank(rank, node.site.gpus.vendor)),
+            by_rank.iter().map(|rank| observe::rank(rank, node.context.gpus.vendor)),
         );
         ranks.into_iter().zip(by_rank).filter(|(_, processes)| !processes.is_empty()).map(|(rank, _)| rank)
     });
-    Sight { serial: look.serial, host: host(node, ranks.collect()) }
+    Bindings { serial: query.serial, host: host(node, ranks.collect()) }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use berth_core::protocol::{Look, Ticket};
+use berth_core::protocol::{BindingQuery, Ticket};
 use berth_core::time::Allowance;
 use berth_core::worker::{Action, Batch, Exit, Setup, Shortage, Worker};
 use berth_core::{Outcome, Usage};
@@ -38,7 +38,7 @@ pub enum Work {
     ReadAllowance,
     MeasurePower,
     Seat(Arc<Batch>),
-    Look(Look),
+    BindingQuery(BindingQuery),
     /// A task with an estimate has started although nothing says how much time there is.
     WarnOfNoDeadline,
     TellOfShortage(Shortage, usize),

@@ -32,7 +32,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use berth_core::job::Site;
+use berth_core::job::WorkerContext;
 use berth_core::protocol::{self, Leave, Profile};
 use berth_core::time::Epoch;
 use berth_core::worker::Setup;
@@ -101,13 +101,13 @@ fn start_and_run() -> Result<i32, berth_wire::Error> {
         protocol: Some(protocol::VERSION),
         inventory: Inventory::of(&machine),
     };
-    let site = Site::new(&machine, own_environment(), folder.into());
+    let context = WorkerContext::new(&machine, own_environment(), folder.into());
     let (lanes, silence_limit) = (lane::plan(&machine)?, profile.silence_limit());
     let epoch = Epoch { instant: Instant::now(), unix_ms: surroundings::unix_ms(SystemTime::now()) };
     let overrides = overrides.within(surroundings.parent_end_ms);
     let own_cpus =
         if machine.described { lanes.iter().flat_map(CpuSet::iter).collect() } else { profile.cpus.clone() };
-    let node = Node::new(&machine, site, own_cpus)?;
+    let node = Node::new(&machine, context, own_cpus)?;
     let setup = Setup {
         machine: &machine,
         profile,

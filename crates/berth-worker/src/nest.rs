@@ -50,7 +50,7 @@ pub(crate) fn command(launch: &Launch, node: &Node) -> Result<Option<LauncherCom
     let own = [
         berth_host::procfs::OWN_PROGRAM.into(),
         COMMAND.into(),
-        [&node.site.state_folder[..], b"/", nest.as_bytes()].concat(),
+        [&node.context.state_folder[..], b"/", nest.as_bytes()].concat(),
         leads.to_string().into(),
         nodes.to_string().into(),
         invocation.step.program.grace.as_millis().to_string().into(),

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use berth_core::job::Site;
+use berth_core::job::WorkerContext;
 use berth_topo::{CpuSet, Machine, Topology};
 
 use crate::launchers::Confinement;
@@ -13,7 +13,7 @@ use crate::process::orphans::Orphans;
 use crate::process::spawn::Spawner;
 
 pub struct Node {
-    pub site: Site,
+    pub context: WorkerContext,
     pub topology: Topology,
     /// Where this program was when it started.
     pub own_path: PathBuf,
@@ -28,17 +28,17 @@ pub struct Node {
 
 impl Node {
     /// `own_cpus` are those of this machine that unbound tasks may use.
-    pub fn new(machine: &Machine, site: Site, own_cpus: CpuSet) -> io::Result<Self> {
+    pub fn new(machine: &Machine, context: WorkerContext, own_cpus: CpuSet) -> io::Result<Self> {
         let (own_path, limits) = (std::env::current_exe()?, Limits::own());
         berth_host::limits::raise_open_files();
         Ok(Self {
             topology: machine.topology.clone(),
             binds: !machine.described,
-            confinement: Confinement::new(&site.environment, &own_path),
+            confinement: Confinement::new(&context.environment, &own_path),
             spawner: Spawner::new(own_cpus)?,
             orphans: Orphans::adopt()?,
             oom_kills: OomKills::new(),
-            site,
+            context,
             own_path,
             limits,
         })

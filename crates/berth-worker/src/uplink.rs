@@ -33,7 +33,7 @@ impl Uplink {
             self.converse(pair);
             return self.hub.update(|worker, now| worker.abandon(Exit::Unreachable, Duration::ZERO, now));
         }
-        let folder = Path::new(OsStr::from_bytes(&self.hub.node.site.state_folder)).to_owned();
+        let folder = Path::new(OsStr::from_bytes(&self.hub.node.context.state_folder)).to_owned();
         let longest_pause = REDIAL[1].min(self.silence_limit.unwrap_or(Duration::MAX) / 4);
         let (mut access, mut pause) = (None::<Access>, REDIAL[0]);
         loop {
@@ -78,12 +78,12 @@ impl Uplink {
                 loop {
                     let message = receiver.receive()?;
                     match &message {
-                        ToWorker::Look(look) => hub.ask_for(Work::Look(look.clone())),
+                        ToWorker::BindingQuery(query) => hub.ask_for(Work::BindingQuery(query.clone())),
                         ToWorker::Pace(pace) => _ = self.sampler.try_send(Wish::Pace(*pace)),
                         ToWorker::SampleNow => _ = self.sampler.try_send(Wish::Now),
                         ToWorker::Welcome(id) => {
                             welcomed = true;
-                            hub.node.site.worker.get_or_init(|| *id);
+                            hub.node.context.worker.get_or_init(|| *id);
                             // If the guardian is gone, another thread is seeing to that.
                             let _ = self.guardian.send(&News::Joined(*id));
                         }

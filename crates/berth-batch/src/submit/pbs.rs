@@ -2,7 +2,7 @@
 
 use berth_core::alloc::{Ending, Script, Sighting, Sought, Stage, Submission, job_number};
 
-use super::script::clock;
+use crate::duration::clock;
 use crate::pbs::parse_text;
 use crate::query::{Query, unreadable};
 

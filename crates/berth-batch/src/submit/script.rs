@@ -2,7 +2,6 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::Duration;
 
 use berth_core::alloc::{Submission, System};
 
@@ -10,12 +9,6 @@ use super::{Files, pbs, slurm};
 
 /// How often a job that starts while its server is away looks for it.
 const SERVER_RETRY_S: u64 = 2;
-
-/// `H:MM:SS`, which both systems read alike.
-pub(super) fn clock(time: Duration) -> String {
-    let seconds = time.as_secs();
-    format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
-}
 
 pub(super) fn write(submission: &Submission, program: &Path, state_folder: &Path) -> Result<Vec<u8>, String> {
     let (spec, script) = (&submission.spec, &submission.spec.script);

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use berth_core::alloc::{Ending, Script, Sighting, Sought, Stage, Submission};
 
-use super::script::clock;
 use crate::duration;
+use crate::duration::clock;
 use crate::query::{Query, unreadable};
 
 const NODES: &str = "Berth chooses the number of nodes; use --nodes-per-alloc and --max-nodes";

@@ -11,7 +11,7 @@ use berth_topo::{Amount, Resources, Shape};
 use super::records::later;
 use crate::protocol::Throttle;
 use crate::server::demand::{Need, Supply};
-use crate::time::{Budget, Claim, Short};
+use crate::time::{Budget, Short, TimeNeed};
 
 /// Starting a process takes about this long, so no task is quicker.
 const SHORTEST_TASK: Duration = Duration::from_millis(1);
@@ -44,8 +44,8 @@ impl Node {
             true => need.at_least + self.budget.reserve,
             false => need.at_least,
         };
-        let claim = Claim { at_least: retried.max(learned), guess: None, ..need.claim(cores) };
-        self.budget.admit(&claim, now_ms).map(drop)
+        let time_need = TimeNeed { at_least: retried.max(learned), guess: None, ..need.time_need(cores) };
+        self.budget.admit(&time_need, now_ms).map(drop)
     }
 
     fn free_at(&self, time: Duration) -> Resources {
@@ -152,7 +152,7 @@ impl Forecast {
             Duration::ZERO if node.is_fresh => node.admit_first(need, cores, self.now_ms).is_ok(),
             start => {
                 start <= self.horizon
-                    && node.budget.admit(&need.claim(cores), later(self.now_ms, start)).is_ok()
+                    && node.budget.admit(&need.time_need(cores), later(self.now_ms, start)).is_ok()
             }
         };
         let (mut fewest, mut most) = (0, u32::try_from(need.count).unwrap_or(u32::MAX));

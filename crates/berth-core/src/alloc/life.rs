@@ -24,7 +24,7 @@ const GRACE_POLLS: u32 = 2;
 pub(super) struct Watch {
     /// Whether this server knew it before it started, and so can tell how long its workers took.
     pub was_pending: bool,
-    pub crew: Vec<WorkerId>,
+    pub members: Vec<WorkerId>,
     /// When to tell the batch system again to cancel it.
     pub cancel_due_ms: u64,
     joined_ms: Option<u64>,
@@ -50,37 +50,43 @@ impl Queue {
     }
 
     /// Learns from an allocation's workers, and tells if they should go.
-    pub(super) fn observe(&mut self, number: u64, crew: &[&Supply], watch: &mut Watch, now_ms: u64) -> bool {
-        if !crew.is_empty() {
+    pub(super) fn observe(
+        &mut self,
+        number: u64,
+        members: &[&Supply],
+        watch: &mut Watch,
+        now_ms: u64,
+    ) -> bool {
+        if !members.is_empty() {
             self.note_start(number, now_ms);
         }
         let Some(allocation) = self.allocations.get_mut(&number) else { return false };
-        if let Some(first) = crew.first() {
+        if let Some(first) = members.first() {
             if allocation.workers == 0 {
                 self.learned.capacity = Some(first.capacity.clone());
             }
-            self.learned.power = self.learned.power.or(crew.iter().find_map(|worker| worker.budget.power));
+            self.learned.power = self.learned.power.or(members.iter().find_map(|worker| worker.budget.power));
             let joined_ms = *watch.joined_ms.get_or_insert(now_ms);
             if let Some(end_ms) = first.budget.end_ms.filter(|_| std::mem::take(&mut watch.was_pending)) {
                 let startup = allocation.lifetime.saturating_sub(between(joined_ms, end_ms));
                 self.learned.startup = Some(self.learned.startup.unwrap_or(startup).min(startup));
             }
         }
-        allocation.workers = allocation.workers.max(crew.len() as u32);
-        watch.crew = crew.iter().map(|worker| worker.worker).collect();
-        let is_busy = crew.iter().any(|worker| !worker.loads.is_empty());
-        if !allocation.ran_tasks && (is_busy || crew.iter().any(|worker| worker.has_finished_any)) {
+        allocation.workers = allocation.workers.max(members.len() as u32);
+        watch.members = members.iter().map(|worker| worker.worker).collect();
+        let is_busy = members.iter().any(|worker| !worker.loads.is_empty());
+        if !allocation.ran_tasks && (is_busy || members.iter().any(|worker| worker.has_finished_any)) {
             (allocation.ran_tasks, self.failure) = (true, None);
         }
 
         let deserted =
-            lasted(&mut watch.deserted_since_ms, allocation.is_running() && crew.is_empty(), now_ms);
+            lasted(&mut watch.deserted_since_ms, allocation.is_running() && members.is_empty(), now_ms);
         if deserted >= Some(self.spec.start_timeout) {
             allocation.cancel.get_or_insert(Cancel::NoWorker);
         }
         // Tasks may be too brief ever to be seen running.
-        let last_start_ms = crew.iter().map(|worker| worker.last_start_ms).max().flatten();
-        let is_idle = !crew.is_empty() && !is_busy && !allocation.awaits_workers(&self.spec, now_ms);
+        let last_start_ms = members.iter().map(|worker| worker.last_start_ms).max().flatten();
+        let is_idle = !members.is_empty() && !is_busy && !allocation.awaits_workers(&self.spec, now_ms);
         let idle = lasted(&mut watch.idle_since_ms, is_idle, now_ms)
             .map(|idle| idle.min(between(last_start_ms.unwrap_or(0), now_ms)));
         let is_in_the_way = self.activity == Activity::MaxNodes && idle >= Some(self.spec.poll * GRACE_POLLS);

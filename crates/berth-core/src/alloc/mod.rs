@@ -134,10 +134,10 @@ impl Allocator {
         for queue in self.queues.values_mut() {
             for allocation in queue.open().map(|(allocation, _)| allocation).collect::<Vec<_>>() {
                 let positions = crews.get(&allocation).into_iter().flatten();
-                let crew: Vec<_> = positions.map(|position| &demand.workers[*position]).collect();
+                let members: Vec<_> = positions.map(|position| &demand.workers[*position]).collect();
                 let watch = self.watches.entry(allocation).or_default();
-                if queue.observe(allocation.number, &crew, watch, now_ms) {
-                    let staying = crew.iter().filter(|worker| worker.leaving.is_none());
+                if queue.observe(allocation.number, &members, watch, now_ms) {
+                    let staying = members.iter().filter(|worker| worker.leaving.is_none());
                     self.orders.extend(staying.map(|worker| Order::Stop(worker.worker, Leave::Drain)));
                 }
             }

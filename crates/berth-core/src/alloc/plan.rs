@@ -51,7 +51,7 @@ pub(super) fn plan(
             let is_stuck = between(allocation.submitted_ms, now_ms) > other.spec.poll * PATIENCE_POLLS;
             let is_vague = other.learned.capacity.is_none() || other.failure.is_some();
             let nodes = other.nodes_to_come(allocation, now_ms);
-            match crews.get(&id).and_then(|crew| crew.first()) {
+            match crews.get(&id).and_then(|members| members.first()) {
                 Some(first) => {
                     running.entry(demand.workers[*first].allocation.as_deref()).or_default().extend(nodes)
                 }

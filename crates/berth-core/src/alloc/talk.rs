@@ -142,9 +142,12 @@ impl Allocator {
                 let (sighting, watch) =
                     (by_name.remove(&queue.job_name(id.number)), self.watches.entry(id).or_default());
                 let Some(ending) = queue.hear(id.number, sighting, watch, asked_ms, now_ms) else { continue };
-                let crew =
-                    self.watches.remove(&id).filter(|_| ending != Ending::NodeLost).map(|watch| watch.crew);
-                self.orphans.extend(crew.into_iter().flatten());
+                let members = self
+                    .watches
+                    .remove(&id)
+                    .filter(|_| ending != Ending::NodeLost)
+                    .map(|watch| watch.members);
+                self.orphans.extend(members.into_iter().flatten());
             }
         }
     }

@@ -20,7 +20,7 @@ pub const MAX_COMMAND_BYTES: usize = 16 << 20;
 
 /// What is the same for all tasks of one worker.
 #[derive(Clone, Debug)]
-pub struct Site {
+pub struct WorkerContext {
     /// The worker's own variables.
     pub environment: Environment,
     pub gpus: Gpus,
@@ -35,7 +35,7 @@ pub fn nests_of(job: JobId) -> String {
     format!("nests/{job}")
 }
 
-impl Site {
+impl WorkerContext {
     pub fn new(machine: &Machine, environment: Environment, state_folder: Vec<u8>) -> Self {
         let (gpus, share) = (machine.topology.gpus.clone(), Share::template(machine));
         Self { environment, gpus, state_folder, share, worker: OnceLock::new() }
@@ -150,11 +150,11 @@ impl Invocation<'_> {
     }
 
     /// The variables that tell the task who and where it is, and those of `--env`, which win.
-    pub fn variables(&self, site: &Site, outlook: &Outlook) -> Result<Environment, Unfillable> {
+    pub fn variables(&self, context: &WorkerContext, outlook: &Outlook) -> Result<Environment, Unfillable> {
         let Self { placement, step: Step { program, .. }, .. } = *self;
         let mut variables = Environment::new();
         let mut set = |name: &str, value: Vec<u8>| variables.insert(name.into(), value);
-        set("BERTH_DIR", site.state_folder.clone());
+        set("BERTH_DIR", context.state_folder.clone());
         set("BERTH_JOB", self.value(Value::Job));
         set("BERTH_TASK", self.value(Value::Task));
         set("BERTH_ATTEMPT", self.value(Value::Attempt));
@@ -163,8 +163,8 @@ impl Invocation<'_> {
         }
         set("BERTH_CPUS", self.value(Value::Cpus));
         set("BERTH_GPUS", self.value(Value::Gpus));
-        let mut share = site.share.of(placement, program.memory_limit_bytes);
-        share.outer_rank = share.outer_rank.or(site.worker.get().map(|worker| worker.rank()));
+        let mut share = context.share.of(placement, program.memory_limit_bytes);
+        share.outer_rank = share.outer_rank.or(context.worker.get().map(|worker| worker.rank()));
         set(Share::VARIABLE, share.to_text().into());
         for (name, (amount, items)) in &placement.custom {
             let name = name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
@@ -188,10 +188,10 @@ impl Invocation<'_> {
             set("OMP_PLACES", omp_places(&placement.cores, program.threads_per_core as usize).into());
             set("OMP_PROC_BIND", "close".into());
         }
-        if let Some((name, mask)) = site.gpus.mask(&placement.gpus) {
+        if let Some((name, mask)) = context.gpus.mask(&placement.gpus) {
             set(name, mask.into());
         }
-        for (name, value) in site.gpus.numbering() {
+        for (name, value) in context.gpus.numbering() {
             set(name, (*value).into());
         }
         for (name, value) in &program.environment {

@@ -19,7 +19,9 @@ use minicbor::{Decode, Encode};
 
 pub use self::array::{Array, MAX_TASKS};
 pub use self::entries::{Entries, FIELD_SEPARATOR};
-pub use self::invocation::{Invocation, MAX_COMMAND_BYTES, Site, Unfillable, nests_of, rank_variables};
+pub use self::invocation::{
+    Invocation, MAX_COMMAND_BYTES, Unfillable, WorkerContext, nests_of, rank_variables,
+};
 pub use self::outline::{MAX_STEPS, Outline, find_cycle};
 pub use self::submitter::{Rlimit, Script, Ulimit};
 pub use self::template::{Piece, Template, Value};

@@ -11,7 +11,7 @@ use super::peer::Peer;
 use super::records::Progress;
 use crate::protocol::{Leave, Throttle};
 use crate::time::between;
-use crate::time::{Budget, Claim, Guess, Power, Timing};
+use crate::time::{Budget, Guess, Power, TimeNeed, Timing};
 use crate::{JobId, State, StepId, WorkerId};
 
 /// As many of a class's ready steps as the scheduler tries. The others are taken to be like them.
@@ -58,8 +58,8 @@ impl Need {
         self.at_least > self.timing.request.unwrap_or_default()
     }
 
-    pub fn claim(&self, cores: Amount) -> Claim {
-        Claim { timing: self.timing, cores, at_least: self.at_least, guess: self.guess }
+    pub fn time_need(&self, cores: Amount) -> TimeNeed {
+        TimeNeed { timing: self.timing, cores, at_least: self.at_least, guess: self.guess }
     }
 
     /// How long one will probably take. What was measured goes before what was requested.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::classes::{ClassKey, Classes};
 use super::records::{Commit, OpenJob};
-use super::steps::{Dependents, Step};
+use super::steps::{Dependents, StepState};
 use crate::job::{Limits, Plan};
 use crate::protocol::Throttle;
 use crate::{Counts, JobId, Outcome, State, StepId, Tries, Usage};
@@ -14,7 +14,7 @@ use crate::{Counts, JobId, Outcome, State, StepId, Tries, Usage};
 pub(super) struct Job {
     pub limits: Limits,
     pub counts: Counts,
-    pub steps: Vec<Step>,
+    pub steps: Vec<StepState>,
     pub dependents: Dependents,
     /// The jobs that it still waits for.
     pub after: BTreeSet<JobId>,
@@ -44,15 +44,15 @@ pub(super) struct Jobs {
 }
 
 impl Index<StepId> for Jobs {
-    type Output = Step;
+    type Output = StepState;
 
-    fn index(&self, id: StepId) -> &Step {
+    fn index(&self, id: StepId) -> &StepState {
         &self.open[&id.job].steps[id.position as usize]
     }
 }
 
 impl IndexMut<StepId> for Jobs {
-    fn index_mut(&mut self, id: StepId) -> &mut Step {
+    fn index_mut(&mut self, id: StepId) -> &mut StepState {
         &mut self.job_mut(id.job).steps[id.position as usize]
     }
 }
@@ -100,7 +100,7 @@ impl Jobs {
             let (priority, shape, timing, requests) =
                 (plan.priority, plan.shape, plan.timing, plan.requests.clone());
             let class = self.classes.join(ClassKey { priority, shape, timing, requests, throttle });
-            steps.push(Step::new(plan.clone(), indexes, class, progress.remove(&position)));
+            steps.push(StepState::new(plan.clone(), indexes, class, progress.remove(&position)));
         }
         for position in 0..steps.len() {
             let unmet = outline
@@ -120,7 +120,7 @@ impl Jobs {
 
     /// Tells the step's class of tasks to lend, unless the step has to wait.
     fn offer(&mut self, id: StepId, count: u64) {
-        let Step { class, blockers, .. } = self[id];
+        let StepState { class, blockers, .. } = self[id];
         if blockers == 0 && count > 0 {
             self.has_new_work |= self.classes[class].ready.insert(id);
             self.classes[class].ready_tasks += count;

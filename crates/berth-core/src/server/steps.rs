@@ -10,7 +10,7 @@ use super::records::Progress;
 use crate::job::{Outline, Plan};
 use crate::{Counts, State};
 
-pub(super) struct Step {
+pub(super) struct StepState {
     /// See [`Outline::terms`].
     pub terms: Arc<Plan>,
     pub indexes: Range<u64>,
@@ -27,7 +27,7 @@ enum Stage {
     Over(State),
 }
 
-impl Step {
+impl StepState {
     pub fn new(terms: Arc<Plan>, indexes: Range<u64>, class: ClassId, progress: Option<Progress>) -> Self {
         let stage = progress.map_or(Stage::Untouched, |progress| Stage::Begun(Box::new(progress)));
         let mut step = Self { terms, indexes, class, blockers: 0, stage };

@@ -10,7 +10,7 @@ use super::classes::ClassId;
 use super::peer::Peer;
 use super::records::Outgoing;
 use crate::protocol::{Leave, ToWorker};
-use crate::time::{Allowance, Budget, Claim, Short};
+use crate::time::{Allowance, Budget, Short, TimeNeed};
 use crate::{StepId, Tries, WorkerId};
 
 /// How many of a class's ready steps are looked at for one that fits.
@@ -39,9 +39,9 @@ impl Server {
         let class = &self.jobs.classes[step.class];
         let (needs, timing) =
             (class.rank_needs(peer.capacity()), step.terms.timing.of_ranks(1, class.ranks()));
-        let claim = |cores| Claim { timing, cores, at_least: tries.at_least(), guess };
+        let time_need = |cores| TimeNeed { timing, cores, at_least: tries.at_least(), guess };
         let verdicts =
-            needs.iter().map(|need| budget.admit(&claim(need.cores), self.epoch.unix_ms(now)).map(drop));
+            needs.iter().map(|need| budget.admit(&time_need(need.cores), self.epoch.unix_ms(now)).map(drop));
         let verdict = verdicts.reduce(|first, other| first.or(other)).unwrap_or(Ok(()));
         verdict.and(if peer.declined.contains(&(id, tries)) {
             Err(Short::Wall(tries.at_least()))
@@ -54,9 +54,13 @@ impl Server {
     pub(super) fn expected(&self, peer: &Peer, id: StepId, need: &Resources, ranks: u32) -> Option<Duration> {
         let step = &self.jobs[id];
         let timing = step.terms.timing.of_ranks(ranks, self.jobs.classes[step.class].ranks());
-        let claim =
-            Claim { timing, cores: need.cores, guess: step.progress().durations.guess(), ..Claim::default() };
-        claim.expected(peer.record.budget.power)
+        let time_need = TimeNeed {
+            timing,
+            cores: need.cores,
+            guess: step.progress().durations.guess(),
+            ..TimeNeed::default()
+        };
+        time_need.expected(peer.record.budget.power)
     }
 
     /// The class's ready tasks by their past, in the order in which they should start. Where time

@@ -6,7 +6,7 @@ use super::peer::Peer;
 use super::records::{Marks, Outgoing, WorkerEnd, WorkerRecord};
 use super::{Server, Session};
 use crate::WorkerId;
-use crate::protocol::{Event, Hello, Leave, Look, Ticket, ToServer, ToWorker};
+use crate::protocol::{BindingQuery, Event, Hello, Leave, Ticket, ToServer, ToWorker};
 use crate::watch::{Fault, Findings, Refusal};
 
 impl Server {
@@ -25,7 +25,7 @@ impl Server {
                     self.handle_report(worker, number, events, now);
                 }
             }
-            ToServer::Hello(_) | ToServer::Sight(_) | ToServer::Sample(..) => {}
+            ToServer::Hello(_) | ToServer::Bindings(_) | ToServer::Sample(..) => {}
         }
         None
     }
@@ -171,14 +171,14 @@ impl Server {
     }
 
     /// The workers that run any of the tasks in question, with their connections.
-    pub fn running(&self, look: &Look) -> Vec<(WorkerId, Option<Session>)> {
+    pub fn running(&self, query: &BindingQuery) -> Vec<(WorkerId, Option<Session>)> {
         let runs_any = |peer: &Peer| {
             let plain =
                 peer.loans.values().flat_map(|loan| loan.running.keys().map(|index| loan.attempt(*index)));
             let seats = peer.seats.values().filter(|seat| seat.started_ms.is_some());
             plain
                 .chain(seats.filter_map(|seat| Some(self.gangs.get(&seat.gang)?.attempt())))
-                .any(|id| look.includes(id))
+                .any(|id| query.includes(id))
         };
         self.peers
             .iter()

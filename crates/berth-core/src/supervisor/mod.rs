@@ -63,7 +63,7 @@ enum Phase {
     },
     Killing,
     /// No process is left, but the allocation's end may have been the cause.
-    Doubting,
+    AwaitingCutOff,
     Done,
 }
 
@@ -227,7 +227,7 @@ impl Supervisor {
             Phase::Ending { kill_at, .. } | Phase::Holding { kill_at } => {
                 (*kill_at, self.due) = ((*kill_at).min(now + grace), Some(now))
             }
-            Phase::Doubting => self.due = Some(now),
+            Phase::AwaitingCutOff => self.due = Some(now),
             Phase::TearingDown { .. } | Phase::Killing | Phase::Done => {}
         }
     }
@@ -289,7 +289,7 @@ impl Supervisor {
             Phase::Running | Phase::Waiting { .. } if self.time_limit().is_some_and(is_due) => {
                 return self.handle_end(Outcome::TimedOut, grace, now);
             }
-            Phase::Running | Phase::Waiting { .. } | Phase::Doubting => {}
+            Phase::Running | Phase::Waiting { .. } | Phase::AwaitingCutOff => {}
             Phase::Lingering { .. } if self.waits_for_leftovers() => {
                 self.enter(Phase::Waiting { until: now + NEVER }, now)
             }
@@ -374,7 +374,7 @@ impl Supervisor {
 
     fn finish(&mut self, now: Instant) {
         if let Some(until) = self.doubtful_until.filter(|until| now < *until) {
-            return (self.phase, self.due) = (Phase::Doubting, Some(until));
+            return (self.phase, self.due) = (Phase::AwaitingCutOff, Some(until));
         }
         let (own, ended) = self.exit.clone().unwrap_or((Outcome::Exited(0), now));
         let outcome = match (self.verdict.take(), self.ranks.failure) {

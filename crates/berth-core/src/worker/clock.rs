@@ -7,7 +7,7 @@ use berth_topo::Amount;
 
 use super::Action;
 use crate::protocol::Ticket;
-use crate::time::{Allowance, Budget, Claim, Epoch, Overrides, Power, Short, on_cores};
+use crate::time::{Allowance, Budget, Epoch, Overrides, Power, Short, TimeNeed, on_cores};
 
 /// How long the first tasks wait for the batch system's first answer. A slow one blocks no launch
 /// for longer.
@@ -117,19 +117,20 @@ impl Clock {
         self.budget().stop_ms().map(|stop_ms| self.epoch.instant(stop_ms))
     }
 
-    pub fn judge(&mut self, claim: &Claim, now: Instant) -> Verdict {
+    pub fn judge(&mut self, time_need: &TimeNeed, now: Instant) -> Verdict {
         let (budget, now_ms) = (self.unreserved(now), self.epoch.unix_ms(now));
         if self.held_until.is_some() {
             return Verdict::Later;
         }
-        if budget.power.is_none() && claim.timing.work.is_some() && self.measuring == Measuring::NotNeeded {
+        if budget.power.is_none() && time_need.timing.work.is_some() && self.measuring == Measuring::NotNeeded
+        {
             self.measuring = Measuring::Wanted;
         }
-        match budget.admit(claim, now_ms) {
+        match budget.admit(time_need, now_ms) {
             // Running tasks would disturb the benchmark.
             _ if self.measuring != Measuring::NotNeeded => Verdict::Later,
             Ok(reserved) => Verdict::Fits(reserved),
-            Err(Short::Cpu(_)) if self.budget().admit(claim, now_ms).is_ok() => Verdict::Later,
+            Err(Short::Cpu(_)) if self.budget().admit(time_need, now_ms).is_ok() => Verdict::Later,
             Err(_) => Verdict::Never,
         }
     }

@@ -36,7 +36,7 @@ impl<B: Backlog> Worker<B> {
             self.running.iter().filter(|(ticket, _)| loan.is_none_or(|loan| ticket.loan == loan))
         {
             let grace = running.batch.step.program.grace.min(most_grace);
-            self.orders.push_back(Action::End { ticket, outcome: outcome.clone(), grace });
+            self.actions.push_back(Action::End { ticket, outcome: outcome.clone(), grace });
         }
     }
 

@@ -30,7 +30,7 @@ use crate::job::{Entries, Invocation, Job, Step};
 use crate::protocol::{
     Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToServer, ToWorker,
 };
-use crate::time::{Allowance, Budget, Claim, Epoch, Outlook, Overrides, Power};
+use crate::time::{Allowance, Budget, Epoch, Outlook, Overrides, Power, TimeNeed};
 use crate::watch::{Fault, Finding, Findings};
 use crate::{AttemptId, Outcome, State, Usage};
 
@@ -162,7 +162,7 @@ pub struct Worker<B> {
     running: BTreeMap<Ticket, Running>,
     warnings: BTreeMap<Ticket, Warning>,
     /// Actions that are decided already.
-    orders: VecDeque<Action>,
+    actions: VecDeque<Action>,
     /// The job of the last loan, which the next one need not repeat.
     last_job: Option<Arc<Job>>,
     idle_timeout: Option<Duration>,
@@ -194,7 +194,7 @@ impl<B: Backlog> Worker<B> {
             has_finished_any: false,
             running: BTreeMap::new(),
             warnings: BTreeMap::new(),
-            orders: VecDeque::new(),
+            actions: VecDeque::new(),
             last_job: None,
             idle_timeout,
             idle_since: now,
@@ -245,11 +245,11 @@ impl<B: Backlog> Worker<B> {
             }
             ToWorker::Guess(loan, guess) => self.queue.set_guess(loan, guess),
             // Only the driver sees processes.
-            ToWorker::Look(_) | ToWorker::Pace(_) | ToWorker::SampleNow => {}
+            ToWorker::BindingQuery(_) | ToWorker::Pace(_) | ToWorker::SampleNow => {}
             ToWorker::Backfill(loan, until_ms) => self.set_backfill(loan, until_ms),
             ToWorker::AllRanksGone(loan) => {
                 let tickets = self.running.keys().filter(|ticket| ticket.loan == loan);
-                self.orders.extend(tickets.map(|ticket| Action::AllRanksGone(*ticket)));
+                self.actions.extend(tickets.map(|ticket| Action::AllRanksGone(*ticket)));
             }
             ToWorker::Go(loan, go) => self.go(loan, *go, now),
             // The server has our last report, and only its acknowledgement was lost.
@@ -378,7 +378,7 @@ impl<B: Backlog> Worker<B> {
     pub fn handle_ranks_gone(&mut self, ticket: Ticket, now: Instant) {
         match self.speaks_protocol(2) && self.abandoned.is_none() {
             true => self.report(Event::RanksGone(ticket), now),
-            false => self.orders.push_back(Action::AllRanksGone(ticket)),
+            false => self.actions.push_back(Action::AllRanksGone(ticket)),
         }
     }
 
@@ -399,7 +399,8 @@ impl<B: Backlog> Worker<B> {
         self.clock.finish(ticket, Duration::from_micros(usage.cpu_us));
         self.has_finished_any = true;
         self.ceiling.note_end(ticket, now);
-        self.orders.retain(|action| !matches!(action, Action::End { ticket: other, .. } if *other == ticket));
+        self.actions
+            .retain(|action| !matches!(action, Action::End { ticket: other, .. } if *other == ticket));
         let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan);
         self.queue.finish(&batch, grant, state == State::Failed);
         self.link.record(Event::Finished(ticket, outcome, usage), now);
@@ -432,7 +433,7 @@ impl<B: Backlog> Worker<B> {
     pub fn poll_action(&mut self, now: Instant) -> Option<Action> {
         // A process that was frozen must find its lease ended before it starts anything.
         self.handle_timeout(now);
-        self.orders
+        self.actions
             .pop_front()
             .or_else(|| self.warn(now))
             .or_else(|| self.launch(now))
@@ -461,8 +462,8 @@ impl<B: Backlog> Worker<B> {
             !self.has_finished_any && self.first_launch.is_none_or(|first| now < first + FIRST_WAVE);
         let Started { ticket, batch, request, grant, reserved_cpu } = loop {
             let reserved = self.reserved(now);
-            let judge = |claim: Claim| {
-                self.clock.judge(&Claim { guess: claim.guess.filter(|_| !is_fresh), ..claim }, now)
+            let judge = |time_need: TimeNeed| {
+                self.clock.judge(&TimeNeed { guess: time_need.guess.filter(|_| !is_fresh), ..time_need }, now)
             };
             match self.queue.start_next(reserved, judge)? {
                 Ok(started) => break started,

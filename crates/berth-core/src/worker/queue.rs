@@ -10,7 +10,7 @@ use berth_topo::{Demand, Grant, Pool, Request, Resources};
 use super::Batch;
 use super::clock::Verdict;
 use crate::protocol::{Throttle, Ticket};
-use crate::time::{Claim, Guess, Power, Timing};
+use crate::time::{Guess, Power, TimeNeed, Timing};
 use crate::{JobId, LoanId};
 
 /// Loans whose tasks ask the same, oldest job first. If the first cannot start, none can.
@@ -156,7 +156,7 @@ impl Queue {
     pub fn start_next(
         &mut self,
         reserved: Option<Reserved>,
-        mut judge: impl FnMut(Claim) -> Verdict,
+        mut judge: impl FnMut(TimeNeed) -> Verdict,
     ) -> Option<Result<Started, TooLong>> {
         self.lines.sort_by_key(|line| {
             let head = line.loans.front().map(|loan| (!loan.batch.loan.has_turn, loan.batch.loan.step));
@@ -173,15 +173,15 @@ impl Queue {
             {
                 continue;
             }
-            let claim = Claim {
+            let time_need = TimeNeed {
                 timing: line.timing,
                 at_least: head.batch.loan.tries.at_least(),
                 guess: head.guess,
-                ..Claim::default()
+                ..TimeNeed::default()
             };
             let (mut in_time, mut may_fit_later) = (Vec::new(), line.demands.is_empty());
             for (request, demand) in &line.demands {
-                match judge(Claim { cores: demand.need.cores, ..claim }) {
+                match judge(TimeNeed { cores: demand.need.cores, ..time_need }) {
                     Verdict::Fits(reserved_cpu) => in_time.push((*request, demand, reserved_cpu)),
                     Verdict::Later => may_fit_later = true,
                     Verdict::Never => {}
@@ -191,7 +191,7 @@ impl Queue {
                 return Some(Err(TooLong(Ticket { loan: head.batch.loan.id, index: head.indexes.start })));
             }
             let mut allowed = in_time.iter().filter(|(_, demand, _)| {
-                let expected = |power| Claim { cores: demand.need.cores, ..claim }.expected(power);
+                let expected = |power| TimeNeed { cores: demand.need.cores, ..time_need }.expected(power);
                 unreserved.as_ref().is_none_or(|left| left.lacks(&demand.need).is_none())
                     || backfill
                         .is_some_and(|(window, power)| expected(power).is_some_and(|time| time < window))

@@ -10,7 +10,7 @@ use super::queue::Reserved;
 use super::{Action, Backlog, Batch, Ranks, Worker};
 use crate::gang::{Go, Lead, Seat};
 use crate::protocol::{Event, Ticket};
-use crate::time::Claim;
+use crate::time::TimeNeed;
 use crate::{LoanId, Outcome, Usage};
 
 /// Enough for several launchers to say what they are, from a busy file system. All members hold their
@@ -39,12 +39,12 @@ impl HeldSeat {
         1 + self.seat.ranks as usize
     }
 
-    fn claim(&self) -> Claim {
+    fn time_need(&self) -> TimeNeed {
         let Batch { loan, step, .. } = &*self.batch;
         let all = step.plan.shape.map_or(1, |shape| shape.ranks);
         let timing = step.plan.timing.of_ranks(self.seat.ranks, all);
         // The server has judged by the guess, for all members alike.
-        Claim { timing, cores: self.need.cores, at_least: loan.tries.at_least(), guess: None }
+        TimeNeed { timing, cores: self.need.cores, at_least: loan.tries.at_least(), guess: None }
     }
 }
 
@@ -87,7 +87,7 @@ impl<B: Backlog> Worker<B> {
             if !has_turn || held.seat.backfill_until_ms.is_some() {
                 continue;
             }
-            match self.clock.judge(&held.claim(), now) {
+            match self.clock.judge(&held.time_need(), now) {
                 Verdict::Fits(_) if !self.ceiling.admits(load, held.load()) => {
                     if self.queue.pool.free().lacks(&held.need).is_none()
                         && let Some(complaint) = self.ceiling.complaint()
@@ -174,7 +174,7 @@ impl<B: Backlog> Worker<B> {
         let ticket = held.ticket();
         if let Some((grant, ..)) = held.taken {
             self.queue.pool.release(grant);
-            self.orders.push_back(Action::Unseat(ticket));
+            self.actions.push_back(Action::Unseat(ticket));
         }
         self.idle_since = now;
         self.report(word(ticket), now);
@@ -194,6 +194,6 @@ impl<B: Backlog> Worker<B> {
         let placements =
             if launch.batch.step.program.nests { vec![launch.placement.clone()] } else { placements };
         launch.ranks = Some(Box::new(Ranks { seat, placements, layout }));
-        self.orders.push_back(Action::Launch(launch));
+        self.actions.push_back(Action::Launch(launch));
     }
 }

@@ -64,6 +64,6 @@ impl<B: Backlog> Worker<B> {
     /// A start has failed while so many tasks had processes. They must keep some room for their own.
     pub fn handle_shortage(&mut self, shortage: Shortage, started: usize, now: Instant) {
         self.ceiling.met = Some((((started * 3 / 4).max(1), shortage), now));
-        self.orders.extend(self.ceiling.complaint());
+        self.actions.extend(self.ceiling.complaint());
     }
 }

@@ -5,4 +5,4 @@ mod resource_set;
 mod time;
 
 pub use self::machine::MachineOptions;
-pub use self::time::{StayOptions, TimeOptions};
+pub use self::time::{LeavingOptions, TimeOptions};

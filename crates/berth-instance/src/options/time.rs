@@ -101,7 +101,7 @@ impl TimeOptions {
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Time")]
-pub struct StayOptions {
+pub struct LeavingOptions {
     /// A worker exits after this long with no task [default: never]
     #[arg(long, value_name = "D", value_parser = duration)]
     pub idle_timeout: Option<Duration>,
@@ -115,7 +115,7 @@ fn lease(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|lease| lease.as_secs() >= 1).ok_or("it must be at least 1s".into())
 }
 
-impl StayOptions {
+impl LeavingOptions {
     /// The server of a `run` never comes back, and a crashed node's tasks wait out the lease.
     pub fn lease(&self, of_run: bool) -> Duration {
         self.reconnect.unwrap_or(Duration::from_secs(if of_run { 60 } else { 15 * 60 }))

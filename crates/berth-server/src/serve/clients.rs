@@ -107,8 +107,8 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
         Request::Why(job, index) => {
             return Ok(Response::Why(shared.core().obstacle(job, index, Instant::now())));
         }
-        Request::Look(tasks, from) => {
-            return Ok(Response::Sights(super::look::at(shared, tasks, from).await));
+        Request::BindingQuery(tasks, from) => {
+            return Ok(Response::Bindings(super::bindings::at(shared, tasks, from).await));
         }
         Request::Read(Query::History(query)) => {
             return Ok(Response::History(Box::new(super::samples::history(shared, query).await?)));

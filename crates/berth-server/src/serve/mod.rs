@@ -1,11 +1,11 @@
 //! A running server: one thread of events around the state machine, and the store beside it.
 
 mod alloc;
+mod bindings;
 mod clients;
 mod committer;
 mod events;
 mod listen;
-mod look;
 mod peer;
 mod samples;
 mod sightings;
@@ -94,7 +94,7 @@ struct Shared {
     /// the two see changes in the same order.
     store: Arc<tokio::sync::Mutex<Store>>,
     outboxes: Mutex<HashMap<Session, Outbox>>,
-    looks: look::Looks,
+    binding_queries: bindings::OpenQueries,
     samples: samples::Samples,
     /// Tells the committer that the state machine has had input.
     has_input: Notify,
@@ -248,7 +248,7 @@ impl Service {
             core: Mutex::new(core),
             store: Arc::new(tokio::sync::Mutex::new(store)),
             outboxes: Mutex::default(),
-            looks: look::Looks::default(),
+            binding_queries: bindings::OpenQueries::default(),
             samples: samples::Samples::default(),
             has_input: Notify::new(),
             commits: watch::Sender::new((0, 0)),

@@ -94,8 +94,8 @@ async fn receive(
             ToServer::Hello(ref hello) => {
                 silence_limit = hello.profile.silence_limit().unwrap_or(Duration::MAX)
             }
-            ToServer::Sight(sight) => {
-                shared.looks.answer(*sight);
+            ToServer::Bindings(bindings) => {
+                shared.binding_queries.answer(*bindings);
                 continue;
             }
             ToServer::Sample(sample, pace) => {

@@ -2,33 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::{Host, Rank, map, text};
+use super::entry::Entry;
+use super::{Host, Rank, map};
 use crate::{CpuSet, GpuToken};
-
-pub(super) struct Entry<'a> {
-    /// With their indexes, ascending. Never empty, and all have equally many ranks.
-    pub hosts: Vec<(usize, &'a Host)>,
-}
-
-impl<'a> Entry<'a> {
-    /// The host that is drawn for all.
-    pub fn first(&self) -> &'a Host {
-        self.hosts[0].1
-    }
-
-    pub fn is_folded(&self) -> bool {
-        self.hosts.len() > 1
-    }
-
-    pub fn index_runs(&self) -> Vec<String> {
-        text::runs(self.hosts.iter().map(|(index, _)| *index), "-")
-    }
-
-    /// What its first line starts with. It is kept short, since it indents the map.
-    pub fn prefix(&self) -> String {
-        format!("H{}: ", text::cut_off(self.index_runs(), 1, ","))
-    }
-}
 
 /// What matters of a GPU. A UUID differs on every host, so its place stands for it.
 #[derive(PartialEq, Eq, Hash)]

@@ -1,6 +1,6 @@
 //! Which hosts an entry stands for, and which ranks they have.
 
-use super::fold::Entry;
+use super::entry::Entry;
 use super::{Host, text};
 
 /// Enough of a list to see its pattern, in about a line.

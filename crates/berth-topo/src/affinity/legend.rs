@@ -1,6 +1,7 @@
 //! What each letter stands for.
 
-use super::fold::{Entry, GpuIdentity, label_without_pid};
+use super::entry::Entry;
+use super::fold::{GpuIdentity, label_without_pid};
 use super::{map, text};
 
 /// A longer cell, such as a list of every other CPU, would push all rows past the terminal's edge.

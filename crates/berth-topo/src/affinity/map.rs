@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::fold::Entry;
+use super::entry::Entry;
 use super::{Rank, text};
 use crate::{Core, CpuSet, NodeId, Topology};
 

@@ -1,6 +1,7 @@
 //! Who is bound where: the affinity map, and what differs from the plan.
 
 mod compare;
+mod entry;
 mod fold;
 mod header;
 mod legend;

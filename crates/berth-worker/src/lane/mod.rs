@@ -314,7 +314,7 @@ impl Lane {
         self.last_was_brief = Duration::from_micros(usage.wall_us) < BRIEF && task.output_bytes < READ_BYTES;
         if matches!(outcome, Outcome::Exited(1..))
             && task.is_fruitless_launcher()
-            && slurm::is_in_a_job(&self.hub.node.site.environment)
+            && slurm::is_in_a_job(&self.hub.node.context.environment)
         {
             self.hub.ask_for(Work::ExplainFailure { ticket, outcome, usage, errors: task.launcher_errors });
             self.exchange(Some(ticket), |_, _| {});

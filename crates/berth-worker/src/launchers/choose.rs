@@ -12,7 +12,7 @@ use berth_host::{NoProgram, find_program};
 use bstr::ByteSlice;
 use parking_lot::Mutex;
 
-use super::command::{binding_flag, has_flag};
+use super::flags::{binding_flag, has_flag};
 use super::slurm;
 use crate::failure::Failure;
 

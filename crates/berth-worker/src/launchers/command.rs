@@ -6,43 +6,16 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use berth_core::Bytes;
 use berth_core::gang::{Layout, Member};
 use berth_core::job::{Environment, Launcher, Program};
 use berth_topo::{CpuSet, Placement};
-use bstr::ByteSlice;
 
+use super::flags::{binding_flag, has_flag};
 use super::{Chosen, rank_command, slurm};
 use crate::failure::Failure;
 
 /// Only for `mpirun` itself: a rank that inherits it refuses to start.
 pub(crate) const OPEN_MPI_FOLDER: &str = "OMPI_MCA_orte_local_tmpdir_base";
-
-/// The first of these flags among a user's arguments, with its value.
-pub(crate) fn has_flag<'a>(
-    arguments: &'a [Bytes],
-    flags: &[&'static str],
-) -> Option<(&'static str, &'a [u8])> {
-    arguments.iter().enumerate().find_map(|(position, argument)| {
-        let next = || arguments.get(position + 1).map_or(&[][..], |next| &next[..]);
-        let (name, value) = argument.split_once_str("=").unwrap_or_else(|| (argument, next()));
-        Some((*flags.iter().find(|flag| flag.as_bytes() == name)?, value))
-    })
-}
-
-/// The flag by which a user has taken the binding into their own hands.
-pub(crate) fn binding_flag(launcher: Launcher, arguments: &[Bytes]) -> Option<(&'static str, &[u8])> {
-    let flags: &[&str] = match launcher {
-        Launcher::None => &[],
-        Launcher::OpenMpi => {
-            &["--bind-to", "-bind-to", "--cpu-set", "--cpu-list", "--rankfile", "-rf", "--map-by", "-map-by"]
-        }
-        Launcher::Hydra => &["-bind-to", "--bind-to", "-binding"],
-        Launcher::Srun => &["--cpu-bind", "--cpu_bind", "--hint"],
-        Launcher::Pals => &["--cpu-bind"],
-    };
-    has_flag(arguments, flags)
-}
 
 /// Everything that a launcher's command is made from.
 pub struct Wiring<'a> {

@@ -37,7 +37,7 @@ pub fn files<'a>(invocation: Invocation<'a>, node: &Node) -> Files<'a> {
 
 /// The variables that all tasks of a step start from.
 pub fn inherited(job: &Job, step: &Step, node: &Node) -> Environment {
-    let mut variables = node.site.inherited(job);
+    let mut variables = node.context.inherited(job);
     variables.retain(|name, value| step.program.bind == Bind::None || !overrides_binding(name, value));
     variables
 }
@@ -48,7 +48,7 @@ pub fn argv(invocation: Invocation, node: &Node) -> Result<Vec<Vec<u8>>, Failure
     if let Some(script) = &invocation.job.script
         && let Some((text, word)) = script.text.as_ref().zip(argv.get_mut(script.position as usize))
     {
-        *word = files(invocation, node).copy_of(script, text, &node.site.state_folder)?;
+        *word = files(invocation, node).copy_of(script, text, &node.context.state_folder)?;
     }
     if invocation.step.program.prefers_bash {
         argv.splice(..1, shell::BASH_OR_SH.iter().cloned());
@@ -120,7 +120,7 @@ impl Preparer {
             *self = Self::new(launch, traits, node)?;
         }
         let files = files(invocation, node);
-        let (cwd, mut variables) = (files.folder()?, invocation.variables(&node.site, &launch.outlook)?);
+        let (cwd, mut variables) = (files.folder()?, invocation.variables(&node.context, &launch.outlook)?);
         is_confined.then(|| node.confinement.add_for_task(&mut variables, &launch.placement));
         let (argv, hides) = match launcher {
             Some(LauncherCommand { argv, variables: own, hides }) => {

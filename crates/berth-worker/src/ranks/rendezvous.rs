@@ -50,7 +50,7 @@ impl Seating {
         let (seat, nowhere) = (batch.loan.seat.expect("only a seat is set up"), Placement::default());
         let (invocation, step) = (batch.invocation(batch.loan.indexes.start, &nowhere), &batch.step);
         let mut variables = prepare::inherited(invocation.job, step, node);
-        variables.extend(invocation.variables(&node.site, &Default::default())?);
+        variables.extend(invocation.variables(&node.context, &Default::default())?);
         let files = prepare::files(invocation, node);
         let (argv, cwd) = (prepare::argv(invocation, node)?, files.folder()?);
         let program = argv.first().map_or(&[][..], Vec::as_slice);
@@ -269,20 +269,20 @@ impl Rendezvous {
     fn setup(&self, local: usize, node: &Node, inherited: &Environment) -> Result<RankSetup, Failure> {
         let (Launch { ticket, batch, outlook, .. }, Ranks { seat, placements, layout }) =
             (&*self.launch, self.ranks());
-        let (placement, site, program, launcher) =
-            (&placements[local], &node.site, &batch.step.program, layout.lead.launcher);
+        let (placement, context, program, launcher) =
+            (&placements[local], &node.context, &batch.step.program, layout.lead.launcher);
         let invocation = batch.invocation(ticket.index, placement);
         let mut variables =
             rank_variables(layout, seat.first_rank + local as u32, self.hostfile.as_os_str().as_bytes());
         // A launcher copies its own node's.
         variables.extend(inherited.get(&b"HOSTNAME"[..]).map(|name| ("HOSTNAME".into(), name.clone())));
-        variables.extend(invocation.variables(site, &outlook.of_one_of(seat.ranks))?);
+        variables.extend(invocation.variables(context, &outlook.of_one_of(seat.ranks))?);
         if let Some((name, mask)) =
-            site.gpus.mask(&Placement::gpus_in_rank_order(placements)).filter(|_| program.shows_task_gpus)
+            context.gpus.mask(&Placement::gpus_in_rank_order(placements)).filter(|_| program.shows_task_gpus)
         {
             variables.insert(name.into(), mask.into());
         }
-        let mut removed: Vec<&str> = site.gpus.vendor.iter().flat_map(|_| GPU_MASK_VARIABLES).collect();
+        let mut removed: Vec<&str> = context.gpus.vendor.iter().flat_map(|_| GPU_MASK_VARIABLES).collect();
         removed.push(OPEN_MPI_FOLDER);
         let is_left_to_launcher = binding_flag(launcher, &program.launcher.arguments).is_some();
         if is_left_to_launcher && program.bind == Bind::Threads {

@@ -30,7 +30,7 @@ pub(super) struct Offer<'a> {
 }
 
 /// The offers of one allocation for one of a task's requests.
-pub(super) struct Site<'a> {
+pub(super) struct Candidates<'a> {
     pub request: u8,
     pub shape: Shape,
     /// Whether the task waits for the fewest nodes that are ever possible.
@@ -46,7 +46,7 @@ pub(super) struct Choice {
     pub is_backfill: bool,
 }
 
-impl Site<'_> {
+impl Candidates<'_> {
     /// The ranks on each node, most first, once all are idle.
     pub fn ideal_split(&self) -> Option<Vec<u32>> {
         self.shape.split(&self.idle_rooms())
@@ -87,41 +87,51 @@ impl Site<'_> {
 impl Server {
     /// Where tasks of a class could run on the `usable` workers: by request, then by allocation.
     /// Workers that are in no allocation count as being in the same.
-    pub(super) fn sites(&self, class: ClassId, usable: impl Fn(&Peer) -> bool) -> Vec<Site<'_>> {
-        let (key, mut sites) = (&self.jobs.classes[class].key, BTreeMap::new());
+    pub(super) fn by_allocation(
+        &self,
+        class: ClassId,
+        usable: impl Fn(&Peer) -> bool,
+    ) -> Vec<Candidates<'_>> {
+        let (key, mut by_allocation) = (&self.jobs.classes[class].key, BTreeMap::new());
         let Some(shape) = key.shape else { return Vec::new() };
         for (&worker, peer) in self.peers.iter().filter(|(_, peer)| usable(peer)) {
             for (wish, request) in key.requests.iter().zip(0..) {
                 let Ok(need) = wish.resolve(peer.capacity()) else { continue };
-                let new = || Site { request, shape, insists: wish.place == Place::Numa, offers: Vec::new() };
-                let site = sites.entry((request, &peer.record.profile.allocation)).or_insert_with(new);
-                site.offers.push(Offer { worker, peer, need });
+                let new =
+                    || Candidates { request, shape, insists: wish.place == Place::Numa, offers: Vec::new() };
+                let candidates =
+                    by_allocation.entry((request, &peer.record.profile.allocation)).or_insert_with(new);
+                candidates.offers.push(Offer { worker, peer, need });
             }
         }
-        sites.into_values().collect()
+        by_allocation.into_values().collect()
     }
 
-    pub(super) fn sites_with_time(&self, step: StepId, tries: Tries, now: Instant) -> Vec<Site<'_>> {
-        self.sites(self.jobs[step].class, |peer| {
+    pub(super) fn sites_with_time(&self, step: StepId, tries: Tries, now: Instant) -> Vec<Candidates<'_>> {
+        self.by_allocation(self.jobs[step].class, |peer| {
             peer.takes_work() && self.fits(peer, step, tries, now).is_ok()
         })
     }
 
     /// Whether some allocation would hold the class's tasks once it is idle.
     pub(in crate::server) fn has_site(&self, class: ClassId, usable: impl Fn(&Peer) -> bool) -> bool {
-        self.sites(class, usable).iter().any(|site| site.ideal_split().is_some())
+        self.by_allocation(class, usable).iter().any(|candidates| candidates.ideal_split().is_some())
     }
 
     /// The class's first ready task that some allocation has the time and the nodes for.
-    fn next_gang(&self, class: ClassId, now: Instant) -> Option<(StepId, Tries, Vec<Site<'_>>)> {
+    fn next_gang(&self, class: ClassId, now: Instant) -> Option<(StepId, Tries, Vec<Candidates<'_>>)> {
         let has_quota = self.jobs.classes[class].key.throttle.is_none_or(|throttle| {
             self.quotas.available(throttle, ALL_GANGS) > self.quotas.of(throttle.0, ALL_GANGS)
         });
         let mut tasks = self.ready_tasks(class, true).take_while(|_| has_quota).peekable();
         tasks.peek().filter(|_| self.has_site(class, Peer::takes_work))?;
         tasks.find_map(|(step, tries)| {
-            let sites = self.sites_with_time(step, tries, now);
-            sites.iter().any(|site| site.ideal_split().is_some()).then_some((step, tries, sites))
+            let by_allocation = self.sites_with_time(step, tries, now);
+            by_allocation.iter().any(|candidates| candidates.ideal_split().is_some()).then_some((
+                step,
+                tries,
+                by_allocation,
+            ))
         })
     }
 
@@ -141,12 +151,12 @@ impl Server {
                 most = usize::from(priority == class.key.priority && class.lent.is_empty() && has_waited);
             }
             for _ in 0..most {
-                let Some((step, tries, sites)) = self.next_gang(id, now) else { break };
+                let Some((step, tries, by_allocation)) = self.next_gang(id, now) else { break };
                 let free = |offer: &Offer| offer.peer.free(&self.jobs.classes);
-                let at_once = best(sites.iter().filter_map(|site| site.choose(free)));
+                let at_once = best(by_allocation.iter().filter_map(|candidates| candidates.choose(free)));
                 let Some(choice) = at_once
-                    .or_else(|| self.choose_backfill(step, &sites, now))
-                    .or_else(|| self.choose_reservation(step, tries, &sites, now))
+                    .or_else(|| self.choose_backfill(step, &by_allocation, now))
+                    .or_else(|| self.choose_reservation(step, tries, &by_allocation, now))
                 else {
                     break;
                 };
@@ -158,9 +168,12 @@ impl Server {
 
     pub(in crate::server) fn form_in_free_room(&mut self, class: ClassId, now: Instant) {
         for _ in 0..MOST_PER_ROUND {
-            let Some((step, tries, sites)) = self.next_gang(class, now) else { return };
+            let Some((step, tries, by_allocation)) = self.next_gang(class, now) else { return };
             let free = |offer: &Offer| self.after_starts(offer.worker, offer.peer.free(&self.jobs.classes));
-            let Some(choice) = best(sites.iter().filter_map(|site| site.choose(free))) else { return };
+            let Some(choice) = best(by_allocation.iter().filter_map(|candidates| candidates.choose(free)))
+            else {
+                return;
+            };
             self.form(step, tries, choice, now);
         }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use berth_topo::Resources;
 
 use super::Gang;
-use super::forming::{Choice, Offer, Site};
+use super::forming::{Candidates, Choice, Offer};
 use crate::protocol::ToWorker;
 use crate::server::classes::ClassId;
 use crate::server::peer::{HeldSeat, Peer};
@@ -66,14 +66,14 @@ impl Server {
         &self,
         step: StepId,
         tries: Tries,
-        sites: &[Site],
+        by_allocation: &[Candidates],
         now: Instant,
     ) -> Option<Choice> {
-        let of_site = |site: &Site| {
+        let of_site = |candidates: &Candidates| {
             let mut open: Vec<&Offer> =
-                site.offers.iter().filter(|offer| offer.peer.seats.values().all(has_gone)).collect();
+                candidates.offers.iter().filter(|offer| offer.peer.seats.values().all(has_gone)).collect();
             let (mut parts, mut start_ms) = (Vec::new(), self.epoch.unix_ms(now));
-            for alike in site.ideal_split()?.chunk_by(|a, b| a == b) {
+            for alike in candidates.ideal_split()?.chunk_by(|a, b| a == b) {
                 let ranks = alike[0];
                 let able = open.iter().filter(|offer| offer.peer.capacity().room_for(&offer.need) >= ranks);
                 let mut timed: Vec<(u64, WorkerId)> = able
@@ -94,13 +94,13 @@ impl Server {
             let has_time =
                 parts.iter().all(|(worker, _)| self.fits(&self.peers[worker], step, tries, then).is_ok());
             has_time.then_some(Choice {
-                request: site.request,
+                request: candidates.request,
                 parts,
                 backfill_until_ms: Some(start_ms),
                 is_backfill: false,
             })
         };
-        sites.iter().filter_map(of_site).min_by_key(|choice| choice.backfill_until_ms)
+        by_allocation.iter().filter_map(of_site).min_by_key(|choice| choice.backfill_until_ms)
     }
 
     fn ends_in_time(&self, peer: &Peer, step: StepId, need: &Resources, now: Instant) -> bool {
@@ -110,15 +110,29 @@ impl Server {
     }
 
     /// Only a gang of one may go past another: it holds nothing while it waits.
-    pub(super) fn choose_backfill(&self, step: StepId, sites: &[Site], now: Instant) -> Option<Choice> {
-        sites.iter().filter(|site| site.shape.nodes.is_none_or(|nodes| nodes == 1)).find_map(|site| {
-            let offer = site.offers.iter().find(|Offer { peer, need, .. }| {
-                self.ends_in_time(peer, step, need, now)
-                    && peer.free_but_for(&self.jobs.classes, has_gone).room_for(need) >= site.shape.ranks
-            })?;
-            let parts = vec![(offer.worker, site.shape.ranks)];
-            Some(Choice { request: site.request, parts, backfill_until_ms: None, is_backfill: true })
-        })
+    pub(super) fn choose_backfill(
+        &self,
+        step: StepId,
+        by_allocation: &[Candidates],
+        now: Instant,
+    ) -> Option<Choice> {
+        by_allocation
+            .iter()
+            .filter(|candidates| candidates.shape.nodes.is_none_or(|nodes| nodes == 1))
+            .find_map(|candidates| {
+                let offer = candidates.offers.iter().find(|Offer { peer, need, .. }| {
+                    self.ends_in_time(peer, step, need, now)
+                        && peer.free_but_for(&self.jobs.classes, has_gone).room_for(need)
+                            >= candidates.shape.ranks
+                })?;
+                let parts = vec![(offer.worker, candidates.shape.ranks)];
+                Some(Choice {
+                    request: candidates.request,
+                    parts,
+                    backfill_until_ms: None,
+                    is_backfill: true,
+                })
+            })
     }
 
     /// Lends plain tasks for the reserved room of a worker.
@@ -195,7 +209,7 @@ impl Server {
             && self
                 .sites_with_time(gang.record.step, gang.record.tries, now)
                 .iter()
-                .any(|site| site.choose(free).is_some())
+                .any(|candidates| candidates.choose(free).is_some())
     }
 
     /// `None` once all members have room.

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::error::{Error, Result};
 use crate::global::Global;
-use crate::options::{MachineOptions, StayOptions, TimeOptions, duration};
+use crate::options::{LeavingOptions, MachineOptions, TimeOptions, duration};
 use crate::show;
 
 /// Without --max-nodes, a queue may hold this many allocations: enough to try it, and no disaster.
@@ -82,7 +82,7 @@ pub struct Add {
     #[command(flatten)]
     time: TimeOptions,
     #[command(flatten)]
-    stay: StayOptions,
+    leaving: LeavingOptions,
 }
 
 fn node_time(text: &str) -> std::result::Result<Duration, String> {
@@ -124,7 +124,7 @@ impl Add {
         let is_for_workers = |flag: &String| {
             !["--lifetime=", "--ends-at=", "--idle-timeout="].iter().any(|own| flag.starts_with(own))
         };
-        let flags = [self.machine.flags(), self.time.flags(), self.stay.flags()].concat();
+        let flags = [self.machine.flags(), self.time.flags(), self.leaving.flags()].concat();
         let provided = flags
             .iter()
             .filter_map(|flag| Some(flag.strip_prefix("--provide=")?.split_once('=')?.0.to_owned()));
@@ -137,7 +137,7 @@ impl Add {
             backlog: self.backlog,
             budget: self.budget,
             max_wait: self.max_wait.unwrap_or(lifetime),
-            idle_timeout: self.stay.idle_timeout.unwrap_or(IDLE_TIMEOUT),
+            idle_timeout: self.leaving.idle_timeout.unwrap_or(IDLE_TIMEOUT),
             start_timeout: self.start_timeout,
             poll: self.poll.unwrap_or((lifetime / POLLS_PER_LIFETIME).clamp(POLL[0], POLL[1])),
             overrides: Overrides {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use berth_core::job::{Invocation, Job, Site, Step};
+use berth_core::job::{Invocation, Job, Step, WorkerContext};
 use berth_core::protocol::Profile;
 use berth_core::{AttemptId, JobId};
 use berth_topo::{Machine, Placement, Request, Resource, Resources};
@@ -13,8 +13,8 @@ use bstr::ByteSlice;
 
 use crate::error::{Error, Result, refuse};
 
-pub(super) fn site(machine: &Machine, folder: &Path) -> Site {
-    Site::new(machine, berth_worker::own_environment(), folder.as_os_str().as_bytes().to_vec())
+pub(super) fn context(machine: &Machine, folder: &Path) -> WorkerContext {
+    WorkerContext::new(machine, berth_worker::own_environment(), folder.as_os_str().as_bytes().to_vec())
 }
 
 fn subject(step: &Step) -> String {
@@ -126,7 +126,7 @@ pub(super) fn check_fit(steps: &[Step], machine: &Machine, nodes: usize, if_too_
 /// Checks the programs and folders that are the same for every task. A later step's may be made by
 /// an earlier one.
 fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: bool) -> Result<()> {
-    let inherited = site(machine, Path::new("")).inherited(job);
+    let inherited = context(machine, Path::new("")).inherited(job);
     for step @ Step { program, .. } in steps.iter().filter(|step| step.plan.needs.is_empty()) {
         if program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none()) {
             continue;

@@ -191,8 +191,8 @@ impl Data {
             Page::Affinity { worker, focus } if self.is_live => {
                 let tasks =
                     focus.map(|Focus(job, index)| (job, index.map_or(0..u64::MAX, |index| index..index + 1)));
-                let sights = folder.binding_page(tasks, worker.unwrap_or_default())?.into_iter();
-                let hosts = sights.filter(|(id, _)| worker.is_none_or(|worker| worker == *id));
+                let answers = folder.binding_page(tasks, worker.unwrap_or_default())?.into_iter();
+                let hosts = answers.filter(|(id, _)| worker.is_none_or(|worker| worker == *id));
                 self.hosts =
                     hosts.filter_map(|(_, host)| host).filter(|host| !host.ranks.is_empty()).collect();
             }

@@ -23,7 +23,7 @@ use serde_json::json;
 use crate::detach::Detach;
 use crate::error::{Error, Result, SUCCESS, stopped_by};
 use crate::global::Global;
-use crate::options::{MachineOptions, Selection, StayOptions, TimeOptions};
+use crate::options::{LeavingOptions, MachineOptions, Selection, TimeOptions};
 use crate::show;
 
 /// How long a guardian tries to tell the server that its worker has died.
@@ -50,7 +50,7 @@ pub struct Start {
     #[command(flatten)]
     time: TimeOptions,
     #[command(flatten)]
-    stay: StayOptions,
+    leaving: LeavingOptions,
 }
 
 impl Start {
@@ -126,7 +126,7 @@ impl Start {
         json: bool,
     ) -> Result<u8> {
         let launch = nodes
-            .launch(&folder.path, [self.machine.flags(), self.time.flags(), self.stay.flags()].concat())?;
+            .launch(&folder.path, [self.machine.flags(), self.time.flags(), self.leaving.flags()].concat())?;
         let first = WorkerId(folder.workers(&[Selection::All])?.last().map_or(0, |worker| worker.id.0 + 1));
         let check = GrantCheck::new(surroundings.allocations.first(), &self.machine, true);
         let mut attendance =
@@ -177,8 +177,8 @@ impl Start {
         self.detach.log_to(&log)?;
         let signals = Stops::block()?;
         let config = Config {
-            lease: Some(self.stay.lease(self.of_run)),
-            idle_timeout: self.stay.idle_timeout,
+            lease: Some(self.leaving.lease(self.of_run)),
+            idle_timeout: self.leaving.idle_timeout,
             of_run: self.of_run,
             ..worker_config(machine, path, self.time.overrides().within(self.machine.end_ms()))?
         };

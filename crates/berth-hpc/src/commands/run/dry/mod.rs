@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use berth_core::gang::Layout;
-use berth_core::job::{Bind, Environment, Invocation, Job, Site, Step, rank_variables};
+use berth_core::job::{Bind, Environment, Invocation, Job, Step, WorkerContext, rank_variables};
 use berth_core::time::Overrides;
 use berth_core::{AttemptId, JobId};
 use berth_topo::affinity::{self, Host, Rank};
@@ -67,8 +67,8 @@ impl DryRun<'_> {
             }
             Result::Ok(())
         })?;
-        let site = checks::site(self.machine, self.folder);
-        let planned = placed.into_iter().map(|placed| plan(placed, &job, &site));
+        let context = checks::context(self.machine, self.folder);
+        let planned = placed.into_iter().map(|placed| plan(placed, &job, &context));
         let planned = planned.collect::<Result<Vec<_>>>()?;
         let notes: BTreeSet<&String> = planned.iter().flat_map(|task| &task.layout.lead.notes).collect();
         notes.into_iter().for_each(|note| show::note(note));
@@ -123,17 +123,17 @@ impl DryRun<'_> {
 fn plan<'a>(
     Placed { step, index, mut layout, outlook, entry }: Placed<'a>,
     job: &Job,
-    site: &Site,
+    context: &WorkerContext,
 ) -> Result<Planned<'a>> {
     let placement: Placement = layout.ranks().next().map(|(_, first)| first.clone()).unwrap_or_default();
     let id = AttemptId { job: JobId(1), index, attempt: 1 };
     let invocation = Invocation { id, job, step, entry: entry.as_deref(), placement: &placement };
-    let (mut argv, mut variables) = (invocation.argv()?, invocation.variables(site, &outlook)?);
+    let (mut argv, mut variables) = (invocation.argv()?, invocation.variables(context, &outlook)?);
     if step.plan.shape.is_some() {
-        let (program, mut inherited) = (&step.program, site.inherited(job));
+        let (program, mut inherited) = (&step.program, context.inherited(job));
         let neighbours = layout.members.first().map_or(&[][..], |leader| &leader.placements);
         if let Some((name, mask)) =
-            site.gpus.mask(&Placement::gpus_in_rank_order(neighbours)).filter(|_| program.shows_task_gpus)
+            context.gpus.mask(&Placement::gpus_in_rank_order(neighbours)).filter(|_| program.shows_task_gpus)
         {
             variables.insert(name.into(), mask.into());
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use berth_core::WorkerId;
 use berth_core::gang::{Layout, Member};
 use berth_core::job::{Job, Step};
-use berth_core::time::{Budget, Claim, Outlook, Overrides};
+use berth_core::time::{Budget, Outlook, Overrides, TimeNeed};
 use berth_topo::{Machine, Pool, Request, Shape};
 
 pub struct Placed<'a> {
@@ -59,10 +59,13 @@ pub fn first_tasks<'a>(
 fn place(step: &Step, request: &Request, nodes: &mut [Node], now_ms: u64) -> Option<(Layout, Outlook)> {
     let shape = step.plan.shape.unwrap_or(Shape { ranks: 1, per_node: None, nodes: None });
     let need = request.resolve(nodes.first()?.pool.capacity()).ok()?;
-    let claim =
-        Claim { timing: step.plan.timing.of_ranks(1, shape.ranks), cores: need.cores, ..Claim::default() };
+    let time_need = TimeNeed {
+        timing: step.plan.timing.of_ranks(1, shape.ranks),
+        cores: need.cores,
+        ..TimeNeed::default()
+    };
     let room = |node: &Node| {
-        if node.budget.admit(&claim, now_ms).is_ok() { node.pool.free().room_for(&need) } else { 0 }
+        if node.budget.admit(&time_need, now_ms).is_ok() { node.pool.free().room_for(&need) } else { 0 }
     };
     let mut rooms: Vec<(u32, usize)> = nodes.iter().map(room).zip(0..).collect();
     rooms.sort_by_key(|(room, _)| Reverse(*room));
@@ -70,7 +73,7 @@ fn place(step: &Step, request: &Request, nodes: &mut [Node], now_ms: u64) -> Opt
     let outlook = nodes[rooms[0].1].budget.outlook(step.plan.timing.limit, need.cores, now_ms);
     let member = |(ranks, (_, position)): (u32, (u32, usize))| {
         let Node { host, pool, budget } = &mut nodes[position];
-        let reserved: Duration = budget.admit(&claim, now_ms).ok()? * ranks;
+        let reserved: Duration = budget.admit(&time_need, now_ms).ok()? * ranks;
         let demand = if step.plan.shape.is_some() {
             pool.demand_for_ranks(request, ranks)?
         } else {

@@ -6,7 +6,7 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{HighlightSpacing, Row, StatefulWidget, Table, TableState, Widget};
 
-use super::look::{self, ACCENT, FAINT, GREY};
+use super::styles::{self, ACCENT, FAINT, GREY};
 
 const ROOMY_LINES: u16 = 30;
 
@@ -84,7 +84,7 @@ impl<'a> Canvas<'a> {
     /// A rule with a title, and a remark at its other end.
     pub fn heading<'b>(&mut self, title: impl Into<Line<'b>>, remark: &str) {
         let mut line: Line = title.into();
-        let remark = Line::from_iter(look::legend(&format!(" {remark}")));
+        let remark = Line::from_iter(styles::legend(&format!(" {remark}")));
         let fits = remark.width() > 1 && line.width() + remark.width() < self.width();
         let remark = if fits { remark } else { Line::default() };
         let rule = "─".repeat(self.width().saturating_sub(line.width() + remark.width() + 1));

@@ -5,7 +5,7 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
 use super::canvas::Canvas;
-use super::look::{self, ACCENT, FAINT, GREY, HEIGHTS, WARNING};
+use super::styles::{self, ACCENT, FAINT, GREY, HEIGHTS, WARNING};
 use crate::show::amount;
 
 /// A shorter history is not stretched over the whole width.
@@ -71,9 +71,9 @@ impl<'a> Chart<'a> {
                     [busy, held] if busy > 0 => {
                         let colour = if marked == Some(column) { WARNING } else { ACCENT };
                         let top = HEIGHTS[busy.min(8) as usize - 1].fg(colour);
-                        if busy < 8 && held >= 8 { top.bg(look::SHADE) } else { top }
+                        if busy < 8 && held >= 8 { top.bg(styles::SHADE) } else { top }
                     }
-                    [_, held] if held >= 4 => look::held(),
+                    [_, held] if held >= 4 => styles::held(),
                     _ => Span::from(" "),
                 }
             };
@@ -88,7 +88,7 @@ impl<'a> Chart<'a> {
                 [format!("{scale:>margin$}").fg(GREY), if scale.is_empty() { " │" } else { " ┤" }.fg(FAINT)];
             canvas.line(Line::from_iter(axis.into_iter().chain(columns.iter().enumerate().map(cell))));
         }
-        let start = format!("-{}", look::time(span_ms));
+        let start = format!("-{}", styles::time(span_ms));
         let mut axis: Vec<char> =
             format!("{start}{end:>0$}", width.saturating_sub(start.len())).chars().collect();
         marked.and_then(|column| axis.get_mut(column)).into_iter().for_each(|symbol| *symbol = '▲');

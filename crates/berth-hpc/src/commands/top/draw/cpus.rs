@@ -6,7 +6,7 @@ use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 
 use super::canvas::Canvas;
-use super::look::{self, FAINT, GREY, HEIGHTS, WARNING};
+use super::styles::{self, FAINT, GREY, HEIGHTS, WARNING};
 use crate::commands::top::page::Class;
 use crate::show::count;
 use crate::show::cpus::{Classes, percent};
@@ -39,12 +39,12 @@ enum Kind {
 impl Kind {
     fn glyph(self, load: f32, colour: Color) -> Span<'static> {
         let grades: [&[&'static str]; 3] = [&HEIGHTS, &["░", "▒", "▓"], &["·", "+", "#"]];
-        look::graded(grades[self as usize], load).fg(colour)
+        styles::graded(grades[self as usize], load).fg(colour)
     }
 
     fn bar(self, load: f32, colour: Color, width: usize) -> Vec<Span<'static>> {
         let (full, empty) = [("■", "─"), ("▓", "░"), ("#", "·")][self as usize];
-        look::bar(&[(load, full, colour), (1.0, empty, FAINT)], width)
+        styles::bar(&[(load, full, colour), (1.0, empty, FAINT)], width)
     }
 }
 
@@ -132,7 +132,7 @@ impl Grid<'_> {
     }
 
     fn colour(&self, kind: Kind, cpu: Cpu, load: f32) -> Color {
-        self.suspect(kind, cpu).map_or([look::heat(load), GREY, FAINT][kind as usize], |_| WARNING)
+        self.suspect(kind, cpu).map_or([styles::heat(load), GREY, FAINT][kind as usize], |_| WARNING)
     }
 
     /// What runs on the CPUs of a task that is not bound says nothing of it, so its own use stands in.

@@ -11,7 +11,7 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 
 use super::canvas::{Canvas, Column, wrapped};
-use super::look::{self, GREY, WARNING};
+use super::styles::{self, GREY, WARNING};
 use crate::commands::top::data::Data;
 use crate::commands::top::view::View;
 use crate::show::task;
@@ -43,8 +43,8 @@ pub fn table(canvas: &mut Canvas, data: &Data, jobs: &[&JobSummary], selected: O
         vec![
             id.to_string().into(),
             show::safe(name).into(),
-            look::state(counts.state()).into(),
-            look::progress(counts, bar_width),
+            styles::state(counts.state()).into(),
+            styles::progress(counts, bar_width),
             format!(
                 "{}/{}",
                 show::number(counts.total() - counts.unfinished()),
@@ -52,22 +52,22 @@ pub fn table(canvas: &mut Canvas, data: &Data, jobs: &[&JobSummary], selected: O
             )
             .into(),
             some(State::Running).into(),
-            some(State::Failed).fg(look::BAD).into(),
-            look::time(finished_ms.unwrap_or(data.now_ms).saturating_sub(*submitted_ms)).into(),
+            some(State::Failed).fg(styles::BAD).into(),
+            styles::time(finished_ms.unwrap_or(data.now_ms).saturating_sub(*submitted_ms)).into(),
         ]
     });
 }
 
 fn wall(attempt: &Attempt, data: &Data) -> String {
     let so_far = attempt.started_ms.filter(|_| attempt.outcome.is_none() && data.is_live);
-    let so_far = so_far.map(|started_ms| look::time(data.now_ms.saturating_sub(started_ms)));
+    let so_far = so_far.map(|started_ms| styles::time(data.now_ms.saturating_sub(started_ms)));
     attempt.usage.map(|usage| show::micros(usage.wall_us)).or(so_far).unwrap_or_default()
 }
 
 pub fn tasks(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, state: Option<State>) {
     let Some(job) = data.job(id) else { return canvas.line(format!("There is no job {id}.")) };
     canvas.line(vec![format!("Job {id}").bold(), format!("  {}", show::safe(&job.name)).into()]);
-    canvas.line(look::counts(&job.counts));
+    canvas.line(styles::counts(&job.counts));
     let filter = state.map_or("All tasks".into(), |state| format!("Only {} tasks", state.name()));
     canvas.heading(filter.bold(), if data.more_tasks.is_some() { "more follow" } else { "" });
     let columns = [
@@ -92,7 +92,7 @@ pub fn tasks(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, state
                 last.usage.map(|usage| Size(usage.max_rss_bytes).to_string()).unwrap_or_default(),
             ]
         });
-        [name.into(), look::state(task.state).into()]
+        [name.into(), styles::state(task.state).into()]
             .into_iter()
             .chain(tried.unwrap_or_default().map(Line::from))
             .collect()
@@ -103,7 +103,7 @@ pub fn tasks(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, state
 pub fn task(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, stream: Stream) {
     let Some(task) = &data.task else { return };
     let title = format!("Task {id}.{}  ", task::label(task)).bold();
-    canvas.line(vec![title, look::state(task.summary.state), format!("  {}", task::fate(task)).into()]);
+    canvas.line(vec![title, styles::state(task.summary.state), format!("  {}", task::fate(task)).into()]);
     canvas.field(
         "Command",
         show::shell_line(&crate::commands::task::invocation(id, task, Path::new(&data.folder)).0),

@@ -4,8 +4,8 @@ mod canvas;
 mod chart;
 mod cpus;
 mod jobs;
-mod look;
 mod overview;
+mod styles;
 mod worker;
 mod workers;
 
@@ -15,7 +15,7 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
 use self::canvas::Canvas;
-use self::look::{ACCENT, BAD, GOOD, GREY, WARNING};
+use self::styles::{ACCENT, BAD, GOOD, GREY, WARNING};
 use super::data::Data;
 use super::page::Page;
 use super::view::View;

@@ -8,7 +8,7 @@ use ratatui::text::Line;
 
 use super::canvas::{Canvas, wrapped};
 use super::chart::Chart;
-use super::look::{self, ACCENT, GREY, WARNING};
+use super::styles::{self, ACCENT, GREY, WARNING};
 use super::{jobs, workers};
 use crate::commands::top::data::Data;
 use crate::commands::top::pace;
@@ -70,23 +70,23 @@ fn progress(canvas: &mut Canvas, data: &Data, current: &[&JobSummary], counts: &
         show::number(ended),
         show::number(counts.total())
     );
-    let mut bar = look::progress(counts, canvas.width().saturating_sub(figures.len()));
+    let mut bar = styles::progress(counts, canvas.width().saturating_sub(figures.len()));
     bar.push_span(figures.bold());
     canvas.line(bar);
-    canvas.field("Tasks", look::counts(counts));
+    canvas.field("Tasks", styles::counts(counts));
 
     let start_ms = current.iter().map(|job| job.submitted_ms).min().unwrap_or(0);
     let end_ms = current.iter().filter_map(|job| job.finished_ms).max().unwrap_or(start_ms);
     let words = match pace::rate(&data.history.points, start_ms) {
         _ if counts.unfinished() == 0 => {
-            format!("finished in {}", look::time(end_ms.saturating_sub(start_ms)))
+            format!("finished in {}", styles::time(end_ms.saturating_sub(start_ms)))
         }
         _ if !data.is_live => "unknown without a server".into(),
         Some(rate) => {
             let rest = pace::time_for(counts.unfinished(), rate).map(show::duration).unwrap_or_default();
             format!("{}, about {rest} to go", pace::in_words(rate))
         }
-        None => format!("no task has ended in {}", look::time(data.now_ms.saturating_sub(start_ms))),
+        None => format!("no task has ended in {}", styles::time(data.now_ms.saturating_sub(start_ms))),
     };
     canvas.field("Rate", words);
 }
@@ -121,7 +121,7 @@ fn resources(canvas: &mut Canvas, data: &Data, present: &[&WorkerSummary]) {
         canvas.field("GPUs", words(gpus, all[1]));
     }
     let left = || present.iter().filter_map(|worker| workers::time_left_ms(worker, data));
-    if let Some((least, most)) = left().min().map(look::time).zip(left().max().map(look::time)) {
+    if let Some((least, most)) = left().min().map(styles::time).zip(left().max().map(styles::time)) {
         let some = if left().count() < present.len() { "; some workers have no deadline" } else { "" };
         let range = if least == most { least } else { format!("{least} to {most}") };
         canvas.field("Time left", format!("{range}{some}"));

@@ -8,7 +8,7 @@ use ratatui::text::{Line, Span};
 use super::canvas::{Canvas, Column};
 use super::chart::Chart;
 use super::cpus::Grid;
-use super::look::{self, ACCENT, FAINT, GREY, WARNING};
+use super::styles::{self, ACCENT, FAINT, GREY, WARNING};
 use super::workers;
 use crate::commands::top::data::Data;
 use crate::commands::top::page::{Class, Node};
@@ -27,13 +27,13 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data, node: Node) {
     let Some(worker) = data.worker(node.worker) else { return canvas.line("There is no such worker.") };
     let profile = &worker.record.profile;
     let title = format!("Worker {} on {}  ", worker.id, show::safe(&profile.host)).bold();
-    let left = workers::time_left_ms(worker, data).map(|ms| format!(", {} left", look::time(ms)));
+    let left = workers::time_left_ms(worker, data).map(|ms| format!(", {} left", styles::time(ms)));
     let offer =
         format!("  {}{}", show::safe(crate::show::capacity(&profile.capacity)), left.unwrap_or_default());
     canvas.line(vec![title, workers::state(worker), offer.fg(GREY)]);
     let classes = data.classes(node);
     let past = classes.as_ref().filter(|_| node.at_ms.is_some() || !worker.connected).map(|classes| {
-        format!("{} ago", look::time(data.now_ms.saturating_sub(classes.sample.end_ms))).fg(WARNING).bold()
+        format!("{} ago", styles::time(data.now_ms.saturating_sub(classes.sample.end_ms))).fg(WARNING).bold()
     });
     canvas.ends(choices(node, classes.as_ref()), past.unwrap_or_default().into());
     let Some(classes) = classes else { return canvas.line("It has taken no sample.".fg(GREY)) };
@@ -102,11 +102,11 @@ fn gpu_lines(classes: &Classes, node: Node, width: usize) -> Vec<Line<'static>> 
         let (load, holder) =
             (gpu.percent.map(|percent| f32::from(percent) / 100.0), classes.holders(gpu).next());
         let (symbol, colour) =
-            if holder.is_some() { ("█", look::heat(load.unwrap_or(0.0))) } else { ("▒", GREY) };
+            if holder.is_some() { ("█", styles::heat(load.unwrap_or(0.0))) } else { ("▒", GREY) };
         let holder = holder.map_or("free".into(), |task| format!("{}.{}", task.job, task.number));
         let mut cell =
             vec![format!("GPU {:<8.8} ", show::safe(gpu.token.0.trim_start_matches("GPU-"))).fg(GREY)];
-        cell.extend(look::bar(&[(load.unwrap_or(0.0), symbol, colour), (1.0, "·", FAINT)], 8));
+        cell.extend(styles::bar(&[(load.unwrap_or(0.0), symbol, colour), (1.0, "·", FAINT)], 8));
         cell.push(Span::from(format!(" {:>4} {:>20} {holder:<10}", percent(load), gpu_memory(gpu))));
         cell
     };

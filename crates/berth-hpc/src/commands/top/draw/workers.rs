@@ -6,7 +6,7 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
 use super::canvas::{Canvas, Column};
-use super::look::{self, ACCENT, BAD, FAINT, GOOD, GREY, WARNING};
+use super::styles::{self, ACCENT, BAD, FAINT, GOOD, GREY, WARNING};
 use crate::commands::top::data::Data;
 use crate::commands::top::view::View;
 use crate::show;
@@ -58,9 +58,9 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data) {
     let bar_width = canvas.width().saturating_sub(66).clamp(4, 40);
     let bar = |Totals { assigned, managed, .. }: Totals| {
         let [busy, held] = [assigned.used, assigned.held].map(|cores| cores / managed.held.max(1.0));
-        let parts = [(busy, "█", ACCENT), (held, "░", look::SHADE), (1.0, "·", FAINT)];
-        let mut bar = look::bar(&parts, bar_width);
-        bar[1].style = look::held().style;
+        let parts = [(busy, "█", ACCENT), (held, "░", styles::SHADE), (1.0, "·", FAINT)];
+        let mut bar = styles::bar(&parts, bar_width);
+        bar[1].style = styles::held().style;
         bar
     };
     let row = |worker: &WorkerSummary| {
@@ -76,7 +76,7 @@ pub fn draw(canvas: &mut Canvas, view: &mut View, data: &Data) {
             totals.map(bar).unwrap_or_default().into(),
             percent(totals.and_then(|totals| totals.assigned.ratio())).into(),
             percent(totals.and_then(|totals| totals.gpus.ratio())).into(),
-            time_left_ms(worker, data).map(look::time).unwrap_or_default().into(),
+            time_left_ms(worker, data).map(styles::time).unwrap_or_default().into(),
         ]
     };
     canvas.table(&columns, &data.workers, Some(view.row_among(data.workers.len())), row);

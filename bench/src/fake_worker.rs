@@ -81,14 +81,14 @@ struct Task {
     cores: u64,
 }
 
-pub struct Sham {
+pub struct FakeWorker {
     pub worker: Worker<Reports>,
     pub busy_cores: u64,
     tasks: BinaryHeap<Reverse<Task>>,
     random: fastrand::Rng,
 }
 
-impl Sham {
+impl FakeWorker {
     /// It counts as connected.
     pub fn new(machine: &Machine, token: u64, epoch: Epoch) -> Self {
         let profile = Profile {

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::Result;
 use crate::measure::timed;
 
-pub struct Site {
+pub struct Workspace {
     /// Beside the binaries, since `/tmp` is often memory and would make every `fsync` free.
     work: TempDir,
     berth: PathBuf,
@@ -19,7 +19,7 @@ pub struct Site {
     shrink: u64,
 }
 
-impl Site {
+impl Workspace {
     pub fn new(shrink: u64, hq: Option<PathBuf>) -> Result<Self> {
         let berth = std::env::current_exe()?.with_file_name("berth");
         let work = TempDir::with_prefix_in("bench.", berth.parent().ok_or("the binary has no folder")?)?;
@@ -52,20 +52,20 @@ impl Site {
     }
 
     pub fn server(&self) -> Result<Server<'_>> {
-        let server = Server { site: self, folder: self.folder()? };
+        let server = Server { workspace: self, folder: self.folder()? };
         server.run("server start --detach")?;
         Ok(server)
     }
 }
 
 pub struct Server<'a> {
-    site: &'a Site,
+    workspace: &'a Workspace,
     folder: TempDir,
 }
 
 impl Server<'_> {
     pub fn berth(&self, words: &str) -> Command {
-        let mut command = self.site.berth(words);
+        let mut command = self.workspace.berth(words);
         command.env("BERTH_DIR", self.folder.path());
         command
     }
