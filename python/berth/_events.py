@@ -21,9 +21,15 @@ from ._process import Process
 POLL_S = 0.1
 # The pause after a look is this many times as long as that took, which bounds the load on the server.
 REST = 4
+# A look that took longer has waited for a server that was away.
+LONGEST_REST_S = 0.5
 
 # Is given a job's id, and whether that has ended.
 Interest = Callable[[int, bool], bool]
+
+
+def rest(look_s: float) -> None:
+    time.sleep(min(look_s * REST, LONGEST_REST_S))
 
 
 class Listener:

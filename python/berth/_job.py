@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from ._errors import JobError
-from ._events import REST
+from ._events import rest
 from ._link import Link, as_bytes
 
 State = Literal["waiting", "running", "succeeded", "failed", "cancelled", "skipped"]
@@ -121,7 +121,7 @@ class Job:
                         yield task
                 if not unseen.since(0):
                     return
-                time.sleep(look_s * REST)
+                rest(look_s)
                 listener.wait_until(deadline, f"job {self.id}")
 
     def tasks(self, *states: State) -> Iterator[Task]:

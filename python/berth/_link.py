@@ -1,5 +1,5 @@
 """A client's one connection. A `berth __bridge` process holds it, and parses all options, so that they
-are defined only once. Its side is in `crates/berth-hpc/src/commands/python`.
+are defined only once. Its side is in `crates/berth-hpc/src/hidden/python`.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from typing import Any
 from . import _calls, _runner
 from ._client import Client
 from ._errors import CallError, UsageError
-from ._events import POLL_S, REST, Listener
+from ._events import POLL_S, Listener, rest
 from ._future import Future, has_no_value
 from ._job import FINAL, Job, State
 
@@ -135,7 +135,7 @@ class Watcher:
                 self.client._link.ask("cancel", jobs=cancelled)
             has_undecided, look_s = self._look()
             if self._pending:
-                time.sleep(look_s * REST)
+                rest(look_s)
 
     def _look(self) -> tuple[bool, float]:
         """Tells whether an ended call still lacks its outcome, and how long the server took to answer."""

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use berth_server::{Kind, Owner, Store};
-use berth_spec::{Remark, Tell};
+use berth_spec::{Remark, Tell, words};
 use berth_wire::api::{Query, Request, Response};
 use berth_wire::{Access, Client};
 
@@ -152,7 +152,8 @@ impl Folder {
             }
             std::thread::sleep(RETRY.max(start.elapsed() / 20));
         }
-        Err(Error::NoServer(self.path.clone()))
+        let cause = format!("it has not answered for {}", words::duration(OUTAGE));
+        Err(Error::Unreachable { server: format!("the server of {}", self.path.display()), cause })
     }
 }
 

@@ -69,7 +69,7 @@ impl Folder {
         } else if !(self.is_live() || update.has_news() || update.has_more) {
             self.reconnect()?;
             let update = self.stored_events(subscription)?;
-            return match self.is_live() || update.has_news() {
+            return match self.is_live() || update.has_news() || update.has_more {
                 true => Ok(Update { may_be_incomplete: true, ..update }),
                 false => Err(Error::NoServer(self.path.clone())),
             };

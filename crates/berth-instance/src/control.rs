@@ -4,6 +4,7 @@
 use std::process::ExitStatus;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use berth_core::protocol::Leave;
 use berth_core::worker::Exit;
@@ -15,6 +16,9 @@ use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
 use crate::error::Result;
+
+/// A server that is about to start has done so after this.
+const STARTING_TIME: Duration = Duration::from_secs(1);
 
 pub enum Event {
     Server(Notice),
@@ -86,8 +90,15 @@ impl Control {
 
     /// Returns when such a signal has come, and no task is left.
     pub fn await_interruption(&self) -> (Signal, Leave) {
-        self.workers_are_gone.wait();
-        *self.first_signal.wait()
+        let first = *self.first_signal.wait();
+        // Until there is a server, as while a resumed run waits out a lease, no remote worker has been started.
+        if self.local.is_none() && self.server.get().is_none() {
+            std::thread::sleep(STARTING_TIME);
+        }
+        if self.local.is_some() || self.server.get().is_some() {
+            self.workers_are_gone.wait();
+        }
+        first
     }
 
     /// A local worker is told directly, which works also when the store does not.

@@ -1,5 +1,6 @@
 //! A server and its workers, from their start to their end.
 
+use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -119,6 +120,7 @@ impl Starting {
             events,
             sender,
             earlier,
+            present: BTreeSet::new(),
             outlives_workers: false,
             server_runs: is_watched,
             workers_run: is_watched,
@@ -135,6 +137,8 @@ pub struct Instance {
     pub(crate) sender: Sender<Event>,
     /// The tokens of workers from before this start.
     earlier: Vec<u64>,
+    /// And of ours that have not ended.
+    present: BTreeSet<u64>,
     /// A nested instance has other nodes, and a command that may still ask the server.
     pub(crate) outlives_workers: bool,
     server_runs: bool,
@@ -173,6 +177,10 @@ impl Instance {
                     commit.workers.iter().filter(|(_, worker)| !self.earlier.contains(&worker.profile.token))
                 {
                     self.warning = self.attendance.enter(&worker.profile).or(self.warning.take());
+                    match worker.end {
+                        None => self.present.insert(worker.profile.token),
+                        Some(_) => self.present.remove(&worker.profile.token),
+                    };
                 }
             }
             Event::Server(Notice::Stopped) => {
@@ -189,8 +197,14 @@ impl Instance {
             }
             _ => {}
         }
-        // Again and again, for workers that join late.
-        self.control.signal().into_iter().for_each(|(_, leave)| self.control.send_off(leave));
+        if let Some((_, leave)) = self.control.signal() {
+            // Again and again, for workers that join late.
+            self.control.send_off(leave);
+            // A launcher that hangs would bring none, and is ended only once the server has stopped.
+            if self.control.local.is_none() && self.present.is_empty() {
+                self.server.handle().stop(true);
+            }
+        }
         Some(event)
     }
 }

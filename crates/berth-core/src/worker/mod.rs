@@ -4,6 +4,7 @@
 //! [`Worker::poll_transmit`] once [`Worker::transmit_due`] has come. It calls
 //! [`Worker::handle_timeout`] at [`Worker::poll_timeout`], and exits on [`Worker::poll_exit`].
 
+mod actions;
 mod clock;
 mod leaving;
 mod link;
@@ -15,8 +16,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_topo::{Amount, Grant, Machine, Placement, Pool, Resources, affinity};
+use berth_topo::{Amount, Grant, Machine, Pool, Resources, affinity};
 
+pub use self::actions::{Action, Batch, Launch, Ranks, Shortage};
 use self::clock::Clock;
 pub use self::leaving::Exit;
 pub use self::link::Backlog;
@@ -24,15 +26,11 @@ use self::link::Link;
 use self::queue::{Queue, Started, TooLong};
 use self::seats::HeldSeat;
 use self::shortage::Ceiling;
-pub use self::shortage::Shortage;
-use crate::gang::{Layout, Seat};
-use crate::job::{Entries, Invocation, Job, Step};
-use crate::protocol::{
-    Event, Leave, Lend, Loan, Profile, Start, Stream, Throttle, Ticket, ToServer, ToWorker,
-};
-use crate::time::{Allowance, Budget, Epoch, Outlook, Overrides, Power, TimeNeed};
+use crate::job::Job;
+use crate::protocol::{Event, Leave, Lend, Profile, Start, Stream, Ticket, ToServer, ToWorker};
+use crate::time::{Allowance, Budget, Epoch, Overrides, Power, TimeNeed};
 use crate::watch::{Fault, Finding, Findings};
-use crate::{AttemptId, Outcome, State, Usage};
+use crate::{Outcome, State, Usage};
 
 /// Tasks that start this soon after a worker's first count as first too, and no guess holds them back.
 const FIRST_WAVE: Duration = Duration::from_secs(2);
@@ -49,83 +47,6 @@ pub struct Setup<'a> {
     pub overrides: Overrides,
     /// In an allocation: what is known of it before the batch system has been asked.
     pub first_guess: Option<Allowance>,
-}
-
-/// A loan with everything that its tasks share.
-#[derive(Debug)]
-pub struct Batch {
-    pub loan: Loan,
-    pub job: Arc<Job>,
-    pub step: Step,
-    entries: Option<Entries>,
-}
-
-impl Batch {
-    pub fn first_ticket(&self) -> Ticket {
-        Ticket { loan: self.loan.id, index: self.loan.indexes.start }
-    }
-
-    pub fn invocation<'a>(&'a self, index: u64, placement: &'a Placement) -> Invocation<'a> {
-        let Self { loan, job, step, entries } = self;
-        let id = AttemptId { job: loan.step.job, index, attempt: loan.tries.attempt() };
-        Invocation {
-            id,
-            job,
-            step,
-            entry: entries.as_ref().and_then(|entries| entries.get(index)),
-            placement,
-        }
-    }
-
-    fn throttle(&self) -> Option<Throttle> {
-        self.loan.quota.map(|(throttle, _)| throttle)
-    }
-}
-
-#[derive(Debug)]
-pub struct Launch {
-    pub ticket: Ticket,
-    pub batch: Arc<Batch>,
-    /// All that the task holds on this node.
-    pub placement: Placement,
-    pub outlook: Outlook,
-    pub ranks: Option<Box<Ranks>>,
-}
-
-/// The ranks of a task that are on this node.
-#[derive(Debug)]
-pub struct Ranks {
-    pub seat: Seat,
-    pub placements: Vec<Placement>,
-    pub layout: Layout,
-}
-
-impl Launch {
-    pub fn invocation(&self) -> Invocation<'_> {
-        self.batch.invocation(self.ticket.index, &self.placement)
-    }
-}
-
-#[derive(Debug)]
-pub enum Action {
-    /// Start it, and answer with [`Worker::handle_end`] whatever happens.
-    Launch(Launch),
-    /// Send TERM, then KILL after `grace`, and report `outcome`. It may come again with less grace.
-    End { ticket: Ticket, outcome: Outcome, grace: Duration },
-    /// Send this signal, by which the task has asked to be told that its end is near.
-    Warn { ticket: Ticket, signal: i32 },
-    /// For its supervisor: no node has a rank of it any more.
-    AllRanksGone(Ticket),
-    /// Tell the user that only so many tasks run at once for lack of this.
-    TellOfShortage(Shortage, usize),
-    /// Ask the batch system, and answer with [`Worker::handle_allowance`].
-    ReadAllowance,
-    /// Answer with [`Worker::handle_power`].
-    MeasurePower,
-    /// Get ready for this node's ranks of a task, and answer with [`Worker::handle_seated`].
-    Seat(Arc<Batch>),
-    /// They will not come after all.
-    Unseat(Ticket),
 }
 
 struct Running {

@@ -3,18 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::{Action, Backlog, Worker};
+use super::{Action, Backlog, Shortage, Worker};
 use crate::protocol::Ticket;
 
 /// What was short may have been taken by others. After so long without trouble, more tasks are tried.
 const CALM: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Shortage {
-    Descriptors,
-    Processes,
-    Memory,
-}
 
 /// Each rank takes as much as a task does, so it counts as one more.
 #[derive(Default)]

@@ -1,8 +1,9 @@
 //! `berth events`
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use berth_client::events::{Cursor, Filter, News};
+use berth_client::events::{Cursor, Filter, Topic};
 use berth_client::{Error, Subscription, json};
 use berth_core::JobId;
 use clap::Args;
@@ -38,7 +39,7 @@ impl Events {
         let mut subscription = Subscription::after(Cursor(self.after), filter);
         // A job may be retried after an end, so the store and not an event says whether it is over.
         let mut unfinished =
-            Vec::from_iter(jobs.iter().filter(|job| job.counts.unfinished() > 0).map(|job| job.id));
+            BTreeSet::from_iter(jobs.iter().filter(|job| job.counts.unfinished() > 0).map(|job| job.id));
         loop {
             let waits = self.follow && (ids.is_empty() || !unfinished.is_empty());
             let update = match waits {
@@ -49,13 +50,18 @@ impl Events {
                 Err(Error::NoServer(_)) if ids.is_empty() => return Ok(SUCCESS),
                 update => update?,
             };
-            for event in &update.events {
-                show::json(json::Event::from(event))?;
-                if let (News::Finished(_) | News::Forgotten, Some(id)) = (&event.news, event.job)
-                    && let Ok(position) = unfinished.binary_search(&id)
+            update.events.iter().try_for_each(|event| show::json(json::Event::from(event)))?;
+            let ends = update
+                .events
+                .iter()
+                .filter(|event| event.news.topic() == Topic::Ends)
+                .filter_map(|event| event.job);
+            let doubtful = if update.may_be_incomplete { unfinished.clone() } else { ends.collect() };
+            for id in doubtful {
+                if unfinished.contains(&id)
                     && folder.find_job(id)?.is_none_or(|job| job.counts.unfinished() == 0)
                 {
-                    unfinished.remove(position);
+                    unfinished.remove(&id);
                 }
             }
             if !(waits || update.has_more) {

@@ -69,3 +69,13 @@ fn a_malformed_address_is_refused_by_every_kind_of_instance() {
     let nested = format!("{pbs} berth run {FOUR} --nodes 2 --nest --env BERTH_LISTEN=127.0.0.1:x -- true");
     sh.run(&nested).exits(1).says("BERTH_LISTEN");
 }
+
+#[test]
+fn a_signal_ends_a_run_whose_launcher_hangs() {
+    let sh = Shell::new();
+    let pbs = with_pbs(&sh, "echo $$ >launcher; exec sleep 1000");
+    let run = sh.start(&format!("env {pbs} berth run {FOUR} --shell 'echo $$ >task; sleep 1000'"));
+    let pids = [sh.await_pids("launcher", 1), sh.await_pids("task", 1)].concat();
+    run.stop_with(nix::sys::signal::Signal::SIGINT).exits(130);
+    assert!(!pids.into_iter().any(is_alive));
+}

@@ -1,0 +1,96 @@
+//! What a worker's driver is told to do.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_topo::Placement;
+
+use crate::gang::{Layout, Seat};
+use crate::job::{Entries, Invocation, Job, Step};
+use crate::protocol::{Loan, Throttle, Ticket};
+use crate::time::Outlook;
+use crate::{AttemptId, Outcome};
+
+/// A loan with everything that its tasks share.
+#[derive(Debug)]
+pub struct Batch {
+    pub loan: Loan,
+    pub job: Arc<Job>,
+    pub step: Step,
+    pub(super) entries: Option<Entries>,
+}
+
+impl Batch {
+    pub fn first_ticket(&self) -> Ticket {
+        Ticket { loan: self.loan.id, index: self.loan.indexes.start }
+    }
+
+    pub fn invocation<'a>(&'a self, index: u64, placement: &'a Placement) -> Invocation<'a> {
+        let Self { loan, job, step, entries } = self;
+        let id = AttemptId { job: loan.step.job, index, attempt: loan.tries.attempt() };
+        Invocation {
+            id,
+            job,
+            step,
+            entry: entries.as_ref().and_then(|entries| entries.get(index)),
+            placement,
+        }
+    }
+
+    pub(super) fn throttle(&self) -> Option<Throttle> {
+        self.loan.quota.map(|(throttle, _)| throttle)
+    }
+}
+
+#[derive(Debug)]
+pub struct Launch {
+    pub ticket: Ticket,
+    pub batch: Arc<Batch>,
+    /// All that the task holds on this node.
+    pub placement: Placement,
+    pub outlook: Outlook,
+    pub ranks: Option<Box<Ranks>>,
+}
+
+/// The ranks of a task that are on this node.
+#[derive(Debug)]
+pub struct Ranks {
+    pub seat: Seat,
+    pub placements: Vec<Placement>,
+    pub layout: Layout,
+}
+
+impl Launch {
+    pub fn invocation(&self) -> Invocation<'_> {
+        self.batch.invocation(self.ticket.index, &self.placement)
+    }
+}
+
+#[derive(Debug)]
+pub enum Action {
+    /// Start it, and answer with [`Worker::handle_end`] whatever happens.
+    Launch(Launch),
+    /// Send TERM, then KILL after `grace`, and report `outcome`. It may come again with less grace.
+    End { ticket: Ticket, outcome: Outcome, grace: Duration },
+    /// Send this signal, by which the task has asked to be told that its end is near.
+    Warn { ticket: Ticket, signal: i32 },
+    /// For its supervisor: no node has a rank of it any more.
+    AllRanksGone(Ticket),
+    /// Tell the user that only so many tasks run at once for lack of this.
+    TellOfShortage(Shortage, usize),
+    /// Ask the batch system, and answer with [`Worker::handle_allowance`].
+    ReadAllowance,
+    /// Answer with [`Worker::handle_power`].
+    MeasurePower,
+    /// Get ready for this node's ranks of a task, and answer with [`Worker::handle_seated`].
+    Seat(Arc<Batch>),
+    /// They will not come after all.
+    Unseat(Ticket),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shortage {
+    Descriptors,
+    Processes,
+    Memory,
+}
