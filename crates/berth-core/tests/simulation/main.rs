@@ -12,6 +12,7 @@ mod ranks;
 mod scale;
 mod scheduling;
 mod storm;
+mod things;
 mod time;
 mod world;
 

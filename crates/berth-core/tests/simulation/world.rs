@@ -4,74 +4,21 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use berth_core::gang::Lead;
-use berth_core::job::{Array, Job, Launcher, Plan, Program, Step, Template};
+use berth_core::job::{Job, Launcher, Step};
 use berth_core::protocol::*;
 use berth_core::server::{Commit, Outgoing, Server, Session, WorkerEnd};
 use berth_core::time::{Allowance, Epoch, Overrides, Power};
-use berth_core::worker::{Action, Backlog, Setup, Worker};
+use berth_core::worker::{Action, Backlog, Launch, Setup, Worker};
 use berth_core::*;
-use berth_topo::{Gpu, GpuToken, Machine, discover};
 
 use crate::checks::Checker;
 use crate::disk::Disk;
 use crate::processes::{Attempt, Report};
-
-pub fn ms(count: u64) -> Duration {
-    Duration::from_millis(count)
-}
-
-pub fn s(count: u64) -> Duration {
-    Duration::from_secs(count)
-}
+pub use crate::things::*;
 
 /// How many of a job's tasks have ever been started.
 pub fn started(world: &World, job: JobId) -> usize {
     world.checker.runs.range((job, 0)..(job, u64::MAX)).count()
-}
-
-pub fn job() -> Job {
-    Job::new("", b"")
-}
-
-/// A step whose tasks take about `time` and fail with the given chance. Both ride in its name.
-pub fn step(plan: Plan, time: Duration, fail_percent: u8) -> Step {
-    let name = Some(format!("{} {fail_percent}", time.as_millis()));
-    let program = Program { grace: Duration::from_secs(5), ..Program::new(vec![Template::literal("task")]) };
-    Step { name, array: Array::consecutive(1, plan.count()), plan, program }
-}
-
-pub fn machine(cores: u64, gpus: u64) -> Machine {
-    let shape = if cores.is_multiple_of(2) {
-        format!("numa:2 core:{} pu:1", cores / 2)
-    } else {
-        format!("core:{cores} pu:1")
-    };
-    let mut topology = discover::described(shape.as_ref(), &|_| None).unwrap();
-    topology.gpus.devices = (0..gpus)
-        .map(|gpu| Gpu { token: GpuToken(gpu.to_string()), near_cpus: Default::default() })
-        .collect();
-    Machine::new(topology)
-}
-
-pub fn profile(machine: &Machine, token: u64, lease: Duration) -> Profile {
-    Profile {
-        token,
-        host: format!("n{token}"),
-        processes: Vec::new(),
-        capacity: machine.capacity(),
-        cpus: machine.topology.cpus(),
-        lease: Some(lease),
-        allocation: None,
-        of_run: false,
-        slurm_node: None,
-        protocol: Some(berth_core::protocol::VERSION),
-        inventory: Default::default(),
-    }
-}
-
-/// What an attempt prints as it starts and again as it ends.
-pub fn words(id: AttemptId) -> Vec<u8> {
-    format!("{}.{}.{} ", id.job, id.index, id.attempt).into_bytes()
 }
 
 struct Reports {
@@ -104,6 +51,29 @@ struct Node {
     /// Until then the network holds everything to and from it.
     cut_until: Instant,
     allocation: Option<String>,
+    /// When it next has something to do by itself. Driving it only then shows a timer that is missing.
+    due: Option<Instant>,
+}
+
+impl Node {
+    fn next_event(&self, checker: &Checker) -> Option<Instant> {
+        let timers = [
+            self.machine.poll_timeout(),
+            self.machine.transmit_due(),
+            self.session.is_none().then_some(self.redial),
+        ];
+        let launcher = |launch: &Launch| {
+            launch.ranks.as_ref().and_then(|_| checker.launchers.get(&launch.invocation().id))
+        };
+        let of_attempts =
+            self.attempts.values().filter_map(|attempt| attempt.next_event(launcher(&attempt.launch)));
+        timers
+            .into_iter()
+            .flatten()
+            .chain(self.seatings.iter().map(|(when, ..)| *when))
+            .chain(of_attempts)
+            .min()
+    }
 }
 
 enum Packet {
@@ -231,6 +201,7 @@ impl World {
                 session: None,
                 redial: self.now,
                 cut_until: self.now,
+                due: None,
                 allocation,
             },
         );
@@ -334,7 +305,10 @@ impl World {
 
     fn deliver(&mut self, session: Session, packet: Packet) {
         let now = self.now;
-        let node = self.nodes.iter_mut().find(|(_, node)| node.session == Some(session));
+        let mut node = self.nodes.iter_mut().find(|(_, node)| node.session == Some(session));
+        if let (Packet::Down(_) | Packet::ResetAtWorker, Some((_, node))) = (&packet, &mut node) {
+            node.due = Some(now);
+        }
         match (packet, self.server.as_mut(), node) {
             (Packet::Up(message), Some(server), _) if self.sessions.contains_key(&session) => {
                 server
@@ -392,6 +366,7 @@ impl World {
             exit.is_none() || node.attempts.values().all(Attempt::was_told_to_end),
             "a worker left its processes behind"
         );
+        node.due = node.next_event(&self.checker);
         for frame in frames {
             self.post(session.unwrap(), Packet::Up(minicbor::decode(&frame).unwrap()));
         }
@@ -511,34 +486,23 @@ impl World {
     /// Runs until `done` holds or `most` has passed, and tells which.
     pub fn run_until(&mut self, most: Duration, done: impl Fn(&Self) -> bool) -> bool {
         let end = self.now + most;
+        self.nodes.values_mut().for_each(|node| node.due = Some(self.now));
         for _ in 0..5_000_000 {
             while let Some(entry) = self.packets.first_entry().filter(|entry| entry.key().0 <= self.now) {
                 let (session, packet) = entry.remove();
                 self.deliver(session, packet);
             }
             self.drive_server();
-            self.has_launcher_news = false;
-            self.tokens().into_iter().for_each(|token| self.drive_node(token));
+            let are_all_due = std::mem::take(&mut self.has_launcher_news);
+            let due = self
+                .nodes
+                .iter()
+                .filter(|(_, node)| are_all_due || node.due.is_some_and(|due| due <= self.now));
+            Vec::from_iter(due.map(|(token, _)| *token)).into_iter().for_each(|token| self.drive_node(token));
             if done(self) || self.now >= end {
                 return done(self);
             }
-            let of_nodes =
-                self.nodes.values().flat_map(|node| {
-                    let timers = [
-                        node.machine.poll_timeout(),
-                        node.machine.transmit_due(),
-                        node.session.is_none().then_some(node.redial),
-                    ];
-                    timers.into_iter().flatten().chain(node.seatings.iter().map(|(when, ..)| *when)).chain(
-                        node.attempts.values().filter_map(|attempt| {
-                            attempt.next_event(
-                                attempt.launch.ranks.as_ref().and_then(|_| {
-                                    self.checker.launchers.get(&attempt.launch.invocation().id)
-                                }),
-                            )
-                        }),
-                    )
-                });
+            let of_nodes = self.nodes.values().filter_map(|node| node.due);
             let others = [
                 self.server.as_ref().and_then(Server::poll_timeout),
                 self.committing.as_ref().map(|(done, _)| *done),
