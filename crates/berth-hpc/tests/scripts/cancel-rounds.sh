@@ -26,7 +26,7 @@ for ((round = 0; round < $1; round++)); do
     echo "$launcher:$program $(((${EPOCHREALTIME/./} - before) / 1000))" >>cancels
     same "$(berth task list "$job" --json | field state) $(pgrep -cx 'openmpi|mpich')" "cancelled 0"
 done
-for way in $(cut -d' ' -f1 cancels | sort -u); do
+cut -d' ' -f1 cancels | sort -u | while read -r way; do
     grep "^$way " cancels | sort -k2n |
         awk '{ms[NR] = $2} END {print $1 ": " NR " cancels, median " ms[int((NR + 1) / 2)] " ms, slowest " ms[NR] " ms"}'
 done
