@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use berth_core::protocol::Leave;
 use berth_core::worker::Exit;
 use berth_server::{Admission, Config, Listen, Notice, Service, Store};
+use berth_wire::Access;
 use berth_worker::Guardian;
 use berth_worker::signals::Stops;
 
@@ -102,6 +104,7 @@ impl Starting {
         if self.attendance.is_some() {
             config.observer = Some(Box::new(move |notice| _ = notices.send(Event::Server(notice))));
         }
+        let access = launch.is_some().then(|| Access::path(store.folder()));
         let server = Service::start(store, config)?;
         self.control.server.get_or_init(|| server.handle());
         if let Some(launchers) = launch.map(Launch::start).transpose()? {
@@ -122,6 +125,7 @@ impl Starting {
             earlier,
             present: BTreeSet::new(),
             outlives_workers: false,
+            access,
             server_runs: is_watched,
             workers_run: is_watched,
             warning: None,
@@ -141,6 +145,8 @@ pub struct Instance {
     present: BTreeSet<u64>,
     /// A nested instance has other nodes, and a command that may still ask the server.
     pub(crate) outlives_workers: bool,
+    /// If remote workers read it. It goes with the server, which tells one that is late that there is nothing to do.
+    access: Option<PathBuf>,
     server_runs: bool,
     workers_run: bool,
     warning: Option<String>,
@@ -185,6 +191,7 @@ impl Instance {
             }
             Event::Server(Notice::Stopped) => {
                 self.server_runs = false;
+                self.access.iter().for_each(|path| _ = std::fs::remove_file(path));
                 self.control.server_has_stopped.get_or_init(|| ());
                 self.control.send_off(Leave::Kill);
             }

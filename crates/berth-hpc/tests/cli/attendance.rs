@@ -79,3 +79,11 @@ fn a_signal_ends_a_run_whose_launcher_hangs() {
     run.stop_with(nix::sys::signal::Signal::SIGINT).exits(130);
     assert!(!pids.into_iter().any(is_alive));
 }
+
+#[test]
+fn a_worker_that_comes_after_the_end_has_nothing_to_complain_of() {
+    let sh = Shell::new();
+    let pbs = with_pbs(&sh, "while [ -e d/access.json ]; do sleep 0.02; done");
+    sh.run(&format!("{pbs} berth run --dir d {FOUR} -- true")).exits(0);
+    assert!(!sh.out("cat d/worker-*.log").contains("error"));
+}

@@ -69,16 +69,11 @@ impl Start {
         }
         let machine = self.machine.like_other_nodes()?;
         let path = global.path()?;
-        let mut folder = match Folder::connect(path.clone(), show::tell) {
-            // A short job can be over before its last worker has started.
-            Err(_)
-                if self.of_run
-                    && berth_server::Store::exists(&path)
-                    && berth_server::Owner::last(&path)?.is_none() =>
-            {
-                return Ok(SUCCESS);
-            }
-            folder => folder?,
+        // A short job can be over before its last worker has started.
+        let is_late = || self.of_run && berth_server::Store::exists(&path) && !Access::path(&path).exists();
+        let mut folder = match (!is_late()).then(|| Folder::connect(path.clone(), show::tell)) {
+            Some(folder) if folder.is_ok() || !is_late() => folder?,
+            _ => return Ok(SUCCESS),
         };
         if let Some(nodes) = self.all_nodes.then(|| Nodes::of_allocation(&surroundings, show::tell)).flatten()
         {
