@@ -46,9 +46,13 @@ class _Local(Client):
             self._instance = Process(["__instance", *own_flags], log_messages=False)
             expected = value(self._instance.receive())
             super().__init__(self._folder)
-            self._await_workers(expected)
         except BaseException:
             self._stop()
+            raise
+        try:
+            self._await_workers(expected)
+        except BaseException:
+            self.close()
             raise
 
     def _await_workers(self, expected: int) -> None:

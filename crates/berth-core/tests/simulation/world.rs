@@ -475,9 +475,12 @@ impl World {
                 Action::End { ticket, outcome, grace } => {
                     node.attempts.get_mut(&ticket).unwrap().end(outcome, grace, now)
                 }
-                Action::AllRanksGone(ticket) => {
-                    node.attempts.get_mut(&ticket).unwrap().supervisor.handle_all_ranks_gone(now)
-                }
+                // It may have finished by itself in this same moment.
+                Action::AllRanksGone(ticket) => node
+                    .attempts
+                    .get_mut(&ticket)
+                    .into_iter()
+                    .for_each(|attempt| attempt.supervisor.handle_all_ranks_gone(now)),
             }
         }
         has_acted

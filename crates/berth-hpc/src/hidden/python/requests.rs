@@ -71,9 +71,11 @@ impl Ask {
         let task_ref = |what: String| what.parse::<TaskRef>().map_err(Error::Usage);
         Ok(match self {
             Self::Folder => json!(bytes::text(folder.path.as_os_str().as_bytes())),
-            Self::Workers => {
-                json!(refreshed(folder)?.status()?.workers)
-            }
+            Self::Workers => match folder.status() {
+                // It may have stopped or been restarted just now.
+                Err(berth_client::Error::Lost(_)) => json!(refreshed(folder)?.status()?.workers),
+                status => json!(status?.workers),
+            },
             Self::Submit { words, cwd: Word(cwd), variables } => {
                 std::env::set_current_dir(&cwd)
                     .map_err(|error| Error::Usage(format!("cannot enter {}: {error}", cwd.display())))?;
