@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::{Duration, Instant};
 
-use berth_core::job::{Limits, Outline, Plan, Step};
+use berth_core::job::{Outline, Plan, Step};
 use berth_core::protocol::{Lend, ToServer, ToWorker};
 use berth_core::server::{Commit, OpenJob, Outgoing, Saved, Server, Session};
 use berth_core::time::Epoch;
@@ -112,9 +112,9 @@ impl Cluster {
         while self.server.workers().count() < self.workers.len() {
             self.advance()?;
         }
-        let open =
-            |(step, id)| Ok(OpenJob::new(JobId(id), Limits::default(), Vec::new(), Outline::of([step])?));
-        self.server.add_jobs(self.steps.iter().zip(1..).map(open).collect::<Result<_>>()?);
+        for (step, id) in self.steps.iter().zip(1..) {
+            self.server.add_job(&OpenJob::new(JobId(id), &fake_worker::job(), Outline::of([step])?));
+        }
         let (mut busy, mut all) = (0, 0);
         while self.server.counts()[State::Waiting] > 0 {
             self.advance()?;

@@ -25,7 +25,7 @@ pub fn job() -> Job {
 /// Its tasks take `mean_ms`, give or take a half.
 pub fn step(plan: Plan, mean_ms: u64) -> Step {
     let program = Program::new(vec![Template::literal("/bin/true"), Template::literal(mean_ms.to_string())]);
-    Step { name: None, array: Array::consecutive(1, plan.count()), plan, program }
+    Step { name: None, array: Array::consecutive(1, plan.count()), product: None, plan, program }
 }
 
 fn mean_ms(step: &Step) -> Option<u64> {

@@ -23,6 +23,11 @@ pub enum Error {
     /// A change that was under way may or may not have been made.
     #[error("lost the server: {0}")]
     Lost(#[from] berth_wire::Error),
+    /// The change is on disk, and these workers have yet to hear of it.
+    #[error(
+        "that is recorded, but worker {0} has fallen silent, and may still start tasks that it holds until it is back or its lease ends; if it is dead, `berth worker stop --lost {0}` settles that"
+    )]
+    Unheeded(berth_core::IndexSet),
     #[error("the server gave an answer of the wrong kind")]
     WrongAnswer,
     #[error(transparent)]

@@ -75,6 +75,10 @@ impl Folder {
         Ok(Self { is_patient: false, ..Self::new(path, source, |_| {}) })
     }
 
+    pub fn telling(self, tell: Tell) -> Self {
+        Self { tell, ..self }
+    }
+
     /// Whether a server answers for it.
     pub fn is_live(&self) -> bool {
         matches!(self.source, Source::Server(_))
@@ -85,6 +89,15 @@ impl Folder {
         if let Source::Server(client) = &self.source { Some(client.protocol()) } else { None }
     }
 
+    pub(crate) fn speaks(&self, protocol: u16) -> bool {
+        self.protocol().is_none_or(|theirs| theirs >= protocol)
+    }
+
+    /// Whether its one job is that of a `berth run` which has ended.
+    pub fn is_of_ended_run(&self) -> bool {
+        matches!(&self.source, Source::Store(store) if matches!(store.job_of_run(), Ok(Some(_))))
+    }
+
     pub(crate) fn into_client(self) -> Option<Client> {
         if let Source::Server(client) = self.source { Some(client) } else { None }
     }
@@ -92,6 +105,7 @@ impl Folder {
     /// Never sends a request twice.
     pub(crate) fn call(&mut self, request: &Request) -> Result<Response> {
         let Source::Server(client) = &mut self.source else { return Err(Error::NoServer(self.path.clone())) };
+        check_protocol(client, request)?;
         accepted(client.call(request)?)
     }
 
@@ -113,6 +127,7 @@ impl Folder {
                     return Ok(Some(store.answer(query)?));
                 }
             };
+            check_protocol(client, &request)?;
             match client.call(&request) {
                 Ok(response) => return accepted(response).map(Some),
                 Err(berth_wire::Error::Io(_) | berth_wire::Error::Closed) if self.is_patient => {
@@ -154,6 +169,16 @@ impl Folder {
         }
         let cause = format!("it has not answered for {}", words::duration(OUTAGE));
         Err(Error::Unreachable { server: format!("the server of {}", self.path.display()), cause })
+    }
+}
+
+pub(crate) const RESTART: &str =
+    "restart it with `berth server stop --keep-workers` and `berth server start`";
+
+fn check_protocol(client: &Client, request: &Request) -> Result<()> {
+    match request.protocol() > client.protocol() {
+        true => Err(Error::Refused(format!("the server is an older Berth, which cannot do that; {RESTART}"))),
+        false => Ok(()),
     }
 }
 

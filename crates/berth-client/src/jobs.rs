@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use berth_core::job::{Job, Step};
 use berth_core::server::Obstacle;
-use berth_core::{Counts, JobId};
+use berth_core::{Counts, IndexSet, JobId};
+use berth_spec::Remark;
 use berth_spec::options::Selection;
 use berth_wire::api::{JobSummary, Query, Request, Response, Tally};
 use berth_wire::events::{Filter, News, Topic};
@@ -54,6 +55,26 @@ impl Folder {
         Ok(found)
     }
 
+    /// Of several, the one that is unfinished, or else the newest.
+    pub(crate) fn job_named(&mut self, name: &str) -> Result<Option<JobSummary>> {
+        let jobs = self.job_page(Query::Named(name.into()))?;
+        let unfinished = Vec::from_iter(jobs.iter().filter(|job| !job.is_finished()));
+        if unfinished.len() > 1 {
+            refuse!(
+                "the unfinished jobs {} are all named `{name}`; give an id",
+                IndexSet::from_iter(unfinished.iter().map(|job| job.id.0..job.id.0 + 1))
+            );
+        }
+        let job = unfinished.first().copied().or(jobs.first()).cloned();
+        if let Some(JobSummary { id, .. }) = job.as_ref().filter(|_| jobs.len() > 1) {
+            (self.tell)(&Remark::Note(format!(
+                "of the {} jobs named `{name}`, this is job {id}",
+                jobs.len()
+            )));
+        }
+        Ok(job)
+    }
+
     /// In the order of their ids. A range may have gaps, but each id or range must name some job.
     pub fn jobs(&mut self, selections: &[Selection]) -> Result<Vec<JobSummary>> {
         let mut jobs = BTreeMap::new();
@@ -69,6 +90,7 @@ impl Folder {
                     Selection::Ids(ranges) => self.jobs_in(ranges[0].clone())?,
                     Selection::All => self.jobs_in(0..u64::MAX)?,
                     Selection::Last => Vec::from_iter(self.last_job()?),
+                    Selection::Name(name) => Vec::from_iter(self.job_named(name)?),
                 };
                 if found.is_empty() && part != Selection::All {
                     refuse!("there is no job {part}");
@@ -89,6 +111,11 @@ impl Folder {
                 (_, page) => steps.extend(page),
             }
         }
+    }
+
+    /// Without its steps.
+    pub fn submission(&mut self, id: JobId) -> Result<Job> {
+        Ok(answer!(self.read(Query::Steps(id, u32::MAX))?, Response::Steps(job, _) => *job))
     }
 
     /// What workers have noticed in the tasks of these jobs.
@@ -135,11 +162,13 @@ impl Folder {
     ) -> Result<JobSummary> {
         let (start, mut subscription) = (Instant::now(), self.subscribe(Filter { jobs: vec![id], topics })?);
         let mut job = self.job(id)?;
-        while job.counts.unfinished() > 0 {
+        while !job.is_finished() {
             hear(job.counts);
             let update = self.await_events(&mut subscription, most.saturating_sub(start.elapsed()))?;
             match update.events.last().map(|event| &event.news) {
-                Some(News::Progress(counts)) if !update.may_be_incomplete => job.counts = *counts,
+                Some(News::Progress(counts)) if !update.may_be_incomplete && counts.unfinished() > 0 => {
+                    job.counts = *counts
+                }
                 _ if update.has_news() => job = self.job(id)?,
                 _ => {}
             }
@@ -153,11 +182,6 @@ impl Folder {
     /// Returns when that is on disk. Running tasks then still have their grace.
     pub fn cancel(&mut self, jobs: Vec<JobId>) -> Result<()> {
         self.call(&Request::Cancel(jobs)).map(drop)
-    }
-
-    /// Runs again what has not succeeded, and what was skipped because of it.
-    pub fn retry(&mut self, job: JobId) -> Result<()> {
-        self.call(&Request::Retry(job)).map(drop)
     }
 
     /// Removes finished jobs, with their output.

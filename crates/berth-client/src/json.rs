@@ -2,11 +2,14 @@
 
 use std::path::Path;
 
-use berth_core::{Counts, JobId, Outcome, State};
+use berth_core::job::Intake;
+use berth_core::{Counts, JobId, Outcome, State, result};
 use berth_topo::CpuSet;
 use berth_wire::api;
 use berth_wire::events::{self, News};
+use bstr::ByteSlice;
 use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
 
 fn seconds(ms: u64) -> f64 {
     ms as f64 / 1e3
@@ -32,6 +35,8 @@ pub struct Job {
     counts: CountsByState,
     submitted_at: f64,
     finished_at: Option<f64>,
+    open: bool,
+    held: bool,
 }
 
 impl From<&api::JobSummary> for Job {
@@ -39,10 +44,12 @@ impl From<&api::JobSummary> for Job {
         Self {
             job: job.id.0,
             name: job.name.clone(),
-            state: job.counts.state().name(),
+            state: job.state().name(),
             counts: CountsByState(job.counts),
             submitted_at: seconds(job.submitted_ms),
             finished_at: job.finished_ms.map(seconds),
+            open: job.intake == Intake::Open,
+            held: job.is_held && !job.is_finished(),
         }
     }
 }
@@ -96,12 +103,87 @@ pub struct Task {
     state: &'static str,
     #[serde(flatten)]
     last: Attempt,
+    held: bool,
+    params: Named<String>,
+}
+
+/// An object whose names keep their order.
+#[derive(Default)]
+pub struct Named<T>(pub Vec<(String, T)>);
+
+impl<T: Serialize> Serialize for Named<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+    }
+}
+
+pub fn parameters(task: &api::TaskSummary) -> Named<String> {
+    Named(
+        task.parameters
+            .iter()
+            .map(|(name, value)| (name.to_str_lossy().into(), value.to_str_lossy().into()))
+            .collect(),
+    )
+}
+
+/// A row of `berth results`.
+#[derive(Serialize)]
+pub struct Row {
+    job: u64,
+    pub task: u64,
+    pub name: Option<String>,
+    pub state: &'static str,
+    pub params: Named<String>,
+    pub result: Named<Box<RawValue>>,
+    /// What was wrong with the result that it has written.
+    pub result_error: Option<String>,
+    pub wall_s: Option<f64>,
+    pub cpu_s: Option<f64>,
+    pub started_at: Option<f64>,
+}
+
+impl Row {
+    pub fn of(job: JobId, task: &api::TaskSummary) -> Self {
+        let read = task
+            .result
+            .clone()
+            .map_or(Ok(Vec::new()), |bytes| result::parse(&bytes?).map_err(|flaw| flaw.to_string()));
+        // One that is to run again has no times yet.
+        let Attempt { wall_s, cpu_s, started_at, .. } = task
+            .last
+            .as_ref()
+            .filter(|_| task.state != State::Waiting)
+            .map(Attempt::from)
+            .unwrap_or_default();
+        let (name, state, params, result_error) =
+            (task.name.clone(), task.state.name(), parameters(task), read.as_ref().err().cloned());
+        Self {
+            job: job.0,
+            task: task.number,
+            name,
+            state,
+            params,
+            result: Named(read.unwrap_or_default()),
+            result_error,
+            wall_s,
+            cpu_s,
+            started_at,
+        }
+    }
 }
 
 impl Task {
     pub fn of(job: JobId, task: &api::TaskSummary) -> Self {
         let last = task.last.as_ref().map(Attempt::from).unwrap_or_default();
-        Self { job: job.0, task: task.number, name: task.name.clone(), state: task.state.name(), last }
+        Self {
+            job: job.0,
+            task: task.number,
+            name: task.name.clone(),
+            state: task.state.name(),
+            last,
+            held: task.is_held,
+            params: parameters(task),
+        }
     }
 }
 
@@ -212,13 +294,7 @@ impl From<&events::Event> for Event {
     fn from(event: &events::Event) -> Self {
         let kind = match &event.news {
             News::Submitted(counts) => Kind::Submitted { counts: CountsByState(*counts) },
-            News::Tasks(state, indexes) => {
-                let runs = indexes.ranges().map(|run| match run.end - run.start {
-                    1 => run.start.to_string(),
-                    _ => format!("{}-{}", run.start, run.end - 1),
-                });
-                Kind::Tasks { state: state.name(), indexes: Vec::from_iter(runs).join(",") }
-            }
+            News::Tasks(state, indexes) => Kind::Tasks { state: state.name(), indexes: indexes.to_string() },
             News::Output => Kind::Output,
             News::Progress(counts) => Kind::Progress { counts: CountsByState(*counts) },
             News::Finished(counts) => Kind::Finished { counts: CountsByState(*counts) },

@@ -8,8 +8,11 @@
 #![doc = include_str!("../examples/follow.rs")]
 //! ```
 
+mod causes;
+mod changes;
 mod control;
 mod error;
+mod feed;
 mod folder;
 mod jobs;
 pub mod json;
@@ -25,7 +28,11 @@ mod workers;
 
 pub use berth_wire::events;
 
+pub use self::causes::Cause;
+pub use self::changes::Change;
 pub use self::error::{Error, Result};
+pub use self::feed::Feed;
 pub use self::folder::Folder;
 pub use self::submit::Submitted;
 pub use self::subscription::{Subscription, Update};
+pub use self::tasks::TaskFilter;

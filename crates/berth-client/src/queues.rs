@@ -30,6 +30,7 @@ impl Folder {
         let picks = |selection: &Selection, queue: &Queue| match selection {
             Selection::All => queue.mode != Mode::Removed,
             Selection::Last => Some(queue.id) == last,
+            Selection::Name(_) => false,
             Selection::Ids(ranges) => ranges.iter().any(|ids| {
                 ids.contains(&queue.id.0) && (queue.mode != Mode::Removed || ids.end - ids.start == 1)
             }),

@@ -1,13 +1,17 @@
 //! Handing a job to the server.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use berth_core::JobId;
-use berth_core::job::{Script, Step};
-use berth_spec::{Draft, Remark};
+use berth_core::job::{Entries, Intake, Script, Step};
+use berth_spec::options::Selection;
+use berth_spec::{Draft, Earlier, Remark};
 use berth_wire::api::{Query, Request, Response};
 use bstr::ByteSlice;
 
-use crate::error::{Result, answer, refuse};
-use crate::folder::Folder;
+use crate::error::{Error, Result, answer, refuse};
+use crate::folder::{Folder, RESTART};
 
 /// Steps go to the server in frames of about this size.
 const STEP_BATCH_BYTES: usize = 2 << 20;
@@ -24,17 +28,20 @@ pub struct Submitted {
 impl Folder {
     /// Returns when the job is on disk.
     pub fn submit(&mut self, draft: Draft) -> Result<Submitted> {
-        let draft_descriptors = draft.named_descriptors();
-        let Draft { mut job, steps, entries, after, .. } = draft;
-        job.after = self.jobs(&after)?.iter().map(|earlier| earlier.id).collect();
+        let (draft_descriptors, least_protocol) = (draft.named_descriptors(), draft.least_protocol());
+        let Draft { mut job, steps, entries, after, after_any, .. } = draft;
+        let [strict, tolerated] = [after, after_any].map(|selections| {
+            self.jobs(&selections).map(|jobs| Vec::from_iter(jobs.iter().map(|job| job.id)))
+        });
+        (job.after, job.tolerates) = (strict?, tolerated?);
+        job.tolerates.retain(|earlier| !job.after.contains(earlier));
+        job.after.extend(&job.tolerates);
         if let Some(number) = draft_descriptors.first() {
             refuse!(
                 "/dev/fd/{number} is open only in this command, as for a `<( )`, so tasks could not read it; use a file, or put it inside --shell"
             );
-        } else if steps.iter().any(|step| step.plan.least_protocol > self.protocol()) {
-            refuse!(
-                "the server is an older Berth, which cannot run this job as it is meant; restart it with `berth server stop --keep-workers` and `berth server start`"
-            );
+        } else if least_protocol > self.protocol() {
+            refuse!("the server is an older Berth, which cannot run this job as it is meant; {RESTART}");
         } else if self.protocol() == Some(1) {
             (self.tell)(&Remark::Warning("the server is an older Berth, so tasks get neither bash nor your limits; restart it and its workers".into()));
         }
@@ -61,9 +68,9 @@ impl Folder {
             .jobs_in((last + 1).saturating_sub(JOBS_COMPARED)..last + 1)?
             .iter()
             .rev()
-            .filter(|job| job.counts.unfinished() > 0)
+            .filter(|job| !job.is_finished())
         {
-            let theirs = answer!(self.read(Query::Steps(earlier.id, u32::MAX))?, Response::Steps(job, _) => job.script);
+            let theirs = self.submission(earlier.id)?.script;
             if theirs.is_some_and(|theirs| {
                 theirs.path == script.path && theirs.text.is_none() && theirs.digest != script.digest
             }) {
@@ -76,5 +83,36 @@ impl Folder {
             }
         }
         Ok(())
+    }
+}
+
+impl From<Error> for berth_spec::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Refused(why) | Error::Store(berth_server::Error::Refused(why)) => Self::Refused(why),
+            other => Self::Earlier(other.to_string()),
+        }
+    }
+}
+
+impl Earlier for Folder {
+    fn job(&mut self, selection: &Selection) -> berth_spec::Result<(JobId, Vec<Step>, bool)> {
+        let [job] = &self.jobs(std::slice::from_ref(selection))?[..] else {
+            return Err(berth_spec::Error::Refused(
+                "--after-each takes one job; give it once for each".into(),
+            ));
+        };
+        Ok((
+            job.id,
+            self.steps(job.id)?.1.into_iter().map(|(step, _)| step).collect(),
+            job.intake == Intake::Open,
+        ))
+    }
+
+    fn stored(&mut self, job: JobId, indexes: Range<u64>) -> berth_spec::Result<Entries> {
+        let chunk_at = |index| {
+            Ok(answer!(self.read(Query::Stored(job, index))?, Response::Stored(chunk) => Arc::new(chunk)))
+        };
+        Ok(Entries::gather::<Error>(indexes, chunk_at)?)
     }
 }

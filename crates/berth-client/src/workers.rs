@@ -31,6 +31,7 @@ impl Folder {
         let picks = |selection: &Selection, id: WorkerId| match selection {
             Selection::All => true,
             Selection::Last => Some(id) == last,
+            Selection::Name(_) => false,
             Selection::Ids(ranges) => ranges.iter().any(|range| range.contains(&id.0)),
         };
         if let Some(missed) = selections.iter().find(|selection| {

@@ -1,6 +1,7 @@
 //! Sets of tasks, kept as ranges so that an array of any size takes a few bytes.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::ops::Range;
 
 use minicbor::{Decode, Encode};
@@ -27,6 +28,11 @@ impl IndexSet {
         self.ranges.front().map(|range| range.start)
     }
 
+    /// From its first index to its last.
+    pub fn span(&self) -> Range<u64> {
+        self.first().unwrap_or(0)..self.ranges.back().map_or(0, |range| range.end)
+    }
+
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> + '_ {
         self.ranges.iter().cloned()
     }
@@ -41,8 +47,10 @@ impl IndexSet {
     }
 
     pub fn insert(&mut self, mut new: Range<u64>) {
-        if new.is_empty() {
-            return;
+        match self.ranges.back_mut() {
+            _ if new.is_empty() => return,
+            Some(last) if last.end == new.start => return last.end = new.end,
+            _ => {}
         }
         let position = self.ranges.partition_point(|range| range.end < new.start);
         while let Some(touching) = self.ranges.get(position).filter(|range| range.start <= new.end) {
@@ -53,10 +61,49 @@ impl IndexSet {
     }
 
     pub fn remove(&mut self, index: u64) {
-        if let Some(range) = self.position(index).and_then(|position| self.ranges.remove(position)) {
-            self.insert(range.start..index);
-            self.insert(index + 1..range.end);
+        self.take(index..index + 1);
+    }
+
+    /// Its parts that lie in `bounds`.
+    pub fn within(&self, bounds: Range<u64>) -> impl Iterator<Item = Range<u64>> + '_ {
+        let later = self.ranges.range(self.ranges.partition_point(|range| range.end <= bounds.start)..);
+        later
+            .map(move |range| range.start.max(bounds.start)..range.end.min(bounds.end))
+            .take_while(|range| !range.is_empty())
+    }
+
+    /// Removes the parts that lie in `bounds`, and gives them.
+    pub fn take(&mut self, bounds: Range<u64>) -> Vec<Range<u64>> {
+        let taken = Vec::from_iter(self.within(bounds.clone()));
+        if !taken.is_empty() {
+            let first = self.ranges.partition_point(|range| range.end <= bounds.start);
+            let touched = self.ranges[first].start..self.ranges[first + taken.len() - 1].end;
+            self.ranges.drain(first..first + taken.len());
+            self.insert(touched.start..bounds.start);
+            self.insert(bounds.end..touched.end);
         }
+        taken
+    }
+
+    /// The parts of `bounds` that are not in it.
+    pub fn gaps(&self, bounds: Range<u64>) -> impl Iterator<Item = Range<u64>> + '_ {
+        let mut next = bounds.start;
+        let present = self.within(bounds.clone()).chain(std::iter::once(bounds.end..bounds.end));
+        present
+            .map(move |range| std::mem::replace(&mut next, range.end)..range.start)
+            .filter(|gap| !gap.is_empty())
+    }
+
+    pub fn intersection(&self, other: &Self) -> Self {
+        self.ranges().flat_map(|range| other.within(range)).collect()
+    }
+
+    pub fn without(&self, other: &Self) -> Self {
+        self.ranges().flat_map(|range| other.gaps(range)).collect()
+    }
+
+    pub fn union(&self, other: &Self) -> Self {
+        self.ranges().chain(other.ranges()).collect()
     }
 
     /// Removes up to `most` consecutive indexes from the front.
@@ -68,6 +115,26 @@ impl IndexSet {
             self.ranges.pop_front();
         }
         Some(taken)
+    }
+}
+
+/// The ranges may come in any order, and overlap.
+impl FromIterator<Range<u64>> for IndexSet {
+    fn from_iter<I: IntoIterator<Item = Range<u64>>>(ranges: I) -> Self {
+        let (mut set, mut ranges) = (Self::default(), Vec::from_iter(ranges));
+        ranges.sort_by_key(|range| range.start);
+        ranges.into_iter().for_each(|range| set.insert(range));
+        set
+    }
+}
+
+/// As in `1-10,20`.
+impl fmt::Display for IndexSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ranges().enumerate().try_for_each(|(position, range)| {
+            write!(f, "{}{}", if position > 0 { "," } else { "" }, range.start)?;
+            if range.end - range.start > 1 { write!(f, "-{}", range.end - 1) } else { Ok(()) }
+        })
     }
 }
 

@@ -12,6 +12,7 @@ pub mod job;
 mod launcher;
 mod outcome;
 pub mod protocol;
+pub mod result;
 pub mod server;
 mod state;
 mod stream;

@@ -30,6 +30,18 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub const NAMES: [&str; 9] = [
+        "exited",
+        "signalled",
+        "timed_out",
+        "out_of_memory",
+        "could_not_start",
+        "cancelled",
+        "interrupted",
+        "lost",
+        "cut_off",
+    ];
+
     /// The name in JSON and in the store.
     pub fn name(&self) -> &'static str {
         match self {

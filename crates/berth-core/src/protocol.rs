@@ -15,10 +15,10 @@ use crate::job::{Entries, Job, Step};
 pub use crate::stream::Stream;
 use crate::time::{Allowance, Budget, Guess};
 use crate::watch::{Findings, Sample};
-use crate::{AttemptId, Bytes, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
+use crate::{AttemptId, Bytes, IndexSet, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
 
 /// Raised when a message or variant is added. The lower of the two sides' versions is spoken.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub enum ToServer {
@@ -33,6 +33,9 @@ pub enum ToServer {
     /// The answer to a [`ToWorker::BindingQuery`]. Neither is stored or sent again.
     #[n(3)]
     Bindings(#[n(0)] Box<Bindings>),
+    /// The answer to a [`ToWorker::Pause`]. It is not sent again.
+    #[n(4)]
+    Paused,
     /// With the [`ToWorker::Pace`] that it keeps. It is not sent again either.
     #[n(20)]
     Sample(#[n(0)] Box<Sample>, #[n(1)] Duration),
@@ -202,6 +205,12 @@ pub enum Event {
     /// The task is ending, and its ranks on this node have. Their launcher does not know yet.
     #[n(12)]
     RanksGone(#[n(0)] Ticket),
+    /// What the task has written to `BERTH_RESULT` on this node. Its end follows.
+    #[n(13)]
+    Result(#[n(0)] Ticket, #[n(1)] Bytes),
+    /// From a leader: its ranks have succeeded, and its `--then` waits for those of the other members.
+    #[n(14)]
+    AwaitsOthers(#[n(0)] Ticket),
     #[n(20)]
     Findings(#[n(0)] Findings),
 }
@@ -261,6 +270,15 @@ pub enum ToWorker {
     /// Every member has said [`Event::RanksGone`], or has ended.
     #[n(15)]
     AllRanksGone(#[n(0)] LoanId),
+    /// End these tasks of a loan as cancelled, if they run.
+    #[n(16)]
+    CancelTasks(#[n(0)] LoanId, #[n(1)] IndexSet),
+    /// The answer to [`Event::AwaitsOthers`]: they have succeeded.
+    #[n(17)]
+    Then(#[n(0)] LoanId),
+    /// Whether all tasks are to be stopped, as by Ctrl-Z. The lease does not run meanwhile.
+    #[n(18)]
+    Pause(#[n(0)] bool),
     /// Let this much time pass between samples.
     #[n(20)]
     Pace(#[n(0)] Duration),
@@ -333,6 +351,10 @@ pub struct Loan {
     /// Set if the loan is a part of one task that has ranks.
     #[n(8)]
     pub seat: Option<Seat>,
+    /// Its job's [`crate::job::Standing::revision`]. A later one voids what earlier loans said of failures.
+    #[n(9)]
+    #[cbor(default)]
+    pub revision: u32,
 }
 
 /// The tasks that one `--max-running` applies to: those of a job, or of one of its steps.

@@ -38,6 +38,11 @@ impl State {
         Self::ALL.into_iter().find(|state| state.name() == name)
     }
 
+    /// Whether it has ended without success.
+    pub fn is_setback(self) -> bool {
+        self.is_final() && self != Self::Succeeded
+    }
+
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Waiting | Self::Running)
     }
@@ -126,6 +131,10 @@ pub struct Tries {
     #[n(3)]
     #[cbor(default)]
     pub at_least_s: u64,
+    /// Which of its job's [`crate::job::Amendments`] its next attempt runs under.
+    #[n(4)]
+    #[cbor(default)]
+    pub amendment: u32,
 }
 
 impl Tries {

@@ -5,8 +5,8 @@ use std::io::Write;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    affinity, alloc, clean, events, ids, job, log, report, run, server, setup, snakemake, submit, task,
-    timeleft, top, topo, why, worker,
+    affinity, alloc, clean, events, ids, job, log, report, results, run, server, setup, snakemake, submit,
+    task, timeleft, top, topo, why, worker,
 };
 
 use crate::error::{Result, SUCCESS};
@@ -15,7 +15,8 @@ use crate::global::Global;
 const EXAMPLES: &str = "\
 Examples:
   berth run --each-line files.txt -- gzip -kf {}
-  berth run --table params.csv --cores 8 --gpus 1 --dir study -- ./simulate --rate {rate}
+  berth run --dir study --sweep rate=0.1,0.2 --sweep seed=1-20 --gpus 1 -- ./simulate {rate} {seed}
+  berth results --dir study --csv
   berth server start --detach && berth worker start --detach && berth submit --wait -- hostname";
 
 /// Runs many tasks on the cores and GPUs that you hold, each in its exact place.
@@ -59,14 +60,16 @@ pub enum Command {
     /// Have Berth ask Slurm or PBS for nodes as the work needs them
     #[command(subcommand)]
     Alloc(alloc::Command),
-    /// List, await, cancel, retry and forget jobs
+    /// List, await, change, retry and forget jobs
     #[command(subcommand)]
     Job(job::Command),
-    /// List and inspect tasks
+    /// List, inspect, cancel, hold and retry tasks
     #[command(subcommand)]
     Task(task::Command),
     /// Print the output of a job or task
     Log(log::Log),
+    /// Print each task's parameters beside what it has written to $BERTH_RESULT
+    Results(results::Results),
     /// Print what has happened to jobs and workers, as lines of JSON
     Events(events::Events),
     /// Say why a job or task waits or failed
@@ -106,6 +109,7 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Task(command) => command.execute(&global),
         Command::Clean(clean) => clean.execute(&global),
         Command::Log(log) => log.execute(&global),
+        Command::Results(results) => results.execute(&global),
         Command::Events(events) => events.execute(&global),
         Command::Why(why) => why.execute(&global),
         Command::Top(top) => top.execute(&global),

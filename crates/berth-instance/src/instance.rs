@@ -52,6 +52,7 @@ impl Starting {
         let (signals, (sender, events)) = (Stops::block()?, mpsc::channel());
         let mut this =
             Self { control: Arc::default(), events, sender, link: None, launch: None, attendance: None };
+        let mut local = None;
         match workers {
             Workers::None => {}
             Workers::Remote(launch, attendance) => {
@@ -62,8 +63,17 @@ impl Starting {
                 let (guardian, remote) = Guardian::start(&config, theirs).map_err(Error::Worker)?;
                 (this.control, this.link, this.attendance) =
                     (Arc::new(Control::with_local(config.token, remote)), link, Some(attendance));
-                this.watch_workers(|_| guardian.watch(drop)?.map(Some).map_err(Error::WorkerDied))?;
+                local = Some(guardian);
             }
+        }
+        if let OnSignal::StopWorkers(_) = on_signal {
+            let control = this.control();
+            Stops::relay_suspension(move |is_paused| {
+                control.server.get().into_iter().for_each(|server| server.pause(is_paused))
+            })?;
+        }
+        if let Some(guardian) = local {
+            this.watch_workers(|_| guardian.watch(drop)?.map(Some).map_err(Error::WorkerDied))?;
         }
         this.control.clone().relay(signals, on_signal, this.sender.clone())?;
         Ok(this)

@@ -14,7 +14,7 @@ pub use error::{Error, Shortage};
 pub use holder::{Holder, Kind};
 pub use owner::{Claim, Owner};
 pub use serve::{Admission, Committed, Config, Handle, Listen, Notice, Service};
-pub use store::{Salvaged, Store, Upload};
+pub use store::{Revised, Salvaged, Store, Upload};
 
 fn unix_ms() -> u64 {
     std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)

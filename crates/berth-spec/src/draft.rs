@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use berth_core::job::{
-    Bind, Job, LauncherWishes, Limits, Outline, Piece, Script, Step, Template, describes_a_place,
+    Amendment, Bind, Job, LauncherWishes, Outline, Pattern, Script, Step, Template, describes_a_place,
     overrides_binding,
 };
 use berth_host::limits;
@@ -14,20 +14,23 @@ use berth_host::procfs::{self, Status};
 use bstr::ByteSlice;
 use clap::Args;
 
+use crate::earlier::{self, Earlier, NoServer};
 use crate::error::{Error, Result, refuse};
-use crate::options::{Export, Options, Selection};
+use crate::options::{Export, Inputs, Options, Selection, TaskOptions};
 use crate::script::{Launch, ScriptFile};
+use crate::source::Identity;
 use crate::spool::Spool;
+use crate::step::{Builder, Built, Making, Origin, Whole};
 use crate::submitter::Submitter;
 use crate::workflow::MAX_NAME_BYTES;
-use crate::{directives, habits, step, workflow};
+use crate::{directives, habits, program, workflow};
 
 #[derive(Args, Default)]
 pub struct JobArgs {
     /// A script, whose #BERTH lines give options, and its arguments; - is stdin
     #[arg(value_name = "SCRIPT")]
     script: Vec<OsString>,
-    /// The command and its arguments, with placeholders: {}, {task}, {job}, {attempt}, {COLUMN}
+    /// The command and its arguments, with placeholders: {}, {task}, {job}, {attempt}, {COLUMN}, and filters as in {:stem}
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
     #[command(flatten)]
@@ -42,10 +45,14 @@ pub struct Draft {
     pub job: Job,
     pub steps: Vec<Step>,
     pub entries: Spool,
-    /// Only a server can resolve these into [`Job::after`].
+    /// Only a server can resolve these into [`Job::after`] and [`Job::tolerates`].
     pub after: Vec<Selection>,
+    pub after_any: Vec<Selection>,
+    /// Set if its tasks are still to be read from there.
+    pub stream: Option<Inputs>,
+    pub(crate) wholes: Vec<Whole>,
     /// Of a script that has no file by which to know it.
-    script_digest: Option<u64>,
+    pub(crate) script_digest: Option<u64>,
 }
 
 impl JobArgs {
@@ -60,12 +67,17 @@ impl JobArgs {
             || !self.command.is_empty()
             || workflow.is_some()
             || task.shell.is_some()
-            || task.source.commands.is_some()
+            || task.inputs.source.commands.is_some()
     }
 
-    /// Whether they say nothing at all.
-    pub fn is_empty(&self) -> bool {
-        self.script.is_empty() && self.command.is_empty() && self.options == Options::default()
+    /// What they change about a job that is resumed. None if they say more than its requests and limits.
+    pub fn amendment(&self) -> Result<Option<Amendment>> {
+        let terms = &self.options.task.terms;
+        let only_terms = Options {
+            task: TaskOptions { terms: terms.clone(), ..TaskOptions::default() },
+            ..Options::default()
+        };
+        (!self.has_command() && self.options == only_terms).then(|| terms.amendment()).transpose()
     }
 
     /// Gives the script, if there is one, and the other words.
@@ -74,7 +86,20 @@ impl JobArgs {
         let Some(first) = words.first().filter(|_| words.len() > self.command.len()) else {
             return Ok((self.read.take(), words));
         };
-        if !Path::new(first).exists() && crate::script::is_program(first, submitter) {
+        if let Some(name) = self
+            .options
+            .task
+            .inputs
+            .source
+            .each_file
+            .last()
+            .filter(|name| Path::new(name).exists() && !name.contains(['*', '?', '[']))
+        {
+            refuse!(
+                "--each-file has got `{name}` and then `{}`, so the shell has expanded its pattern; put that in quotes",
+                first.display()
+            );
+        } else if !Path::new(first).exists() && crate::script::is_program(first, submitter) {
             return Ok((None, words));
         }
         let file = ScriptFile::read(first.as_ref())?;
@@ -86,9 +111,14 @@ impl JobArgs {
         Ok((Some(file), words.split_off(1)))
     }
 
-    pub fn draft(mut self, submitter: &Submitter) -> Result<Draft> {
+    pub fn draft(self, submitter: &Submitter) -> Result<Draft> {
+        self.draft_after(&mut NoServer, submitter)
+    }
+
+    /// For a job that may follow others task by task.
+    pub fn draft_after(mut self, earlier: &mut dyn Earlier, submitter: &Submitter) -> Result<Draft> {
         let (file, mut command) = self.take_script(submitter)?;
-        let (mut options, mut entries) = (self.options, Spool::new());
+        let mut options = self.options;
         let mut name = file
             .as_ref()
             .map(|file| file.name.clone().into())
@@ -106,7 +136,7 @@ impl JobArgs {
             let Launch { mut interpreter, path, script: known } =
                 file.launch(&directives, options.snapshot, submitter)?;
             if interpreter.is_empty() {
-                interpreter.push(step::shell_program(&options.task, submitter)?);
+                interpreter.push(program::shell_program(&options.task, submitter)?);
                 prefers_bash = options.task.shell_program.is_none();
             }
             (command, script) = ([interpreter, vec![path], command].concat(), Some(known));
@@ -118,31 +148,91 @@ impl JobArgs {
             let code = options.task.shell.iter().flat_map(|code| [b"sh", b"-c", code.as_bytes()]);
             let words = Vec::from_iter(code.chain(command.iter().map(|word| word.as_bytes())));
             habits::point_out_unread_directives(&words, submitter);
-            habits::point_out_unread_input(&words, submitter);
+            options.task.stdin.is_none().then(|| habits::point_out_unread_input(&words, submitter));
         }
-        let mut steps = match options.workflow.clone() {
+        let (Making { mut steps, wholes, entries, texts }, mut pattern) = match options.workflow.clone() {
             Some(_) if !command.is_empty() => {
                 refuse!("--workflow takes no command; its tasks have their own")
             }
             Some(file) => {
                 name = Some(file.clone().into());
-                workflow::read(&file, &mut options, &mut entries, submitter)?
+                (workflow::read(&file, &mut options, submitter)?, None)
             }
             None => {
-                name = name.or(options.task.source.commands.clone().map(OsString::from));
-                let mut step = step::build(&options.task, &command, 0, &mut entries, submitter)?;
-                step.program.prefers_bash |= prefers_bash;
-                vec![step]
+                name = name.or(options.task.inputs.source.commands.clone().map(OsString::from));
+                let (made, pattern) = plain(&options, &command, earlier, submitter)?;
+                (made, (options.open || options.stream).then(|| Box::new(pattern)))
             }
         };
+        for step in steps.iter_mut().chain(pattern.iter_mut().map(|pattern| &mut pattern.step)) {
+            step.program.prefers_bash |= prefers_bash;
+            step.note_protocol(script.as_ref().is_some_and(|script| script.text.is_some()));
+        }
         let script_digest = script.as_ref().filter(|_| is_fleeting).map(|script| script.digest);
-        let job = Job { script, ..job(&options, &name.unwrap_or_default(), submitter)? };
-        steps.iter_mut().for_each(|step| step.note_protocol(&job));
+        let job =
+            Job { script, pattern, texts: texts.all, ..job(&options, &name.unwrap_or_default(), submitter)? };
         Outline::of(&steps).map_err(Error::Refused)?;
         point_out_unused_launcher(&steps, submitter);
         point_out_pinning(&job, &steps, submitter);
-        Ok(Draft { job, steps, entries, after: options.after, script_digest })
+        let stream = options.stream.then_some(options.task.inputs);
+        Ok(Draft {
+            job,
+            steps,
+            entries,
+            after: options.after,
+            after_any: options.after_any,
+            stream,
+            wholes,
+            script_digest,
+        })
     }
+}
+
+/// The one step of a job that is no workflow.
+fn plain(
+    options: &Options,
+    command: &[OsString],
+    earlier: &mut dyn Earlier,
+    submitter: &Submitter,
+) -> Result<(Making, Pattern)> {
+    let (mut made, Inputs { source, .. }) = (Making::default(), &options.task.inputs);
+    if options.stream
+        && (source.array.is_some() || source.table.is_some() || !source.each_file.is_empty() || options.open)
+    {
+        refuse!("--stream is for the lines of --each-line and --commands, and closes its job when they end");
+    } else if options.task.batch.is_some() && source.commands.is_some() {
+        refuse!("--batch is for the entries of --each-line and --each-file");
+    } else if (options.stream || options.open) && !options.after_each.is_empty() {
+        refuse!(
+            "a job with --after-each has all its tasks from the start, so it takes neither --open nor --stream"
+        );
+    }
+    let followed = options
+        .after_each
+        .iter()
+        .map(|selection| earlier::Followed::read(earlier, selection))
+        .collect::<Result<Vec<_>>>()?;
+    let origin = match followed.first() {
+        _ if options.stream => Origin::Later,
+        _ if options.task.inputs.has_source() => Origin::Options,
+        Some(first) => Origin::Inherited(first.tasks(earlier, &mut made.entries)?),
+        None if options.open => Origin::Later,
+        None => Origin::Options,
+    };
+    let leaders = &Vec::from_iter(followed.iter().map(earlier::Followed::leaders));
+    let builder =
+        Builder { options: &options.task, command, leaders, is_streamed: options.stream, submitter };
+    let Built { parts, identity, pattern } = builder.build(origin, 0, &mut made.entries, &mut made.texts)?;
+    // A job's only task has the id 1.
+    let identity = if identity == Identity::Step { Identity::Id } else { identity };
+    Ok((
+        Making {
+            wholes: vec![Whole { parts: 0..parts.len(), identity, inherits: false }],
+            steps: parts,
+            ..made
+        },
+        pattern,
+    ))
 }
 
 fn job(options: &Options, command: &OsString, submitter: &Submitter) -> Result<Job> {
@@ -161,7 +251,7 @@ fn job(options: &Options, command: &OsString, submitter: &Submitter) -> Result<J
         environment: variables
             .map(|(name, value)| (name.into_vec().into(), value.into_vec().into()))
             .collect(),
-        limits: Limits { max_running: options.task.max_running, max_fails: options.task.max_fails },
+        limits: options.task.terms.limits(),
         umask: Status::of(submitter.pid).and_then(|status| status.umask),
         ulimits: limits::of_submitter(submitter.pid),
         ..Job::new(&name, folder.as_os_str().as_bytes())
@@ -196,26 +286,10 @@ fn default_name(command: &OsString) -> String {
 }
 
 impl Draft {
-    /// The same for the same commands and entries, whatever the other options. It is stored, so
-    /// what goes into it must never change.
-    pub fn fingerprint(&self) -> String {
-        let mut hash = xxhash_rust::xxh3::Xxh3Default::new();
-        // How a value reaches a shell is no part of the command.
-        let bare = |Template(pieces): &Template| {
-            let mut template = Template::default();
-            template.extend(pieces.iter().filter(|piece| !matches!(piece, Piece::Export(_))).cloned());
-            template
-        };
-        for Step { name, array, plan, program } in &self.steps {
-            hash.update(&berth_core::encode(&(
-                name,
-                array,
-                &plan.needs,
-                Vec::from_iter(program.argv.iter().map(bare)),
-            )));
-        }
-        self.script_digest.iter().for_each(|digest| hash.update(&digest.to_le_bytes()));
-        format!("{:032x}{:032x}", hash.digest128(), self.entries.digest())
+    /// The oldest with which a server runs it as it is meant.
+    pub fn least_protocol(&self) -> Option<u16> {
+        let of_job = (self.job.pattern.is_some() || !self.after_any.is_empty()).then_some(3);
+        self.steps.iter().map(|step| step.plan.least_protocol).fold(of_job, Option::max)
     }
 
     /// Our own open files that the command names, as a shell's `<(…)` does with `/dev/fd/63`. Only a

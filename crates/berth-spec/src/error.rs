@@ -11,6 +11,9 @@ pub enum Error {
     Refused(String),
     #[error("cannot keep the input in {}: {}", std::env::temp_dir().display(), .0)]
     Spool(io::Error),
+    /// In reading an earlier job.
+    #[error("{0}")]
+    Earlier(String),
 }
 
 /// Returns an [`Error::Refused`].

@@ -17,7 +17,8 @@ use crate::submitter::Submitter;
 use crate::{directives, paths, shell};
 
 /// Giving one of these twice reads as "both".
-const ONLY_ONCE: [&str; 6] = ["--array", "--each-line", "--commands", "--table", "--workflow", "--shell"];
+const ONLY_ONCE: [&str; 8] =
+    ["--before", "--then", "--array", "--each-line", "--commands", "--table", "--workflow", "--shell"];
 /// Starts of the names of programs whose next word is run.
 const RUNNERS: [&str; 10] =
     ["python", "perl", "Rscript", "julia", "env", "time", "nice", "nohup", "exec", "source"];
@@ -34,8 +35,8 @@ pub fn point_out_repeats<'a>(words: impl IntoIterator<Item = &'a OsString>, subm
     {
         let advice = match flag {
             "--array" => "list the ids with commas",
-            "--shell" => "join the commands with &&",
-            _ => "join the files, or write a table of their combinations",
+            "--shell" | "--before" | "--then" => "join the commands with &&",
+            _ => "join the files, or give their combinations with --sweep NAME=@FILE",
         };
         submitter
             .warn(format!("{flag} is given more than once, and only the last counts; to use all, {advice}"));
@@ -48,20 +49,26 @@ pub struct Command<'a> {
     pub written: &'a Written,
     pub program: &'a Program,
     pub has_entries: bool,
+    pub has_columns: bool,
 }
 
 impl Command<'_> {
     pub fn point_out(&self, submitter: &Submitter) -> Result<()> {
-        let Self { options, words, written, program, has_entries } = *self;
+        let Self { options, words, written, program, has_entries, has_columns } = *self;
         let is_placeholder_or_reads_it = |argument: &Template| {
-            argument.values().any(|value| matches!(value, Value::Entry | Value::Column(_)))
+            argument.values().any(|value| matches!(value.bare(), Value::Entry | Value::Column(_)))
                 || argument
                     .0
                     .iter()
                     .any(|piece| matches!(piece, Piece::Text(text) if text.contains_str("BERTH_")))
         };
-        let mut templates =
-            program.argv.iter().chain(program.environment.iter().map(|(_, value)| value)).chain(&program.cwd);
+        let mut templates = program
+            .argv
+            .iter()
+            .chain(program.environment.iter().map(|(_, value)| value))
+            .chain(&program.cwd)
+            .chain(&program.stdin)
+            .chain(program.before.iter().chain(&program.then).map(|hook| &hook.code));
         let is_launcher =
             ["mpirun", "mpiexec", "srun"].iter().any(|name| file_name(words[0]).starts_with_str(name));
         let is_colons = |word: &[u8]| {
@@ -69,17 +76,24 @@ impl Command<'_> {
                 && !written.calls_parallel
                 && !options.no_placeholders
         };
-        const COLONS: &str = "`:::` means nothing to Berth; give the entries with --each-line or --array, and combinations with --table";
+        const COLONS: &str = "`:::` means nothing to Berth; give the entries with --each-line, or combinations with --sweep NAME=a,b";
         if has_entries && words.iter().any(|word| is_colons(word)) {
             refuse!("{COLONS}. --no-placeholders keeps it as text");
-        } else if is_launcher && !options.nest && options.ranks.shape().is_ok_and(|shape| shape.is_some()) {
+        } else if is_launcher && !options.nest && options.terms.has_ranks() {
             submitter.warn("Berth starts the launcher itself, so every rank will run a launcher of its own; give only the program");
         } else if words.iter().any(|word| word.split(|byte| *byte == b' ').any(is_colons)) {
             submitter.warn(COLONS);
         } else if !has_entries && words.contains(&&b"{}"[..]) && !words.contains(&&b"-exec"[..]) {
             submitter.warn("{} stays as it is, since this job has no entries; use --each-line - to read them from stdin, or {task}");
-        } else if has_entries && !options.no_placeholders && !templates.any(is_placeholder_or_reads_it) {
-            submitter.note("the command has no {} or {COLUMN}, so tasks get their entry only in BERTH_ENTRY");
+        } else if has_entries
+            && !options.no_placeholders
+            && program.copies.is_empty()
+            && !templates.any(is_placeholder_or_reads_it)
+        {
+            let fields = if has_columns { ", and each column in BERTH_PARAM_NAME" } else { "" };
+            submitter.note(format!(
+                "the command has no {{}} or {{COLUMN}}, so tasks get their entry only in BERTH_ENTRY{fields}"
+            ));
         }
         for path in [&options.stdout, &options.stderr].into_iter().flatten().map(|path| path.as_bytes()) {
             if let Some(pattern) = SLURM_PATTERNS.into_iter().find(|pattern| path.contains_str(pattern)) {

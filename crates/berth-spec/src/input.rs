@@ -18,7 +18,7 @@ const SPREADSHEET_STARTS: [&[u8]; 2] = [b"PK\x03\x04", b"\xd0\xcf\x11\xe0"];
 pub struct Input {
     /// For messages.
     pub name: String,
-    reader: BufReader<Box<dyn Read>>,
+    reader: BufReader<Box<dyn Read + Send>>,
     /// Lines that have been looked at and not taken, and the number of the first.
     ahead: VecDeque<Vec<u8>>,
     number: u64,
@@ -29,24 +29,29 @@ impl Input {
     /// `-` is standard input. A byte-order mark is taken off, and UTF-16 that has one becomes
     /// UTF-8. Any other bytes stay as they are.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_as_it_is(path).map(|Self { name, reader, .. }| Self::new(name, reader.into_inner()))
+    }
+
+    /// For a stream, whose first line must not wait for a look at its encoding, and for names that end in NUL.
+    pub(crate) fn open_as_it_is(path: &Path) -> Result<Self> {
         let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
-        let bytes: Box<dyn Read> = if path == "-" {
+        let bytes: Box<dyn Read + Send> = if path == "-" {
             Box::new(io::stdin())
         } else {
             Box::new(File::open(path).map_err(|error| unreadable(&name, error))?)
         };
-        Ok(Self::new(name, bytes))
+        Ok(Self::of_bytes(name, bytes))
     }
 
-    pub(crate) fn new(name: String, bytes: impl Read + 'static) -> Self {
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
-        Self {
+    pub(crate) fn new(name: String, bytes: impl Read + Send + 'static) -> Self {
+        Self::of_bytes(
             name,
-            reader: BufReader::new(Box::new(text)),
-            ahead: VecDeque::new(),
-            number: 1,
-            after_cr: false,
-        }
+            Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)),
+        )
+    }
+
+    fn of_bytes(name: String, bytes: Box<dyn Read + Send>) -> Self {
+        Self { name, reader: BufReader::new(bytes), ahead: VecDeque::new(), number: 1, after_cr: false }
     }
 
     /// Up to `most` bytes of what has not been read yet.
@@ -97,7 +102,7 @@ impl Input {
                 refuse!("{name} is a spreadsheet's own file, or an archive; save it as CSV");
             } else if line.contains(&0) {
                 refuse!(
-                    "{name} line {number} has a NUL byte, which no argument can hold; is it a text file, saved as UTF-8?"
+                    "{name} line {number} has a NUL byte, which no argument can hold; is it a text file, saved as UTF-8? For entries that end in NUL, add --null"
                 );
             } else if line.len() > MAX_ENTRY_BYTES {
                 refuse!("{name} line {number} is longer than the limit of {MAX_ENTRY_BYTES} bytes");
@@ -112,13 +117,46 @@ impl Input {
         }
     }
 
+    /// The next line that is not blank, and its number.
+    pub(crate) fn next_line(&mut self) -> Result<Option<(Vec<u8>, u64)>> {
+        while let Some(line) = self.read_line()? {
+            self.number += 1;
+            if !line.trim_ascii().is_empty() {
+                return Ok(Some((line, self.number - 1)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The next entry that ends in NUL and is not empty.
+    pub(crate) fn next_terminated(&mut self) -> Result<Option<Vec<u8>>> {
+        loop {
+            let mut entry = Vec::new();
+            self.reader
+                .by_ref()
+                .take(MAX_ENTRY_BYTES as u64 + 1)
+                .read_until(0, &mut entry)
+                .map_err(|error| unreadable(&self.name, error))?;
+            self.number += 1;
+            match entry.pop_if(|last| *last == 0) {
+                Some(_) if entry.is_empty() => {}
+                None if self.number == 2 && entry.contains(&b'\n') => {
+                    refuse!("{} has lines and no NUL; leave --null out, or use `find -print0`", self.name)
+                }
+                _ if entry.len() > MAX_ENTRY_BYTES => refuse!(
+                    "entry {} of {} is longer than the limit of {MAX_ENTRY_BYTES} bytes",
+                    self.number - 1,
+                    self.name
+                ),
+                _ => return Ok(Some(entry).filter(|entry| !entry.is_empty())),
+            }
+        }
+    }
+
     /// Calls `take` with each line that is not blank, and its number.
     pub fn each_line(mut self, mut take: impl FnMut(&[u8], u64) -> Result<()>) -> Result<()> {
-        while let Some(line) = self.read_line()? {
-            if !line.trim_ascii().is_empty() {
-                take(&line, self.number)?;
-            }
-            self.number += 1;
+        while let Some((line, number)) = self.next_line()? {
+            take(&line, number)?;
         }
         Ok(())
     }

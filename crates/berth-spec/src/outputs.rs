@@ -1,68 +1,101 @@
-//! Each task empties its output file as it starts, so two that shared one would lose output.
+//! Each task writes its output files and its templates' copies anew, so two that shared one would lose output, or run
+//! on the other's input.
 
 use std::collections::HashSet;
-use std::os::unix::ffi::OsStrExt;
 
-use berth_core::job::{FIELD_SEPARATOR, Program, Sink, Template, Value};
+use berth_core::job::{Piece, Program, Step, Template, Value};
 use bstr::ByteSlice;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Result, refuse};
-use crate::options::TaskOptions;
-use crate::placeholders;
+use crate::spool::Stored;
+
+/// Of a larger sweep, the paths are not compared one by one.
+const MOST_COMBINATIONS: u64 = 200_000;
+
+/// Each with its option, and with the task's folder before it where that counts.
+fn paths(program: &Program) -> impl Iterator<Item = (&'static str, Template)> {
+    let outputs = [("--stdout", program.stdout.file()), ("--stderr", program.stderr.file())];
+    let all = outputs.into_iter().chain(program.copies.iter().map(|copy| ("--template", Some(&copy.name))));
+    all.filter_map(|(flag, path)| {
+        let is_absolute = matches!(path?.0.first(), Some(Piece::Text(text)) if text.starts_with(b"/"));
+        let mut whole = program.cwd.clone().filter(|_| !is_absolute).unwrap_or_default();
+        whole.push_text(b"/");
+        whole.extend(path?.0.iter().cloned());
+        Some((flag, whole))
+    })
+}
+
+fn advice(flag: &str) -> &'static str {
+    if flag == "--template" {
+        "give each task a folder of its own, as with --cwd 'runs/{task}'"
+    } else {
+        "put {task} in its name"
+    }
+}
 
 /// For a job of several tasks.
 pub fn check_own_files(program: &Program) -> Result<()> {
     let varies = |path: &Template| {
-        path.values().any(|value| !matches!(value, Value::Job | Value::Attempt | Value::EarlierAttempts))
+        path.values()
+            .any(|value| !matches!(value.bare(), Value::Job | Value::Attempt | Value::EarlierAttempts))
     };
-    for (flag, sink) in [("--stdout", &program.stdout), ("--stderr", &program.stderr)] {
-        if let Sink::File(path) = sink
-            && !varies(path)
-            && (!program.cwd.as_ref().is_some_and(varies)
-                || path.as_literal().is_some_and(|path| path.starts_with(b"/")))
-        {
-            refuse!("all tasks would overwrite the one file of {flag}; put {{task}} in its name");
-        }
+    match paths(program).find(|(_, path)| !varies(path)) {
+        Some((flag, _)) => refuse!("all tasks would overwrite the one file of {flag}; {}", advice(flag)),
+        None => Ok(()),
     }
-    Ok(())
 }
 
-/// For each path that is made only of a table's columns: those columns, and the hashes of the
-/// values seen in them. In a sweep, a column repeats its values.
-pub struct OutputFiles(Vec<(Vec<usize>, HashSet<u64>)>);
-
-impl OutputFiles {
-    pub fn new(options: &TaskOptions, columns: &[Vec<u8>]) -> Self {
-        let of_columns = |path: &std::ffi::OsString| {
-            let text = [path.as_bytes(), options.cwd.as_ref().map_or(&[], |cwd| cwd.as_bytes())].concat();
-            let used: Vec<usize> = placeholders::names(&text)
-                .filter_map(|name| columns.iter().position(|column| column == name))
-                .collect();
-            (!used.is_empty() && !text.contains_str("{task}") && !text.contains_str("{}"))
-                .then(|| (used, HashSet::new()))
+/// In a table or a sweep, a column repeats its values.
+pub fn check_files_differ(
+    step @ Step { plan, program, product, .. }: &Step,
+    entries: &mut dyn Stored,
+) -> Result<()> {
+    for (flag, path) in paths(program) {
+        // Lines that are the same stand for the same work.
+        let tells_all = |value: Value| {
+            value.bare() == Value::Task
+                || (value == Value::Entry && program.swept == 0 && flag != "--template")
         };
-        Self(
-            [&options.stdout, &options.stderr]
-                .into_iter()
-                .flatten()
-                .filter(|path| *path != "none" && *path != "/dev/null")
-                .filter_map(of_columns)
-                .collect(),
-        )
-    }
-
-    pub fn add(&mut self, row: &[u8]) -> Result<()> {
-        for (used, seen) in &mut self.0 {
-            let fields: Vec<&[u8]> = row.split_str(&[FIELD_SEPARATOR]).collect();
-            let values: Vec<&[u8]> = used.iter().map(|column| fields[*column]).collect();
-            if !seen.insert(xxh3_64(&values.join(&FIELD_SEPARATOR))) {
+        if path.values().any(tells_all) {
+            continue;
+        }
+        let factors = product.as_ref().map_or(&[][..], |product| &product.factors);
+        for (factor, from_end) in
+            factors.iter().rev().zip(1..).take(factors.len().saturating_sub(usize::from(program.swept > 0)))
+        {
+            let column = (program.columns.len() as u32).saturating_sub(from_end);
+            let is_used = |value: Value| {
+                value.bare() == Value::Column(column) || (value.bare() == Value::Entry && program.swept == 0)
+            };
+            if factor.count() > 1 && factors.len() > 1 && !path.values().any(is_used) {
+                let name = Value::Column(column).spelled(&program.columns);
                 refuse!(
-                    "two rows have `{}`, so their tasks would overwrite one output file; put {{task}} in its name",
-                    values.join(&b',').as_bstr()
+                    "tasks that differ only in {0} would overwrite one file of {flag}; put {0} in its name or in --cwd",
+                    name.as_bstr()
                 );
             }
         }
-        Ok(())
+        let (mut seen, count) = (
+            HashSet::new(),
+            if factors.len() > 1 { plan.count().min(MOST_COMBINATIONS) } else { plan.count() },
+        );
+        entries.each_entry(step, plan.indexes.start..plan.indexes.start + count, &mut |_, entry| {
+            if !seen.insert(xxh3_64(&program.fill_in(&path, entry))) {
+                let values =
+                    bstr::join(",", path.values().filter_map(|value| program.value_in(entry, value)));
+                let (what, file) = (
+                    if program.columns.is_empty() { "entries" } else { "rows" },
+                    if flag == "--template" { "copy of --template" } else { "output file" },
+                );
+                refuse!(
+                    "two {what} have `{}`, so their tasks would overwrite one {file}; {}",
+                    values.as_bstr(),
+                    advice(flag)
+                );
+            }
+            Ok(())
+        })?;
     }
+    Ok(())
 }

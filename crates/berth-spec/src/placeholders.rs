@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_core::job::{Piece, Template, Value};
+use berth_core::job::{Filter, Piece, Template, Value};
 use bstr::ByteSlice;
 
 use crate::error::{Result, refuse};
@@ -11,12 +11,12 @@ use crate::submitter::Submitter;
 const BUILT_IN: [(&str, Value); 3] =
     [("task", Value::Task), ("job", Value::Job), ("attempt", Value::Attempt)];
 
-/// GNU parallel's, which its users will try, each with what says the same in `--shell`.
+/// GNU parallel's, which its users will try, each with what says the same.
 const PARALLEL_FORMS: [(&str, &str); 6] = [
-    (".", r#""${BERTH_ENTRY%.*}" in --shell"#),
-    ("/", r#""${BERTH_ENTRY##*/}" in --shell"#),
-    ("//", r#""$(dirname {})" in --shell"#),
-    ("/.", r#""$(basename "${BERTH_ENTRY%.*}")" in --shell"#),
+    (".", "{:noext}"),
+    ("/", "{:name}"),
+    ("//", "{:dir}"),
+    ("/.", "{:stem}"),
     ("#", "{task}"),
     ("%", "--gpus 1, which picks a free GPU, or $BERTH_CPUS"),
 ];
@@ -33,11 +33,17 @@ pub struct Written {
 
 impl Written {
     pub fn in_texts(texts: &[&[u8]]) -> Self {
-        let names: BTreeSet<&[u8]> = texts.iter().copied().flat_map(names).collect();
+        let names: BTreeSet<&[u8]> = texts
+            .iter()
+            .copied()
+            .flat_map(names)
+            .map(|name| filtered(name).map_or(name, |(name, _)| name))
+            .collect();
         let is_parallel = |word: &[u8]| word == b"parallel" || word == b"env_parallel";
         Self {
-            names: names.into_iter().map(<[u8]>::to_vec).collect(),
-            uses_entry: texts.iter().any(|text| text.contains_str("{}") || text.contains_str("BERTH_ENTRY")),
+            names: names.iter().filter(|name| !name.is_empty()).map(|name| name.to_vec()).collect(),
+            uses_entry: names.contains(&b""[..])
+                || texts.iter().any(|text| text.contains_str("{}") || text.contains_str("BERTH_ENTRY")),
             calls_parallel: texts
                 .iter()
                 .any(|text| text.split(|byte| b" \t\n/|;(".contains(byte)).any(is_parallel)),
@@ -65,18 +71,23 @@ fn for_parallel_form(name: &[u8]) -> Option<&'static str> {
         .then_some("code that reads $BERTH_ENTRY, in --shell"))
 }
 
-/// Such as `{:stem}`, and those of `parallel --plus`. They could be text as well.
+/// The name and the filter in `NAME:FILTER`.
+fn filtered(text: &[u8]) -> Option<(&[u8], Filter)> {
+    let (name, filter) = text.rsplit_once_str(":")?;
+    Some((name, Filter::named(filter)?))
+}
+
+/// Those of `parallel --plus`. They could be text as well.
 fn looks_like_a_filter(name: &[u8]) -> bool {
     matches!(name, b".." | b"/.." | b"+/" | b"+." | b"+.." | b"##")
-        || name
-            .strip_prefix(b":")
-            .is_some_and(|word| word.len() > 2 && word.iter().all(u8::is_ascii_lowercase))
 }
 
 /// The placeholders that a step has. Any other braces are left alone.
 pub struct Placeholders {
     /// A column comes before a built-in name that it shares.
     known: Vec<(Vec<u8>, Value)>,
+    /// Whether `{}` stands for several entries.
+    pub is_batch: bool,
 }
 
 /// What stands between the braces at the start of `text`, if it starts with a pair.
@@ -104,7 +115,7 @@ pub fn names(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 impl Placeholders {
     pub fn none() -> Self {
-        Self { known: Vec::new() }
+        Self { known: Vec::new(), is_batch: false }
     }
 
     pub fn new(has_entries: bool, columns: &[Vec<u8>]) -> Self {
@@ -114,13 +125,21 @@ impl Placeholders {
             .filter(|(name, _)| !name.is_empty())
             .map(|(name, column)| (name.clone(), Value::Column(column)));
         let built_in = BUILT_IN.into_iter().chain(has_entries.then_some(("", Value::Entry)));
-        Self { known: columns.chain(built_in.map(|(name, value)| (name.into(), value))).collect() }
+        Self {
+            known: columns.chain(built_in.map(|(name, value)| (name.into(), value))).collect(),
+            is_batch: false,
+        }
     }
 
     /// The placeholder at the start of `text`, and its length.
     pub fn at_start(&self, text: &[u8]) -> Option<(Value, usize)> {
         let name = braced(text)?;
-        self.known.iter().find(|(known, _)| known == name).map(|(_, value)| (*value, name.len() + 2))
+        let with_filter = || filtered(name).and_then(|(name, filter)| self.value(name)?.through(filter));
+        self.value(name).or_else(with_filter).map(|value| (value, name.len() + 2))
+    }
+
+    fn value(&self, name: &[u8]) -> Option<Value> {
+        self.known.iter().find(|(known, _)| known == name).map(|(_, value)| *value)
     }
 
     pub fn template(&self, mut text: &[u8]) -> Template {
@@ -154,6 +173,14 @@ impl Placeholders {
                     );
                 }
                 submitter.warn(stays);
+            } else if name.rsplit_once_str(":").is_some_and(|(name, filter)| {
+                self.value(name).is_some()
+                    && !filter.is_empty()
+                    && filter.iter().all(u8::is_ascii_alphanumeric)
+                    && !written.calls_parallel
+            }) {
+                submitter
+                    .warn(format!("{stays}; the filters are dir, name, stem, ext, noext and pad2 to pad9"));
             } else if let Some(meant) = self.nearest(name) {
                 submitter.warn(format!("{stays}; did you mean {{{}}}?", meant.as_bstr()));
             } else if (has_columns && words.contains(&name))

@@ -86,7 +86,20 @@ pub fn template(
             template.0.push(Piece::Value(value));
             continue;
         };
+        let is_several = placeholders.is_batch && value.bare() == Value::Entry;
+        let is_between_words = |byte: Option<&u8>| byte.is_none_or(|byte| b" \t\n;|&()`".contains(byte));
+        let is_a_word =
+            is_between_words(code[..position - length].last()) && is_between_words(code.get(position));
         let reference = match scanner.context() {
+            Context::Code(_) if is_several && is_a_word => {
+                template.0.push(Piece::Each(value));
+                passed.insert(value);
+                continue;
+            }
+            _ if is_several => refuse!(
+                "with --batch, {0} stands for several words, so write it alone and without quotes, as in `for f in {0}; do …`",
+                written.as_bstr()
+            ),
             Context::InnerCode => refuse!(
                 "{} in the double-quoted code of an inner shell would be run as code; put that code in single quotes",
                 written.as_bstr()
@@ -230,6 +243,7 @@ mod tests {
             array: Array::consecutive(1, 1),
             plan: Plan::new(0..1),
             program: Program::new(vec![template]),
+            product: None,
         };
         let (id, job) = (AttemptId { job: JobId(1), index: 0, attempt: 1 }, Job::new("", b"/"));
         let code =

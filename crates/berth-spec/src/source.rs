@@ -1,105 +1,214 @@
 //! Reading a step's source of tasks into the spool.
 
-use berth_core::job::{Array, FIELD_SEPARATOR};
+use std::ops::Range;
+
+use berth_core::job::{Array, FIELD_SEPARATOR, Factor, MAX_TASKS, Plan, Product, Program, Step};
 use bstr::ByteSlice;
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::error::{Result, refuse};
-use crate::input::{Input, MAX_ENTRY_BYTES, has_outer_space};
-use crate::options::TaskOptions;
-use crate::outputs::OutputFiles;
-use crate::paths;
+use crate::input::{Input, MAX_ENTRY_BYTES};
+use crate::lines::Lines;
+use crate::options::Inputs;
 use crate::placeholders::Written;
-use crate::spool::Spool;
+use crate::spool::{Spool, Stored};
 use crate::submitter::Submitter;
 use crate::table::{Table, is_number};
+use crate::{paths, sweep};
 
+/// By what a task is known when its job is given again.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Identity {
+    /// It is its step's only one.
+    #[default]
+    Step,
+    Id,
+    Entry,
+}
+
+#[derive(Clone, Default)]
 pub struct Tasks {
+    /// Of their source, for messages.
+    pub name: String,
+    pub identity: Identity,
     pub array: Array,
     /// The length of the longest entry, and of each column's longest field.
     pub entry_bytes: Option<u64>,
     pub field_bytes: Vec<usize>,
     pub columns: Vec<Vec<u8>>,
     pub delimiter: u8,
+    /// These two as in [`Program`].
+    pub swept: u32,
+    pub batch: Option<u32>,
+    pub product: Option<Product>,
+    /// Whether the first column has the ids of an array that is swept over.
+    pub has_id_column: bool,
 }
 
-/// The tasks get the indexes from `first` on.
-pub fn read(
-    options: &TaskOptions,
-    written: &Written,
-    first: u64,
-    spool: &mut Spool,
-    submitter: &Submitter,
-) -> Result<Tasks> {
-    let source = &options.source;
-    if options.no_header && source.table.is_none() {
-        submitter.warn("--no-header does nothing without --table");
-    }
-    let array = source.array.clone().unwrap_or(Array::consecutive(1, 1));
-    let mut tasks =
-        Tasks { array, entry_bytes: None, field_bytes: Vec::new(), columns: Vec::new(), delimiter: b',' };
-    let (mut name, mut count) = ("the list".to_owned(), 0);
-    let mut take = |entry: &[u8]| {
-        if entry.len() > MAX_ENTRY_BYTES {
-            refuse!("entry {} is longer than the limit of {MAX_ENTRY_BYTES} bytes", count + 1);
+impl Tasks {
+    /// A step of these tasks, which get the indexes from `first` on.
+    pub fn step(&self, first: u64, plan: Plan, program: Program) -> Step {
+        let Self { delimiter, swept, batch, entry_bytes, .. } = *self;
+        let columns = self.columns.iter().cloned().map(Into::into).collect();
+        Step {
+            name: None,
+            array: self.array.clone(),
+            plan: Plan { indexes: first..first + self.array.len(), entry_bytes, ..plan },
+            program: Program { columns, delimiter, swept, batch, ..program },
+            product: self.product.clone().map(|product| Product { origin: first, ..product }),
         }
-        tasks.entry_bytes = tasks.entry_bytes.max(Some(entry.len() as u64));
-        count += 1;
-        spool.push(first + count - 1, entry)
-    };
-    let file = source.each_line.as_ref().or(source.commands.as_ref()).or(source.table.as_ref());
-    match (file.map(|path| Input::open(&paths::of_file(path, submitter)?)).transpose()?, &source.listed) {
-        (None, None) => return Ok(tasks),
-        (None, Some(entries)) => entries.iter().try_for_each(|entry| take(entry))?,
-        (Some(input), _) if source.table.is_some() => {
-            name = input.name.clone();
-            let table = Table::open(input, &written.names, !options.no_header, submitter)?;
-            check_header(&table, &name, written, submitter)?;
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Reader<'a> {
+    pub inputs: &'a Inputs,
+    pub batch: Option<u32>,
+    pub written: &'a Written,
+    pub submitter: &'a Submitter,
+}
+
+impl Reader<'_> {
+    /// The tasks get the indexes from `first` on.
+    pub fn read(&self, first: u64, spool: &mut Spool) -> Result<Tasks> {
+        let Inputs { source, sweep, no_header, .. } = self.inputs;
+        if *no_header && source.table.is_none() {
+            self.submitter.warn("--no-header does nothing without --table");
+        }
+        let tasks = self.entries(first, spool)?;
+        if self.batch.is_some()
+            && (tasks.entry_bytes.is_none() || source.table.is_some() || source.commands.is_some())
+        {
+            refuse!("--batch is for the entries of --each-line and --each-file");
+        }
+        if sweep.is_empty() { Ok(tasks) } else { self.multiply(tasks, first, spool) }
+    }
+
+    fn entries(&self, first: u64, spool: &mut Spool) -> Result<Tasks> {
+        let (Self { inputs, batch, written, submitter }, source) = (*self, &self.inputs.source);
+        let identity = if source.array.is_some() { Identity::Id } else { Identity::Step };
+        let (array, delimiter) = (
+            source.array.clone().unwrap_or(Array::consecutive(1, 1)),
+            if batch.is_some() { b' ' } else { b',' },
+        );
+        let (mut tasks, mut count) =
+            (Tasks { name: "the list".into(), identity, array, delimiter, batch, ..Tasks::default() }, 0);
+        let mut take = |entry: &[u8]| {
+            if entry.len() > MAX_ENTRY_BYTES {
+                refuse!("entry {} is longer than the limit of {MAX_ENTRY_BYTES} bytes", count + 1);
+            }
+            tasks.entry_bytes = tasks.entry_bytes.max(Some(entry.len() as u64));
+            count += 1;
+            spool.push(first + count - 1, entry)
+        };
+        if let Some(entries) = &source.listed {
+            entries.iter().try_for_each(|entry| take(entry))?
+        } else if let Some(mut lines) = Lines::open(inputs, batch, false, submitter)? {
+            while let Some(entry) = lines.next(submitter)? {
+                take(&entry)?;
+            }
+            tasks.name = lines.name;
+        } else if let Some(path) = &source.table {
+            let input = Input::open(&paths::of_file(path, submitter)?)?;
+            // The names of factors say nothing about the table.
+            let is_swept = |name: &Vec<u8>| {
+                inputs
+                    .sweep
+                    .iter()
+                    .any(|sweep| sweep.as_encoded_bytes().starts_with(&[name, &b"="[..]].concat()))
+            };
+            let written = &Written {
+                names: written.names.iter().filter(|name| !is_swept(name)).cloned().collect(),
+                ..*written
+            };
+            tasks.name = input.name.clone();
+            let table = Table::open(input, &written.names, !inputs.no_header, submitter)?;
+            check_header(&table, &tasks.name, written, submitter)?;
             (tasks.columns, tasks.delimiter) = (table.columns.clone(), table.delimiter);
             tasks.field_bytes.resize(tasks.columns.len(), 0);
-            let mut files = OutputFiles::new(options, &table.columns);
             table.each_row(|row| {
                 let fields = tasks.field_bytes.iter_mut().zip(row.split(|byte| *byte == FIELD_SEPARATOR));
                 fields.for_each(|(most, field)| *most = field.len().max(*most));
-                files.add(row).and_then(|()| take(row))
+                take(row)
             })?;
+        } else {
+            return Ok(tasks);
         }
-        (Some(input), _) => {
-            name = input.name.clone();
-            lines(input, source.commands.is_some(), submitter, take)?;
+        if count == 0 {
+            refuse!(
+                "{} has no {}, so there is nothing to run",
+                tasks.name,
+                if source.table.is_some() { "rows below its header" } else { "entries" }
+            );
+        }
+        Ok(Tasks { array: Array::consecutive(1, count), identity: Identity::Entry, ..tasks })
+    }
+
+    /// The other source, if there is one, is the first factor.
+    fn multiply(&self, mut tasks: Tasks, first: u64, spool: &mut Spool) -> Result<Tasks> {
+        let mut factors = Vec::new();
+        match tasks.identity {
+            Identity::Step => tasks.name = "the sweep".into(),
+            // Its ids stay `{task}`, as seeds often are.
+            Identity::Id => {
+                factors.push(Factor::Numbers(tasks.array.clone(), 0));
+                (tasks.name, tasks.columns, tasks.has_id_column) =
+                    ("the sweep".into(), vec![b"task".into()], true);
+            }
+            Identity::Entry => {
+                factors.push(Factor::Stored(first..first + tasks.array.len()));
+                tasks.columns.resize(tasks.columns.len().max(1), Vec::new());
+                tasks.swept = self.inputs.sweep.len() as u32;
+            }
+        }
+        tasks.field_bytes.resize(tasks.columns.len(), 0);
+        let mut entry_bytes = tasks.entry_bytes.unwrap_or(19) as usize;
+        for written in &self.inputs.sweep {
+            let sweep = sweep::read(written, spool, self.submitter)?;
+            if tasks.columns.contains(&sweep.name) {
+                refuse!(
+                    "--sweep {0}: there is a {{{0}}} already; list all its values in one place",
+                    sweep.name.as_bstr()
+                );
+            }
+            entry_bytes += sweep.bytes + 1;
+            tasks.columns.push(sweep.name);
+            tasks.field_bytes.push(sweep.bytes);
+            factors.push(sweep.factor);
+        }
+        let product =
+            Product { origin: first, digest: Some(digest(&factors, spool)?), factors, order: Vec::new() };
+        match product.count() {
+            None => refuse!("the sweep has more combinations than the {MAX_TASKS} tasks that a job can have"),
+            _ if entry_bytes > MAX_ENTRY_BYTES => refuse!(
+                "the longest combination of the sweep is longer than the limit of {MAX_ENTRY_BYTES} bytes"
+            ),
+            Some(count) => {
+                let (array, entry_bytes) = (Array::consecutive(1, count), Some(entry_bytes as u64));
+                Ok(Tasks { identity: Identity::Entry, array, entry_bytes, product: Some(product), ..tasks })
+            }
         }
     }
-    if count == 0 {
-        refuse!(
-            "{name} has no {}, so there is nothing to run",
-            if source.table.is_some() { "rows below its header" } else { "entries" }
-        );
-    }
-    Ok(Tasks { array: Array::consecutive(1, count), ..tasks })
 }
 
-fn lines(
-    input: Input,
-    are_commands: bool,
-    submitter: &Submitter,
-    mut take: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let (name, mut said) = (input.name.clone(), Vec::new());
-    input.each_line(|line, number| {
-        let oddity = match are_commands {
-            true if line.trim_ascii().starts_with(b"#") => return Ok(()),
-            true => (line.ends_with(b"\\") && !line.ends_with(b"\\\\"))
-                .then_some("ends in a backslash, but each line is a command of its own; join the lines"),
-            false if line.starts_with(b"# ") => Some(
-                "looks like a comment, but makes a task as every line does; `grep -v '^#'` leaves such out",
-            ),
-            false => has_outer_space(line).then_some("starts or ends with a space, which its task gets too"),
-        };
-        if let Some(oddity) = oddity.filter(|oddity| !said.contains(oddity)) {
-            submitter.warn(format!("{name} line {number} {oddity}"));
-            said.push(oddity);
+/// In runs that are small enough to be in memory.
+pub fn runs(indexes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    indexes.clone().step_by(256).map(move |start| start..indexes.end.min(start + 256))
+}
+
+/// It is stored, so what goes into it must not change.
+fn digest(factors: &[Factor], spool: &mut Spool) -> Result<u64> {
+    let mut hash = Xxh3Default::new();
+    for factor in factors {
+        hash.update(&factor.count().to_le_bytes());
+        match factor {
+            Factor::Numbers(..) => hash.update(&berth_core::encode(factor)),
+            Factor::Stored(indexes) => runs(indexes.clone()).try_for_each(|run| {
+                spool.stored(run).map(|values| hash.update(&berth_core::encode(&values.moved_to(0))))
+            })?,
         }
-        take(line)
-    })
+    }
+    Ok(hash.digest())
 }
 
 /// A command that names a column vouches for the header. Otherwise, the first row may be data.

@@ -1,126 +1,254 @@
 //! One step, from a command, its options and its source of tasks.
 
 use std::ffi::OsString;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
-use berth_core::job::{
-    Launcher, LauncherWishes, MAX_COMMAND_BYTES, Plan, Program, Sink, Step, Template, Value,
-};
-use berth_core::time::{Timing, Work};
-use berth_topo::{Amount, Want};
+use berth_core::job::{Array, MAX_COMMAND_BYTES, Pattern, Plan, Product, Program, Step, Template, Value};
+use berth_core::time::Timing;
 use bstr::ByteSlice;
 
 use crate::error::{Result, refuse};
 use crate::options::TaskOptions;
-use crate::outputs::check_own_files;
+use crate::outputs::{check_files_differ, check_own_files};
+use crate::parts::{self, Leaders};
 use crate::placeholders::{Placeholders, Written};
-use crate::source::{self, Tasks};
+use crate::source::{Identity, Reader, Tasks};
 use crate::spool::Spool;
 use crate::submitter::Submitter;
-use crate::{habits, paths, shell};
+use crate::templates::{TemplateFile, Texts};
+use crate::{habits, parameters, program};
 
-/// Stands for bash too, where there is one: see [`Program::prefers_bash`].
-pub const DEFAULT_SHELL: &str = "/bin/sh";
-
-/// For shell text, and for a script that names no interpreter.
-pub fn shell_program(options: &TaskOptions, submitter: &Submitter) -> Result<OsString> {
-    let chosen = options.shell_program.as_ref().map(|path| paths::of_file(path.as_ref(), submitter));
-    Ok(chosen.transpose()?.map_or(DEFAULT_SHELL.into(), OsString::from))
+/// What the steps of a job add to as they are made.
+#[derive(Default)]
+pub struct Making {
+    pub steps: Vec<Step>,
+    pub wholes: Vec<Whole>,
+    pub entries: Spool,
+    pub texts: Texts,
 }
 
-/// Its tasks get the indexes from `first` on, and their entries go to `spool`.
-pub fn build(
-    options: &TaskOptions,
-    command: &[OsString],
-    first: u64,
-    spool: &mut Spool,
-    submitter: &Submitter,
-) -> Result<Step> {
-    let shell = shell_program(options, submitter)?;
-    let words: Vec<&[u8]> = match (command, &options.shell, &options.source.commands) {
-        ([], None, None) => {
-            refuse!("there is no command; give one after --, as in `berth run --array 1-4 -- echo {{task}}`")
+/// A step as the user has given it.
+pub struct Whole {
+    /// The positions of its parts.
+    pub parts: Range<usize>,
+    pub identity: Identity,
+    /// Whether it has the ids and the entries of the first step that it follows.
+    pub inherits: bool,
+}
+
+/// Where a step's tasks come from.
+pub enum Origin {
+    Options,
+    /// Those of its leaders.
+    Inherited(Tasks),
+    /// They will be added to the open job.
+    Later,
+}
+
+impl Tasks {
+    /// Those of steps in the same job, for a step that follows them. Their ids must ascend.
+    pub fn like(leaders: &[Step], identity: Identity) -> Self {
+        let (Step { program, product, plan, .. }, mut array) = (&leaders[0], Array::default());
+        leaders
+            .iter()
+            .flat_map(|step| step.array.stretches(0..u64::MAX))
+            .for_each(|stretch| array.push(stretch));
+        let stored = || Product::of_stored(0, plan.indexes.start..plan.indexes.start + array.len());
+        let entry_bytes = leaders.iter().map(|step| step.plan.entry_bytes).max().flatten();
+        Self {
+            name: "the entries".into(),
+            product: entry_bytes.map(|_| product.clone().unwrap_or_else(stored)),
+            columns: program.columns.iter().map(|name| name.to_vec()).collect(),
+            has_id_column: program.environment.contains(&id_variable()),
+            field_bytes: Vec::new(),
+            delimiter: program.delimiter,
+            swept: program.swept,
+            batch: program.batch,
+            identity,
+            entry_bytes,
+            array,
         }
-        ([], Some(code), None) => vec![shell.as_bytes(), b"-c", code.as_bytes()],
-        ([], None, Some(_)) => vec![shell.as_bytes(), b"-c"],
-        (_, None, None) => command.iter().map(|word| word.as_bytes()).collect(),
-        _ => refuse!("give only one of a command, --shell and --commands"),
-    };
-    let others = [&options.cwd, &options.stdout, &options.stderr].into_iter().flatten().chain(&options.env);
-    let texts: Vec<&[u8]> = words.iter().copied().chain(others.map(|text| text.as_bytes())).collect();
-    let written = if options.no_placeholders { Written::default() } else { Written::in_texts(&texts) };
+    }
 
-    let tasks = source::read(options, &written, first, spool, submitter)?;
-    let placeholders = match options.no_placeholders {
-        true => Placeholders::none(),
-        false => Placeholders::new(tasks.entry_bytes.is_some(), &tasks.columns),
-    };
-    placeholders.point_out_slips(&written, submitter)?;
-    let program = Program {
-        delimiter: tasks.delimiter,
-        columns: tasks.columns.iter().cloned().map(Into::into).collect(),
-        prefers_bash: command.is_empty() && options.shell_program.is_none(),
-        ..program(options, &words, &placeholders, submitter)?
-    };
-    check_length(&program, &tasks)?;
-    habits::Command {
-        options,
-        words: &words,
-        written: &written,
-        program: &program,
-        has_entries: tasks.entry_bytes.is_some(),
+    /// None yet. Every word in braces will be a column.
+    fn to_come(options: &TaskOptions, written: &Written, has_lines: bool) -> Self {
+        let swept = options
+            .inputs
+            .sweep
+            .iter()
+            .filter_map(|sweep| Some(sweep.as_bytes().split_once_str("=")?.0.to_vec()));
+        let mut columns = Vec::from_iter(swept);
+        if !has_lines {
+            columns.extend(written.unknown_words().filter(|word| !word.contains(&b' ')).cloned());
+        }
+        let is_swept = !columns.is_empty() && (has_lines || written.uses_entry || options.batch.is_some());
+        let swept = if is_swept { columns.len() as u32 } else { 0 };
+        columns.splice(..0, is_swept.then(Vec::new));
+        let delimiter = if options.batch.is_some() { b' ' } else { b',' };
+        Self {
+            identity: Identity::Entry,
+            entry_bytes: Some(0),
+            columns,
+            swept,
+            delimiter,
+            batch: options.batch,
+            ..Self::default()
+        }
     }
-    .point_out(submitter)?;
-    if tasks.array.len() > 1 {
-        check_own_files(&program)?;
-    }
-    let plan = Plan {
-        requests: vec![options.request.request()],
-        priority: options.priority.unwrap_or_default(),
-        retries: options.retries.unwrap_or_default(),
-        max_requeues: options.max_requeues.unwrap_or(Plan::DEFAULT_MAX_REQUEUES),
-        entry_bytes: tasks.entry_bytes,
-        timing: timing(options)?,
-        shape: options.ranks.shape()?,
-        ..Plan::new(first..first + tasks.array.len())
-    };
-    Ok(Step { name: None, array: tasks.array, plan, program })
 }
 
-/// A child instance has the whole of what its ranks hold, and its parent's workers start it.
-fn nest_launcher(options: &TaskOptions) -> Result<LauncherWishes> {
-    let request = options.request.request();
-    if [request.cores, request.gpus]
-        .iter()
-        .any(|want| matches!(want, Want::Exactly(amount) if amount.0 % Amount::PARTS > 0))
-    {
-        refuse!(
-            "--nest needs whole cores and GPUs: a child instance would hand out all of one that it only shares"
-        );
-    }
-    let none = LauncherWishes { kind: Some(Launcher::None), ..LauncherWishes::default() };
-    if ![&none, &LauncherWishes::default()].contains(&&options.ranks.launcher()?) {
-        refuse!(
-            "--nest starts no ranks, so it takes no launcher; give that to the tasks of the child instance"
-        );
-    }
-    Ok(none)
+fn id_variable() -> (berth_core::Bytes, Template) {
+    (b"BERTH_TASK".to_vec().into(), Template::value(Value::Column(0)))
 }
 
-fn timing(options: &TaskOptions) -> Result<Timing> {
-    if options.warn.zip(options.time_limit).is_some_and(|((_, ahead), limit)| ahead >= limit) {
-        refuse!("--warn would come before the task starts: its time must be shorter than --time-limit");
+pub struct Builder<'a> {
+    pub options: &'a TaskOptions,
+    pub command: &'a [OsString],
+    pub leaders: &'a [Leaders<'a>],
+    pub is_streamed: bool,
+    pub submitter: &'a Submitter,
+}
+
+/// The parts of a step, and what further tasks would be made from.
+pub struct Built {
+    pub parts: Vec<Step>,
+    pub identity: Identity,
+    pub pattern: Pattern,
+}
+
+impl Builder<'_> {
+    /// Its tasks get the indexes from `first` on.
+    pub fn build(&self, origin: Origin, first: u64, entries: &mut Spool, texts: &mut Texts) -> Result<Built> {
+        let Self { options, command, submitter, .. } = *self;
+        let shell = program::shell_program(options, submitter)?;
+        let words: Vec<&[u8]> = match (command, &options.shell, &options.inputs.source.commands) {
+            ([], None, None) => refuse!(
+                "there is no command; give one after --, as in `berth run --array 1-4 -- echo {{task}}`"
+            ),
+            ([], Some(code), None) => vec![shell.as_bytes(), b"-c", code.as_bytes()],
+            ([], None, Some(_)) => vec![shell.as_bytes(), b"-c"],
+            (_, None, None) => command.iter().map(|word| word.as_bytes()).collect(),
+            _ => refuse!("give only one of a command, --shell and --commands"),
+        };
+        let (files, varying) = (
+            options
+                .template
+                .iter()
+                .map(|file| TemplateFile::read(file, submitter))
+                .collect::<Result<Vec<_>>>()?,
+            options.terms.varying(),
+        );
+        let others =
+            [&options.cwd, &options.stdin, &options.stdout, &options.stderr, &options.before, &options.then]
+                .into_iter()
+                .flatten()
+                .chain(&options.env);
+        let others =
+            others.map(|text| text.as_bytes()).chain(varying.iter().map(|(_, text)| text.as_bytes()));
+        let all = Vec::from_iter(
+            words
+                .iter()
+                .copied()
+                .chain(others)
+                .chain(files.iter().flat_map(|file| [&file.name[..], &file.text])),
+        );
+        let written = if options.no_placeholders { Written::default() } else { Written::in_texts(&all) };
+
+        let is_open = matches!(origin, Origin::Later);
+        let tasks = match origin {
+            Origin::Options => {
+                Reader { inputs: &options.inputs, batch: options.batch, written: &written, submitter }
+                    .read(first, entries)?
+            }
+            Origin::Inherited(_) if options.batch.is_some() => {
+                refuse!("a task that follows another has that one's entries, so it takes no --batch")
+            }
+            Origin::Inherited(tasks) => tasks,
+            Origin::Later => Tasks::to_come(options, &written, self.is_streamed),
+        };
+        let mut placeholders = if options.no_placeholders {
+            Placeholders::none()
+        } else {
+            Placeholders::new(tasks.entry_bytes.is_some(), &tasks.columns)
+        };
+        placeholders.is_batch = tasks.batch.is_some();
+        placeholders.point_out_slips(&written, submitter)?;
+        let mut program = program::build(options, &words, &placeholders, submitter)?;
+        program.prefers_bash = command.is_empty() && options.shell_program.is_none();
+        program.copies = files
+            .iter()
+            .map(|file| file.enter(texts, program.cwd.as_ref(), &placeholders, submitter))
+            .collect::<Result<_>>()?;
+        check_length(&program, &tasks)?;
+        let has_entries = tasks.entry_bytes.is_some() && (!is_open || self.is_streamed || written.uses_entry);
+        habits::Command {
+            options,
+            words: &words,
+            written: &written,
+            program: &program,
+            has_entries,
+            has_columns: !tasks.columns.is_empty(),
+        }
+        .point_out(submitter)?;
+
+        let mut whole = tasks.step(
+            first,
+            Plan { timing: Timing { warning: options.warn, ..Timing::default() }, ..Plan::new(0..0) },
+            program,
+        );
+        options.terms.fixed()?.apply(&mut whole);
+        parts::check_terms(&whole)?;
+        parameters::set(&mut whole.program, submitter);
+        whole.program.environment.splice(..0, tasks.has_id_column.then(id_variable));
+        if tasks.array.len() > 1 || is_open {
+            check_own_files(&whole.program)?;
+            check_files_differ(&whole, entries)?;
+        }
+        let varying = varying
+            .into_iter()
+            .map(|(name, text)| request(name, &text, &placeholders))
+            .collect::<Result<Vec<_>>>()?;
+        let highest_id = tasks.array.last().map(|id| Array::consecutive(id, 1)).unwrap_or_default();
+        let pattern = Pattern {
+            step: Step { array: highest_id, product: None, ..whole.clone() },
+            varying,
+            is_streamed: self.is_streamed,
+        };
+        let mut parts = if is_open {
+            Vec::new()
+        } else {
+            parts::by_requests(whole, &pattern.varying, &tasks.name, entries)?
+        };
+        for leaders in self.leaders {
+            parts = parts::by_leaders(parts, leaders)?;
+            let theirs: u64 = leaders.steps.iter().map(|step| step.plan.count()).sum();
+            if tasks.identity != Identity::Id && theirs != tasks.array.len() {
+                submitter.warn(format!(
+                    "{} has {theirs} tasks, and only the first {} are followed",
+                    leaders.name,
+                    tasks.array.len()
+                ));
+            }
+        }
+        Ok(Built { parts, identity: tasks.identity, pattern })
     }
-    Ok(Timing {
-        request: options.time_request,
-        work: options.work.map(Work),
-        warning: options.warn,
-        limit: options.time_limit,
-    })
+}
+
+/// Only an entry is known before anything starts.
+fn request(name: &str, text: &str, placeholders: &Placeholders) -> Result<(String, Template)> {
+    let template = placeholders.template(text.as_bytes());
+    let is_of_entry = |value: Value| matches!(value.bare(), Value::Entry | Value::Column(_));
+    if text.contains('{') && (template.as_literal().is_some() || !template.values().all(is_of_entry)) {
+        refuse!(
+            "--{name} {text}: a request can have only the placeholders of a table, a sweep or a line, and this job has none such"
+        );
+    }
+    Ok((name.into(), template))
 }
 
 fn check_length(program: &Program, tasks: &Tasks) -> Result<()> {
-    let bytes = |value| match value {
+    let bytes = |value: Value| match value.bare() {
         Value::Entry => tasks.entry_bytes.unwrap_or(0) as usize,
         Value::Column(column) => tasks.field_bytes.get(column as usize).copied().unwrap_or(0),
         _ => 0,
@@ -132,75 +260,4 @@ fn check_length(program: &Program, tasks: &Tasks) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// Without a share of the same GPU for all, `LOCAL_RANK` would not find a rank's own in the list.
-fn shows_task_gpus(options: &TaskOptions) -> Result<bool> {
-    let shows = options.ranks.visible_gpus == Some(true);
-    if shows && matches!(options.request.request().gpus, Want::Exactly(gpus) if gpus.0 % Amount::PARTS > 0) {
-        refuse!("--visible-gpus task needs whole GPUs; for ranks that share one, use --env LOCAL_RANK=0");
-    }
-    Ok(shows)
-}
-
-fn program(
-    options: &TaskOptions,
-    words: &[&[u8]],
-    placeholders: &Placeholders,
-    submitter: &Submitter,
-) -> Result<Program> {
-    let mut program = Program::new(words.iter().map(|word| placeholders.template(word)).collect());
-    let is_shell_text = options.shell.is_some();
-    if options.source.commands.is_some() {
-        program.argv.push(Template::value(Value::Entry));
-    } else if let Some(position) = if is_shell_text { Some(2) } else { shell::code_position(words) } {
-        let (code, passed) =
-            shell::template(words[position], placeholders, !is_shell_text && !shell::is_shell(words[0]))?;
-        program.argv[position] = code;
-        if is_shell_text && !passed.is_empty() {
-            habits::point_out_foreign_shell(words[0], submitter);
-        }
-        program.written_code =
-            (!passed.is_empty()).then(|| (position as u32, words[position].to_vec().into()));
-        let variables = passed.into_iter().filter(|value| *value != Value::Entry);
-        program.environment.extend(
-            variables.filter_map(|value| {
-                Some((value.shell_variable()?.into_bytes().into(), Template::value(value)))
-            }),
-        );
-    }
-    for assignment in &options.env {
-        match assignment.as_bytes().split_once_str("=") {
-            Some((name, value)) if !name.is_empty() => {
-                program.environment.push((name.to_vec().into(), placeholders.template(value)))
-            }
-            _ => refuse!("--env takes NAME=VALUE, not `{}`", assignment.display()),
-        }
-    }
-    let path = |path: &[u8]| paths::of_template(placeholders.template(path), submitter);
-    let sink = |written: &Option<OsString>| match written.as_ref().map(|path| path.as_bytes()) {
-        None => Ok(Sink::Capture),
-        Some(b"none" | b"/dev/null") => Ok(Sink::Discard),
-        Some(written) => path(written).map(Sink::File),
-    };
-    let mut launcher = if options.nest { nest_launcher(options)? } else { options.ranks.launcher()? };
-    if let Some(command) = &mut launcher.command {
-        *command =
-            paths::of_file(&command.to_path_lossy(), submitter)?.into_os_string().into_encoded_bytes().into();
-    }
-    Ok(Program {
-        cwd: options.cwd.as_ref().map(|cwd| path(cwd.as_bytes())).transpose()?,
-        stdout: sink(&options.stdout)?,
-        stderr: sink(&options.stderr)?,
-        waits_for_leftovers: options.leftovers.unwrap_or_default(),
-        shows_task_gpus: shows_task_gpus(options)?,
-        bind: options.bind.unwrap_or(program.bind),
-        threads_per_core: options.threads_per_core.unwrap_or(program.threads_per_core),
-        launcher,
-        nests: options.nest,
-        map_columns: options.show_affinity.then(|| options.columns.unwrap_or(submitter.columns)),
-        grace: options.grace.unwrap_or(program.grace),
-        memory_limit_bytes: options.mem_limit,
-        ..program
-    })
 }

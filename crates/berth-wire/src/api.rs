@@ -5,15 +5,15 @@
 
 use std::ops::Range;
 
-use berth_core::gang::Layout;
-use berth_core::job::{Entries, Job, Step};
+use berth_core::job::{Amendment, Array, Entries, Job, Step};
 use berth_core::protocol::{Leave, Stream};
-use berth_core::server::{Obstacle, WorkerEnd, WorkerRecord};
-use berth_core::watch::{Finding, Focus, Point, Sample, Totals};
-use berth_core::{Bytes, Counts, JobId, Outcome, State, Usage, WorkerId};
-use berth_topo::{CpuSet, GpuToken, affinity};
+use berth_core::server::{Change, Obstacle};
+use berth_core::watch::Focus;
+use berth_core::{Bytes, Counts, IndexSet, JobId, State, WorkerId};
+use berth_topo::affinity;
 use minicbor::{Decode, Encode};
 
+pub use crate::answers::*;
 use crate::{events, ledger};
 
 /// The first frame of a connection.
@@ -40,6 +40,7 @@ pub enum Request {
     Submit(#[n(0)] Job, #[n(1)] Vec<Step>),
     #[n(4)]
     Cancel(#[n(0)] Vec<JobId>),
+    /// Of protocols 1 and 2: `RetryTasks` for all.
     #[n(5)]
     Retry(#[n(0)] JobId),
     #[n(6)]
@@ -66,6 +67,27 @@ pub enum Request {
     /// Where running tasks are bound now: these, or else all. A page of their workers, from an id on.
     #[n(14)]
     BindingQuery(#[n(0)] Option<(JobId, Range<u64>)>, #[n(1)] WorkerId),
+    #[n(15)]
+    Change(#[n(0)] JobId, #[n(1)] Change),
+    #[n(16)]
+    RetryTasks(#[n(0)] JobId, #[n(1)] IndexSet, #[n(2)] Box<Amendment>),
+    /// Tasks for an open job, whose indexes start at 0, with whether they have ids of their own.
+    #[n(17)]
+    Add(#[n(0)] JobId, #[n(1)] Vec<Step>, #[n(2)] Vec<Entries>, #[n(3)] bool),
+}
+
+impl Request {
+    /// The first protocol that has it.
+    pub fn protocol(&self) -> u16 {
+        match self {
+            Self::Change(..) | Self::RetryTasks(..) | Self::Add(..) => 3,
+            Self::Read(
+                Query::Select(..) | Query::Stored(..) | Query::Named(_) | Query::Tasks(.., Some(_)),
+            ) => 3,
+            Self::Read(Query::Events(_)) => 2,
+            _ => 1,
+        }
+    }
 }
 
 /// A request for a log, without the commands and variables that may hold secrets.
@@ -75,6 +97,7 @@ impl std::fmt::Display for Brief<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.0 {
             Request::Stage(..) => f.write_str("Stage"),
+            Request::Add(job, ..) => write!(f, "Add({job})"),
             Request::Submit(..) => f.write_str("Submit"),
             Request::Alloc(crate::alloc::Request::Add(_)) => f.write_str("Alloc(Add)"),
             Request::WorkerDied(_) => f.write_str("WorkerDied"),
@@ -96,10 +119,10 @@ pub enum Query {
     Steps(#[n(0)] JobId, #[n(1)] u32),
     /// A page of a job's tasks from an index on, in any of these states or else in all.
     #[n(3)]
-    Tasks(#[n(0)] JobId, #[n(1)] u64, #[n(2)] Vec<State>),
+    Tasks(#[n(0)] JobId, #[n(1)] u64, #[n(2)] Vec<State>, #[n(3)] Option<Extra>),
     #[n(4)]
     Task(#[n(0)] JobId, #[n(1)] u64),
-    /// The indexes of the tasks that a number, `NAME` or `NAME[ID]` stands for.
+    /// Of protocols 1 and 2: the first run of `Select`.
     #[n(5)]
     Find(#[n(0)] JobId, #[n(1)] String),
     #[n(6)]
@@ -124,6 +147,25 @@ pub enum Query {
     Tail(#[n(0)] JobId, #[n(1)] u64, #[n(2)] u32, #[n(3)] Stream),
     #[n(23)]
     Events(#[n(0)] events::Query),
+    /// The indexes of the tasks that numbers such as `1-10,20`, `NAME` or `NAME[IDS]` stand for; no text stands for all.
+    #[n(24)]
+    Select(#[n(0)] JobId, #[n(1)] String),
+    /// A chunk of a job's stored entries that has the one with this index.
+    #[n(25)]
+    Stored(#[n(0)] JobId, #[n(1)] u64),
+    /// A page of the jobs of this name, newest first.
+    #[n(26)]
+    Named(#[n(0)] String),
+}
+
+/// What a page of tasks has only if it is asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Extra {
+    #[n(0)]
+    Results,
+    #[n(1)]
+    LastWords,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -220,200 +262,14 @@ pub enum Response {
     Tail(#[n(0)] Bytes),
     #[n(23)]
     Events(#[n(0)] events::Page),
-}
-
-#[derive(Debug, Default, Encode, Decode)]
-pub struct History {
-    /// Oldest first.
-    #[n(0)]
-    pub points: Vec<Point>,
-    #[n(1)]
-    pub sample: Option<Sample>,
-}
-
-/// A finding, and where it was made.
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct Found {
-    #[n(0)]
-    pub index: u64,
-    #[n(1)]
-    pub attempt: u32,
-    #[n(2)]
-    pub worker: WorkerId,
-    #[n(3)]
-    pub host: String,
-    #[n(4)]
-    pub finding: Finding,
-}
-
-/// The tasks of one job that have one kind of finding.
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct Tally {
-    #[n(0)]
-    pub job: JobId,
-    #[n(1)]
-    pub tasks: u64,
-    /// That of the example's task.
-    #[n(2)]
-    pub number: u64,
-    #[n(3)]
-    pub example: Found,
-}
-
-impl Tally {
-    /// Counting stops here, so that asking every second is cheap also for a million tasks.
-    pub const MOST_COUNTED: u64 = 1000;
-    /// The jobs of one query.
-    pub const MOST_JOBS: usize = 32;
-}
-
-#[derive(Debug, Encode, Decode)]
-pub struct Status {
-    #[n(0)]
-    pub host: String,
-    #[n(1)]
-    pub pid: u32,
-    #[n(2)]
-    pub addresses: Vec<String>,
-    #[n(3)]
-    pub version: String,
-    #[n(4)]
-    pub started_ms: u64,
-    /// Those that are connected and take work.
-    #[n(5)]
-    pub workers: u64,
-    /// Over the unfinished jobs.
-    #[n(6)]
-    pub counts: Counts,
-    /// Why the store cannot be written just now.
-    #[n(7)]
-    pub trouble: Option<String>,
-}
-
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct JobSummary {
-    #[n(0)]
-    pub id: JobId,
-    #[n(1)]
-    pub name: String,
-    #[n(2)]
-    pub counts: Counts,
-    #[n(3)]
-    pub submitted_ms: u64,
-    #[n(4)]
-    pub finished_ms: Option<u64>,
-}
-
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct TaskSummary {
-    #[n(0)]
-    pub index: u64,
-    #[n(1)]
-    pub number: u64,
-    /// In a workflow: `NAME`, or `NAME[ID]`.
-    #[n(2)]
-    pub name: Option<String>,
-    #[n(3)]
-    pub state: State,
-    #[n(4)]
-    pub last: Option<Attempt>,
-}
-
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct Attempt {
-    #[n(0)]
-    pub number: u32,
-    #[n(1)]
-    pub worker: WorkerId,
-    #[n(2)]
-    pub host: String,
-    #[n(3)]
-    pub started_ms: Option<u64>,
-    #[n(4)]
-    pub cpus: CpuSet,
-    #[n(5)]
-    pub gpus: Vec<GpuToken>,
-    #[n(6)]
-    pub outcome: Option<Outcome>,
-    #[n(7)]
-    pub usage: Option<Usage>,
-    /// With several, `worker`, `host`, `cpus` and `gpus` are those of the first.
-    #[n(8)]
-    #[cbor(default)]
-    pub nodes: u32,
-}
-
-#[derive(Debug, Encode, Decode)]
-pub struct TaskDetails {
-    #[n(0)]
-    pub summary: TaskSummary,
-    #[n(1)]
-    pub job: Job,
-    #[n(2)]
-    pub step: Step,
-    #[n(3)]
-    pub entry: Option<Bytes>,
-    /// Oldest first; only the newest if there are very many.
-    #[n(4)]
-    pub attempts: Vec<Attempt>,
-    /// The end of what its last attempt wrote there.
-    #[n(5)]
-    pub stderr_tail: Bytes,
-    /// Of its last attempt, if it has ranks.
-    #[n(6)]
-    pub layout: Option<Layout>,
-    /// Of its last attempt.
-    #[n(20)]
-    #[cbor(default)]
-    pub findings: Vec<Found>,
-}
-
-#[derive(Debug, Encode, Decode)]
-pub struct OutputPage {
-    /// Each with its task's index.
-    #[n(0)]
-    pub chunks: Vec<(u64, Bytes)>,
-    #[n(1)]
-    pub cursor: (u64, u64),
-    #[n(2)]
-    pub has_more: bool,
-}
-
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct WorkerSummary {
-    #[n(0)]
-    pub id: WorkerId,
-    #[n(1)]
-    pub record: WorkerRecord,
-    #[n(2)]
-    pub started_ms: u64,
-    #[n(3)]
-    pub ended_ms: Option<u64>,
-    /// This and the counts come from the running server.
-    #[n(4)]
-    pub connected: bool,
-    #[n(5)]
-    pub running: u64,
-    #[n(6)]
-    pub queued: u64,
-    #[n(20)]
-    pub totals: Option<Totals>,
-}
-
-impl WorkerSummary {
-    pub fn state(&self) -> &'static str {
-        match (self.record.end, self.record.leaving) {
-            (Some(WorkerEnd::Left), _) => "stopped",
-            (Some(_), _) => "lost",
-            (None, _) if !self.connected => "disconnected",
-            (None, Some(Leave::Drain | Leave::Exhausted)) => "draining",
-            (None, Some(_)) => "stopping",
-            (None, None) => "running",
-        }
-    }
-
-    /// That of the process which the user started.
-    pub fn pid(&self) -> u32 {
-        self.record.profile.processes.first().map_or(0, |process| process.pid)
-    }
+    #[n(24)]
+    Selected(#[n(0)] IndexSet),
+    #[n(25)]
+    Stored(#[n(0)] Entries),
+    /// To how many tasks it has applied, and the workers that have not heard of it, so that they may yet start some.
+    #[n(26)]
+    Changed(#[n(0)] u64, #[n(1)] Vec<WorkerId>),
+    /// The new tasks' numbers, and the job's counts.
+    #[n(27)]
+    Added(#[n(0)] Array, #[n(1)] Counts),
 }

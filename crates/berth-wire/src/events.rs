@@ -28,8 +28,7 @@ pub struct Event {
 pub enum News {
     #[n(0)]
     Submitted(#[n(0)] Counts),
-    /// The tasks with these indexes have started, ended or gone back to waiting. Those that are
-    /// cancelled or skipped without having run show only in the counts.
+    /// The tasks with these indexes have started, ended or gone back to waiting.
     #[n(1)]
     Tasks(#[n(0)] State, #[n(1)] IndexSet),
     /// More of it is stored.

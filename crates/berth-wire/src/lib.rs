@@ -5,6 +5,7 @@
 
 mod access;
 pub mod alloc;
+mod answers;
 pub mod api;
 mod client;
 mod connection;

@@ -18,6 +18,7 @@ use crate::process::tree;
 pub struct Guardian {
     worker: Child,
     news: Receiver,
+    token: u64,
     /// Children that we had before, such as a shell's `>(tee log)`. They are not ours to end.
     inherited: Vec<Pid>,
 }
@@ -46,7 +47,7 @@ impl Guardian {
             .spawn()?;
         let Connection { mut sender, receiver, .. } = Connection::trusted(ours);
         sender.send(config)?;
-        Ok((Self { worker, news: receiver, inherited }, Remote(sender)))
+        Ok((Self { worker, news: receiver, token: config.token, inherited }, Remote(sender)))
     }
 
     /// Returns once neither the worker nor any process of its tasks is left: with the reason why
@@ -61,6 +62,7 @@ impl Guardian {
         if exit.is_none() {
             tree::end_children(&self.inherited);
             inner.iter().for_each(tree::end_ranks);
+            crate::results::remove_folder(self.token);
         }
         Ok(exit.map(|(exit, _)| *exit).ok_or(status))
     }

@@ -21,6 +21,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::backlog::SpillingBacklog;
 use crate::cut_off::CutOffWatch;
 use crate::node::Node;
+use crate::prepare::files::path;
 use crate::ranks::rendezvous::Seating;
 use crate::task::Presence;
 
@@ -214,9 +215,10 @@ impl Hub {
                     let lane = beside.or(awake).unwrap_or(state.lanes.len() % state.inboxes.len());
                     Some(*state.lanes.entry(launch.ticket).or_insert(lane))
                 }
-                Action::End { ticket, .. } | Action::Warn { ticket, .. } | Action::AllRanksGone(ticket) => {
-                    state.lanes.get(ticket).copied()
-                }
+                Action::End { ticket, .. }
+                | Action::Warn { ticket, .. }
+                | Action::AllRanksGone(ticket)
+                | Action::Pause(ticket, _) => state.lanes.get(ticket).copied(),
             };
             let Some(lane) = lane else { continue };
             if state.inboxes[lane].is_empty() {
@@ -271,6 +273,11 @@ impl Hub {
     pub fn keep_time(&self) -> Exit {
         loop {
             self.node.orphans.tidy();
+            self.node
+                .context
+                .results_folder
+                .iter()
+                .for_each(|folder| _ = crate::results::create(path(folder)));
             self.node.oom_kills.look(Instant::now());
             let (mut state, now) = (self.lock(), Instant::now());
             state.worker.handle_timeout(now);

@@ -20,6 +20,7 @@ pub mod observe;
 mod prepare;
 mod process;
 pub mod ranks;
+mod results;
 mod sampler;
 pub mod signals;
 pub mod surroundings;
@@ -101,7 +102,9 @@ fn start_and_run() -> Result<i32, berth_wire::Error> {
         protocol: Some(protocol::VERSION),
         inventory: Inventory::of(&machine),
     };
-    let context = WorkerContext::new(&machine, own_environment(), folder.into());
+    let mut context = WorkerContext::new(&machine, own_environment(), folder.into());
+    context.results_folder =
+        results::new_folder(token).map(|folder| folder.into_os_string().into_encoded_bytes());
     let (lanes, silence_limit) = (lane::plan(&machine)?, profile.silence_limit());
     let epoch = Epoch { instant: Instant::now(), unix_ms: surroundings::unix_ms(SystemTime::now()) };
     let overrides = overrides.within(surroundings.parent_end_ms);
@@ -160,5 +163,6 @@ fn start_and_run() -> Result<i32, berth_wire::Error> {
         process::tree::end_ranks(&inner);
     }
     hub.node.confinement.remove_links();
+    results::remove_folder(token);
     Ok(EXIT_CODES.iter().find(|(known, _)| *known == exit).map_or(0, |(_, code)| *code))
 }

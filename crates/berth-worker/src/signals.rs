@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 
 use berth_core::protocol::Leave;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigSet, Signal, raise};
 
 use crate::process::sys;
 use crate::surroundings::Surroundings;
@@ -37,6 +37,24 @@ impl Stops {
         }
         set.thread_block()?;
         Ok(Self(set))
+    }
+
+    /// For Ctrl-Z, and before any other thread is started. `pause` is called with true before this process stops, and with false once it goes on.
+    pub fn relay_suspension(pause: impl Fn(bool) + Send + 'static) -> io::Result<()> {
+        let suspension = SigSet::from(Signal::SIGTSTP);
+        if sys::is_ignored(Signal::SIGTSTP) {
+            return Ok(());
+        }
+        suspension.thread_block()?;
+        crate::thread("suspension", move || {
+            while suspension.wait().is_ok() {
+                pause(true);
+                // By its own action, which the kernel skips where no shell could continue us.
+                let _ =
+                    raise(Signal::SIGTSTP).and(suspension.thread_unblock()).and(suspension.thread_block());
+                pause(false);
+            }
+        })
     }
 
     /// Passes on what each signal means, from a thread of its own, and notes the first. A second

@@ -1,6 +1,7 @@
 //! The ids of an array, such as `1-100:2,500`, never expanded.
 
 use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 
 use minicbor::{Decode, Encode};
@@ -13,7 +14,7 @@ const MAX_ID: u64 = i64::MAX as u64;
 const MAX_OVERLAPPING: u64 = 100_000;
 
 /// Ids in ascending order.
-#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
 #[cbor(transparent)]
 pub struct Array(#[n(0)] Vec<Run>);
 
@@ -28,6 +29,14 @@ struct Run {
     /// How many ids the earlier runs have.
     #[n(3)]
     before: u64,
+}
+
+/// Ids with equal steps between them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stretch {
+    pub first: u64,
+    pub step: u64,
+    pub count: u64,
 }
 
 impl Run {
@@ -62,6 +71,46 @@ impl Array {
     pub fn id(&self, position: u64) -> u64 {
         let run = &self.0[self.0.partition_point(|run| run.before <= position) - 1];
         run.first + (position - run.before) * run.step
+    }
+
+    pub fn last(&self) -> Option<u64> {
+        self.0.last().map(Run::last)
+    }
+
+    /// The ids at these positions.
+    pub fn stretches(&self, positions: Range<u64>) -> impl Iterator<Item = Stretch> + '_ {
+        let later = &self.0[self.0.partition_point(|run| run.before + run.count <= positions.start)..];
+        later.iter().map_while(move |run| {
+            let (start, end) = (positions.start.max(run.before), positions.end.min(run.before + run.count));
+            (start < end).then(|| Stretch {
+                first: run.first + (start - run.before) * run.step,
+                step: run.step,
+                count: end - start,
+            })
+        })
+    }
+
+    pub fn slice(&self, positions: Range<u64>) -> Self {
+        let mut slice = Self::default();
+        self.stretches(positions).for_each(|stretch| slice.push(stretch));
+        slice
+    }
+
+    /// They must be higher than those that it has.
+    pub fn push(&mut self, Stretch { first, step, count }: Stretch) {
+        let (before, step) = (self.len(), if count == 1 { 1 } else { step });
+        assert!(self.last() < Some(first), "ids ascend");
+        match self.0.last_mut() {
+            Some(last) if last.step == step && last.last() + step == first => last.count += count,
+            _ => self.0.push(Run { first, step, count, before }),
+        }
+    }
+
+    pub fn count_below(&self, id: u64) -> u64 {
+        match self.0.get(self.0.partition_point(|run| run.last() < id)) {
+            Some(run) => run.before + id.saturating_sub(run.first).div_ceil(run.step),
+            None => self.len(),
+        }
     }
 
     pub fn position(&self, id: u64) -> Option<u64> {

@@ -1,6 +1,7 @@
 //! The entries of consecutive tasks, packed into one buffer.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use minicbor::{Decode, Encode};
 
@@ -27,6 +28,33 @@ impl Entries {
 
     pub fn indexes(&self) -> Range<u64> {
         self.first..self.first + self.ends.len() as u64
+    }
+
+    /// The same entries, for the tasks from this index on.
+    pub fn moved_to(self, first: u64) -> Self {
+        Self { first, ..self }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        self.indexes().map_while(|index| self.get(index))
+    }
+
+    /// Puts together what is kept in chunks. `chunk_at` gives the one that has an index; if it does not, the result ends there.
+    pub fn gather<E>(
+        indexes: Range<u64>,
+        mut chunk_at: impl FnMut(u64) -> Result<Arc<Self>, E>,
+    ) -> Result<Self, E> {
+        let mut entries = Self::starting_at(indexes.start);
+        while let next = entries.indexes().end
+            && next < indexes.end
+        {
+            let chunk = chunk_at(next)?;
+            (next..indexes.end).map_while(|index| chunk.get(index)).for_each(|entry| entries.push(entry));
+            if entries.indexes().end == next {
+                break;
+            }
+        }
+        Ok(entries)
     }
 
     /// Roughly the memory that they take.

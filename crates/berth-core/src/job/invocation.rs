@@ -7,10 +7,13 @@ use std::sync::OnceLock;
 use berth_topo::{CpuSet, GpuToken, Gpus, Machine, Placement, Share};
 use bstr::ByteSlice;
 
-use super::{
-    Bind, Environment, FIELD_SEPARATOR, Job, Launcher, Piece, Step, Template, Value, template, variables,
-};
+use super::program::{Bind, Hook, TemplateCopy};
+use super::step::Step;
+use super::submission::Job;
+use super::template::{self, Piece, Template, Value};
+use super::variables::{self, Environment};
 use crate::gang::Layout;
+use crate::launcher::Launcher;
 use crate::stream::Stream;
 use crate::time::Outlook;
 use crate::{AttemptId, JobId, WorkerId};
@@ -25,6 +28,8 @@ pub struct WorkerContext {
     pub environment: Environment,
     pub gpus: Gpus,
     pub state_folder: Vec<u8>,
+    /// Where tasks write their results.
+    pub results_folder: Option<Vec<u8>>,
     share: Share,
     /// Set once the server has first welcomed the worker.
     pub worker: OnceLock<WorkerId>,
@@ -38,7 +43,11 @@ pub fn nests_of(job: JobId) -> String {
 impl WorkerContext {
     pub fn new(machine: &Machine, environment: Environment, state_folder: Vec<u8>) -> Self {
         let (gpus, share) = (machine.topology.gpus.clone(), Share::template(machine));
-        Self { environment, gpus, state_folder, share, worker: OnceLock::new() }
+        Self { environment, gpus, state_folder, results_folder: None, share, worker: OnceLock::new() }
+    }
+
+    pub fn result_file(&self, AttemptId { job, index, attempt }: AttemptId) -> Option<Vec<u8>> {
+        Some([self.results_folder.as_deref()?, format!("/{job}.{index}.{attempt}").as_bytes()].concat())
     }
 
     /// The variables that all tasks of a job start from. [`Invocation::variables`] go on top.
@@ -58,6 +67,8 @@ pub enum Unfillable {
     NoInteger(bstr::BString),
     #[error("with its placeholders filled in, its command is longer than {} MiB", MAX_COMMAND_BYTES >> 20)]
     TooLong,
+    #[error("its job lacks the text of a --template")]
+    NoText,
 }
 
 /// One attempt, with everything that its process is made from.
@@ -74,10 +85,8 @@ impl Invocation<'_> {
     fn value(&self, value: Value) -> Vec<u8> {
         let entry = self.entry.unwrap_or_default();
         match value {
-            Value::Entry => entry.replace([FIELD_SEPARATOR], [self.step.program.delimiter]),
-            Value::Column(column) => {
-                entry.split_str(&[FIELD_SEPARATOR]).nth(column as usize).unwrap_or_default().to_vec()
-            }
+            Value::Entry | Value::Column(_) => self.step.program.value_in(entry, value).unwrap_or_default(),
+            Value::Filtered(_, filter) => filter.apply(&self.value(value.bare())),
             Value::Task => self.step.array_id(self.id.index).to_string().into(),
             Value::Job => self.id.job.to_string().into(),
             Value::Attempt => self.id.attempt.to_string().into(),
@@ -95,16 +104,36 @@ impl Invocation<'_> {
         }
     }
 
+    /// One for each entry of a batch, if it stands for those.
+    fn each(&self, value: Value) -> Option<impl Iterator<Item = Vec<u8>>> {
+        let items = (self.step.program.batch.is_some() && value.bare() == Value::Entry)
+            .then(|| self.step.program.items(self.entry.unwrap_or_default()))?;
+        Some(items.map(move |item| value.filter().map_or_else(|| item.to_vec(), |filter| filter.apply(item))))
+    }
+
+    /// In which it reaches shell code.
+    fn shell_variables(&self, value: Value) -> Vec<(String, Vec<u8>)> {
+        let name = value.shell_variable().unwrap_or_default();
+        match self.each(value) {
+            Some(items) => items.zip(1..).map(|(item, number)| (format!("{name}_{number}"), item)).collect(),
+            None => vec![(name, self.value(value))],
+        }
+    }
+
     pub fn expand(&self, template: &Template) -> Result<Vec<u8>, Unfillable> {
         let mut text = Vec::new();
         for piece in &template.0 {
             match piece {
                 Piece::Text(literal) => text.extend_from_slice(literal),
                 Piece::Value(value) => text.append(&mut self.value(*value)),
-                Piece::Export(value) => {
-                    let name = value.shell_variable().unwrap_or_default();
-                    text.extend(template::export(&name, &self.value(*value)).bytes());
-                }
+                Piece::Export(value) => self
+                    .shell_variables(*value)
+                    .iter()
+                    .for_each(|(name, value)| text.extend(template::export(name, value).bytes())),
+                Piece::Each(value) => text.extend(bstr::join(
+                    " ",
+                    self.shell_variables(*value).iter().map(|(name, _)| format!("\"${{{name}}}\"")),
+                )),
                 Piece::Integer(value) => {
                     let value = self.value(*value);
                     let number = value.to_str().ok().and_then(|value| value.trim().parse::<i64>().ok());
@@ -121,20 +150,44 @@ impl Invocation<'_> {
 
     /// As it is shown. The worker puts in the path of bash, and that of a script's copy.
     pub fn argv(&self) -> Result<Vec<Vec<u8>>, Unfillable> {
-        let (program, mut bytes) = (&self.step.program, 0);
-        let word = |(position, word)| {
-            let word =
-                if position == 0 && program.prefers_bash { b"bash".into() } else { self.expand(word)? };
-            bytes += word.len();
-            if bytes > MAX_COMMAND_BYTES { Err(Unfillable::TooLong) } else { Ok(word) }
-        };
-        program.argv.iter().enumerate().map(word).collect()
+        let (program, mut argv, mut bytes) = (&self.step.program, Vec::new(), 0);
+        for (position, word) in program.argv.iter().enumerate() {
+            let before = argv.len();
+            match &word.0[..] {
+                _ if position == 0 && program.prefers_bash => argv.push(b"bash".into()),
+                [Piece::Value(value)] if let Some(items) = self.each(*value) => argv.extend(items),
+                _ => argv.push(self.expand(word)?),
+            }
+            bytes += argv[before..].iter().map(Vec::len).sum::<usize>();
+            if bytes > MAX_COMMAND_BYTES {
+                return Err(Unfillable::TooLong);
+            }
+        }
+        Ok(argv)
+    }
+
+    pub fn argv_of(&self, hook: &Hook) -> Result<Vec<Vec<u8>>, Unfillable> {
+        Ok(vec![
+            hook.shell.as_ref().map_or(b"bash".into(), |shell| shell.to_vec()),
+            b"-c".into(),
+            self.expand(&hook.code)?,
+        ])
+    }
+
+    /// The path of a `--template`'s copy, and its text.
+    pub fn copy(&self, copy: &TemplateCopy) -> Result<(Vec<u8>, Vec<u8>), Unfillable> {
+        let text = self.job.texts.get(copy.text as usize).ok_or(Unfillable::NoText)?;
+        Ok((self.path(&copy.name)?, self.expand(text)?))
+    }
+
+    /// A relative one starts in the task's folder.
+    pub fn path(&self, path: &Template) -> Result<Vec<u8>, Unfillable> {
+        Ok(joined(&self.cwd()?, self.expand(path)?))
     }
 
     /// The file to which a stream goes, if it has one.
     pub fn file(&self, stream: Stream) -> Result<Option<Vec<u8>>, Unfillable> {
-        let Some(path) = self.step.program.sink(stream).file() else { return Ok(None) };
-        Ok(Some(joined(&self.cwd()?, self.expand(path)?)))
+        self.step.program.sink(stream).file().map(|path| self.path(path)).transpose()
     }
 
     /// The folder of its child instance inside the state folder, if it has one.
@@ -160,6 +213,14 @@ impl Invocation<'_> {
         set("BERTH_ATTEMPT", self.value(Value::Attempt));
         if self.entry.is_some() {
             set("BERTH_ENTRY", self.value(Value::Entry));
+        }
+        for piece in program.batch.iter().flat_map(|_| program.templates()).flat_map(|template| &template.0) {
+            if let Piece::Each(value) = piece {
+                self.shell_variables(*value).into_iter().for_each(|(name, value)| _ = set(&name, value));
+            }
+        }
+        if let Some(path) = context.result_file(self.id) {
+            set("BERTH_RESULT", path);
         }
         set("BERTH_CPUS", self.value(Value::Cpus));
         set("BERTH_GPUS", self.value(Value::Gpus));

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{MAX_TASKS, Plan, Step};
+use super::array::MAX_TASKS;
+use super::step::{Plan, Step};
 use crate::encode;
 
 /// Each step takes room in the server's memory, unlike the tasks of an array, and so does each need.
@@ -35,16 +36,15 @@ impl Outline {
         outline.check().map(|()| outline)
     }
 
-    /// The server takes no client's word for a step being sound.
-    pub fn push(&mut self, Step { plan, array, program, .. }: &Step) -> Result<(), String> {
-        let sound = plan.indexes.start == self.task_count()
-            && !plan.indexes.is_empty()
-            && array.is_sound()
-            && plan.count() == array.len()
-            && !program.argv.is_empty()
-            && plan.shape.is_none_or(|shape| shape.is_sound())
-            && (1..=usize::from(u8::MAX)).contains(&plan.requests.len());
-        if !sound {
+    pub fn push(&mut self, step @ Step { plan, .. }: &Step) -> Result<(), String> {
+        let is_headed = |head: u32| {
+            head as usize == self.steps.len()
+                || self
+                    .steps
+                    .get(head as usize)
+                    .is_some_and(|first| self.terms[first.terms as usize].head == Some(head))
+        };
+        if plan.indexes.start != self.task_count() || !step.is_sound() || !plan.head.is_none_or(is_headed) {
             return Err(format!("the step that starts at task index {} is malformed", self.task_count()));
         }
         if plan.indexes.end > MAX_TASKS {
@@ -55,7 +55,7 @@ impl Outline {
                 "a workflow can have at most {MAX_STEPS} [[task]] tables and {MAX_NEEDS} needs"
             ));
         }
-        let terms = Plan { indexes: 0..0, needs: Vec::new(), requests: plan.requests.clone(), ..*plan };
+        let terms = plan.terms();
         let terms = match self.terms.last() == Some(&terms) {
             true => self.terms.len() as u32 - 1,
             false => *self.known.entry(encode(&terms)).or_insert_with(|| {
@@ -74,11 +74,10 @@ impl Outline {
 
     /// Once all steps are there, finds what would keep them from ever finishing.
     pub fn check(&self) -> Result<(), String> {
-        if self.steps.is_empty() {
-            Err("the job has no tasks".into())
-        } else if self.needs.iter().any(|need| *need as usize >= self.steps.len()) {
+        if self.needs.iter().any(|need| *need as usize >= self.steps.len()) {
             Err("one of its tasks needs a task that it does not have".into())
         } else {
+            // All parts of a step have the same needs, so their head speaks for them.
             let cycle = find_cycle(self.steps.len(), |position| self.needs(position));
             cycle.map_or(Ok(()), |_| Err("its tasks need each other".into()))
         }
@@ -88,6 +87,7 @@ impl Outline {
         self.steps.len()
     }
 
+    /// With those that have been dropped.
     pub fn task_count(&self) -> u64 {
         self.before(self.steps.len()).indexes_end
     }
@@ -100,6 +100,10 @@ impl Outline {
     /// A position in [`Self::terms`].
     pub fn terms_of(&self, position: usize) -> usize {
         self.steps[position].terms as usize
+    }
+
+    pub fn plan(&self, position: usize) -> &Plan {
+        &self.terms[self.terms_of(position)]
     }
 
     pub fn indexes(&self, position: usize) -> Range<u64> {

@@ -2,6 +2,7 @@
 
 use minicbor::{Decode, Encode};
 
+use super::filter::Filter;
 use crate::Bytes;
 
 /// What a placeholder stands for.
@@ -17,6 +18,8 @@ pub enum Value {
     Attempt,
     #[n(4)]
     Column(#[n(0)] u32),
+    #[n(5)]
+    Filtered(#[n(0)] Operand, #[n(1)] Filter),
     /// The attempt's number, counted from 0. This and those below have no name in Berth's own options.
     #[n(30)]
     EarlierAttempts,
@@ -30,12 +33,78 @@ pub enum Value {
     Items(#[n(0)] u32),
 }
 
+/// The values that take a filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+pub enum Operand {
+    #[n(0)]
+    Entry,
+    #[n(1)]
+    Task,
+    #[n(2)]
+    Job,
+    #[n(3)]
+    Attempt,
+    #[n(4)]
+    Column(#[n(0)] u32),
+}
+
 impl Value {
+    pub fn through(self, filter: Filter) -> Option<Self> {
+        let operand = match self {
+            Self::Entry => Operand::Entry,
+            Self::Task => Operand::Task,
+            Self::Job => Operand::Job,
+            Self::Attempt => Operand::Attempt,
+            Self::Column(column) => Operand::Column(column),
+            _ => return None,
+        };
+        Some(Self::Filtered(operand, filter))
+    }
+
+    /// Without its filter.
+    pub fn bare(self) -> Self {
+        match self {
+            Self::Filtered(Operand::Entry, _) => Self::Entry,
+            Self::Filtered(Operand::Task, _) => Self::Task,
+            Self::Filtered(Operand::Job, _) => Self::Job,
+            Self::Filtered(Operand::Attempt, _) => Self::Attempt,
+            Self::Filtered(Operand::Column(column), _) => Self::Column(column),
+            other => other,
+        }
+    }
+
+    pub fn filter(self) -> Option<Filter> {
+        if let Self::Filtered(_, filter) = self { Some(filter) } else { None }
+    }
+
+    /// As it is written, among columns of these names.
+    pub fn spelled(self, columns: &[Bytes]) -> Vec<u8> {
+        let name: Vec<u8> = match self.bare() {
+            Self::Entry | Self::Filtered(..) => "".into(),
+            Self::Task => "task".into(),
+            Self::Job => "job".into(),
+            Self::Attempt => "attempt".into(),
+            Self::EarlierAttempts => "attempt - 1".into(),
+            Self::Cpus => "cpus".into(),
+            Self::Gpus => "gpus".into(),
+            Self::Items(_) => "items".into(),
+            // Format 1 did not keep the names.
+            Self::Column(column) => {
+                columns.get(column as usize).map_or(format!("#{}", column + 1).into(), |name| name.to_vec())
+            }
+        };
+        let filter = self.filter().map(|filter| format!(":{filter}")).unwrap_or_default();
+        [b"{", &name[..], filter.as_bytes(), b"}"].concat()
+    }
+
     /// The variable in which it reaches shell code. Berth's own numbers need none: they are harmless anywhere.
     pub fn shell_variable(self) -> Option<String> {
         match self {
             Self::Entry => Some("BERTH_ENTRY".into()),
             Self::Column(column) => Some(format!("BERTH_FIELD_{}", column + 1)),
+            Self::Filtered(_, filter) => {
+                Some(format!("{}_{}", self.bare().shell_variable()?, filter.to_string().to_uppercase()))
+            }
             _ => None,
         }
     }
@@ -53,6 +122,9 @@ pub enum Piece {
     /// A shell command that sets the value's variable, for a shell that may not inherit ours.
     #[n(3)]
     Export(#[n(0)] Value),
+    /// In shell code, one word for each entry of a batch. Each is a reference to a variable of its own.
+    #[n(4)]
+    Each(#[n(0)] Value),
 }
 
 /// The command of a [`Piece::Export`]. All but letters and digits is spelled in octal, so the value
@@ -112,10 +184,22 @@ impl Template {
         }
     }
 
+    /// With its placeholders, as they were written.
+    pub fn spelled(&self, columns: &[Bytes]) -> Vec<u8> {
+        let piece = |piece: &Piece| match piece {
+            Piece::Text(text) => text.to_vec(),
+            Piece::Export(_) => Vec::new(),
+            Piece::Value(value) | Piece::Integer(value) | Piece::Each(value) => value.spelled(columns),
+        };
+        self.0.iter().flat_map(piece).collect()
+    }
+
     pub fn values(&self) -> impl Iterator<Item = Value> + '_ {
         self.0.iter().filter_map(|piece| match piece {
             Piece::Text(_) => None,
-            Piece::Value(value) | Piece::Integer(value) | Piece::Export(value) => Some(*value),
+            Piece::Value(value) | Piece::Integer(value) | Piece::Export(value) | Piece::Each(value) => {
+                Some(*value)
+            }
         })
     }
 }

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 use std::time::Instant;
 
-use berth_topo::{Request, Resources, Shape};
+use berth_topo::{Request, Resources, Shape, Want};
 
+use crate::job::{Limits, Plan};
 use crate::protocol::Throttle;
 use crate::time::Timing;
 use crate::{StepId, WorkerId};
@@ -22,6 +23,29 @@ pub(super) struct ClassKey {
     pub timing: Timing,
     /// With its limit.
     pub throttle: Option<(Throttle, u64)>,
+    /// Whether its tasks have leaders. They go first, so that each pipeline is seen through before the next is begun.
+    pub follows: bool,
+}
+
+impl ClassKey {
+    /// `limits` are those of the job.
+    pub fn of(plan: &Plan, id: StepId, limits: Limits) -> Self {
+        let step = Some(plan.head.unwrap_or(id.position));
+        let own = plan.limits.max_running.map(|limit| (Throttle { job: id.job, step }, limit));
+        let throttle = own.or(limits.max_running.map(|limit| (Throttle { job: id.job, step: None }, limit)));
+        let (requests, follows) = (plan.requests.clone(), !plan.follows.is_empty());
+        Self { priority: plan.priority, requests, shape: plan.shape, timing: plan.timing, throttle, follows }
+    }
+}
+
+/// Of how long tasks take. It follows the last few.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RunningMean(pub Option<u64>);
+
+impl RunningMean {
+    pub fn observe(&mut self, wall_us: u64) {
+        self.0 = Some(self.0.map_or(wall_us, |mean| mean - mean / 8 + wall_us / 8));
+    }
 }
 
 pub(super) struct Class {
@@ -37,8 +61,7 @@ pub(super) struct Class {
     pub victims: BTreeSet<WorkerId>,
     /// The next search among its holders goes on after this one, so that all are looked at in time.
     pub last_examined: WorkerId,
-    /// A running mean of how long its tasks take.
-    pub wall_us: Option<u64>,
+    pub wall_us: RunningMean,
     /// Whether it has been moved to the front for lack of anything in flight.
     pub had_turn: bool,
     /// How often its tasks were fetched from a stuck queue since one last started.
@@ -60,6 +83,19 @@ impl Class {
         self.key.requests.iter().filter_map(|request| request.resolve(capacity).ok()).collect()
     }
 
+    /// A quick look, so that a round passes over thousands of classes that cannot fit.
+    pub fn may_fit(&self, room: &Resources) -> bool {
+        fn within<T: Ord>(want: Want<T>, room: T) -> bool {
+            !matches!(want, Want::Exactly(amount) if amount > room)
+        }
+        let fits = |request: &Request| {
+            within(request.cores, room.cores)
+                && within(request.gpus, room.gpus)
+                && within(request.memory_bytes, room.memory_bytes)
+        };
+        self.key.shape.is_none() && self.key.requests.iter().any(fits)
+    }
+
     /// What so many ranks take of a worker under one of the requests.
     pub fn need_of(&self, request: u8, ranks: u32, capacity: &Resources) -> Resources {
         let need =
@@ -69,10 +105,6 @@ impl Class {
 
     pub fn ranks(&self) -> u32 {
         self.key.shape.map_or(1, |shape| shape.ranks)
-    }
-
-    pub fn observe(&mut self, wall_us: u64) {
-        self.wall_us = Some(self.wall_us.map_or(wall_us, |mean| mean - mean / 8 + wall_us / 8));
     }
 }
 
@@ -96,7 +128,7 @@ impl Classes {
                 holders: BTreeSet::new(),
                 victims: BTreeSet::new(),
                 last_examined: WorkerId(0),
-                wall_us: None,
+                wall_us: RunningMean::default(),
                 had_turn: false,
                 moves: 0,
                 last_gang: None,
@@ -126,7 +158,7 @@ impl Classes {
     pub fn ranked(&self) -> Vec<ClassId> {
         let ranks = self.by_id.iter().filter_map(|(id, class)| {
             let oldest = class.ready.first().into_iter().chain(class.lent.keys().next()).min()?;
-            Some((Reverse(class.key.priority), *oldest, *id))
+            Some((Reverse((class.key.priority, class.key.follows)), *oldest, *id))
         });
         let mut ranks: Vec<_> = ranks.collect();
         ranks.sort_unstable();

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use berth_topo::{Amount, Request, Resources, Shape};
 
 use super::Server;
+use super::classes::ClassId;
 use super::peer::Peer;
 use super::records::Progress;
 use crate::protocol::{Leave, Throttle};
 use crate::time::between;
 use crate::time::{Budget, Guess, Power, TimeNeed, Timing};
-use crate::{JobId, State, StepId, WorkerId};
+use crate::{JobId, State, StepId, Tries, WorkerId};
 
 /// As many of a class's ready steps as the scheduler tries. The others are taken to be like them.
 const STEPS_EXAMINED: usize = 256;
@@ -103,14 +104,18 @@ impl Server {
         // A gang that has only reserved its room moves to any allocation that has it free.
         let mut forming: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for gang in self.gangs.values().map(|gang| &gang.record).filter(|gang| gang.started_ms.is_none()) {
-            forming.entry(self.jobs[gang.step].class).or_default().push((gang.step, gang.tries, 1));
+            forming
+                .entry(self.jobs.class(gang.step, gang.tries))
+                .or_default()
+                .push((gang.step, gang.tries, 1));
         }
         let mut needs = Vec::new();
         for id in self.jobs.classes.ranked() {
             let class = &self.jobs.classes[id];
             let unlent = class.ready.iter().take(STEPS_EXAMINED).flat_map(|step| {
                 let unlent = self.jobs[*step].progress().unlent.clone();
-                unlent.into_iter().map(|(tries, indexes)| (*step, tries, indexes.len()))
+                let own = unlent.into_iter().filter(|(tries, _)| self.jobs.class(*step, *tries) == id);
+                own.map(|(tries, indexes)| (*step, tries, indexes.len()))
             });
             let unexamined = class.ready_tasks.saturating_sub(unlent.clone().map(|(.., count)| count).sum());
             // Tasks in a worker's queue are taken back for any other that has room.
@@ -133,7 +138,7 @@ impl Server {
                         .at_least()
                         .max(*witnessed.entry(step).or_insert_with(|| witnessed_time(progress)));
                     let past = (at_least, progress.durations.guess().map(|guess| guess.wall));
-                    alike.entry(past).or_insert_with(|| self.need(step, at_least, 0)).count += count;
+                    alike.entry(past).or_insert_with(|| self.need(step, id, at_least, 0)).count += count;
                 }
             }
             alike.values_mut().take(1).for_each(|need| need.count += unexamined);
@@ -165,13 +170,16 @@ impl Server {
         let progress = step.progress();
         let past =
             progress.unlent.iter().find(|(_, indexes)| index.is_none_or(|index| indexes.contains(index)));
-        let own = past.map(|(tries, _)| tries.at_least()).unwrap_or_default();
-        Some(self.need(StepId { job, position }, own.max(witnessed_time(&progress)), 1))
+        // One that is parked is not ready, and so asks for nothing yet.
+        let is_parked =
+            progress.parked.iter().any(|(_, indexes)| index.is_none_or(|index| indexes.contains(index)));
+        let (id, tries) =
+            (StepId { job, position }, past.map(|(tries, _)| *tries).or((!is_parked).then(Tries::default))?);
+        Some(self.need(id, self.jobs.class(id, tries), tries.at_least().max(witnessed_time(&progress)), 1))
     }
 
-    fn need(&self, step: StepId, at_least: Duration, count: u64) -> Need {
-        let step = &self.jobs[step];
-        let class = &self.jobs.classes[step.class];
+    fn need(&self, step: StepId, class: ClassId, at_least: Duration, count: u64) -> Need {
+        let (step, class) = (&self.jobs[step], &self.jobs.classes[class]);
         Need {
             count,
             requests: class.key.requests.clone(),
@@ -179,22 +187,28 @@ impl Server {
             timing: class.key.timing,
             at_least,
             guess: step.progress().durations.guess(),
-            typical: class.wall_us.map(Duration::from_micros),
+            typical: class.wall_us.0.map(Duration::from_micros),
             throttle: class.key.throttle,
         }
     }
 
     fn loads(&self, peer: &Peer, now_ms: u64) -> impl Iterator<Item = Load> {
         // How many run, and when the last started.
-        let mut running: BTreeMap<(StepId, u8), (u64, u64)> = BTreeMap::new();
+        let mut running: BTreeMap<(StepId, ClassId, u8), (u64, u64)> = BTreeMap::new();
         for loan in peer.loans.values() {
             for start in loan.running.values() {
-                let (count, last_ms) = running.entry((loan.record.step, start.request)).or_default();
+                let (count, last_ms) =
+                    running.entry((loan.record.step, loan.class, start.request)).or_default();
                 (*count, *last_ms) = (*count + 1, start.started_ms.max(*last_ms));
             }
         }
-        running.into_iter().filter_map(move |((step, request), (count, started_ms))| {
-            self.load(peer, self.need(step, Duration::ZERO, count), request, between(started_ms, now_ms))
+        running.into_iter().filter_map(move |((step, class, request), (count, started_ms))| {
+            self.load(
+                peer,
+                self.need(step, class, Duration::ZERO, count),
+                request,
+                between(started_ms, now_ms),
+            )
         })
     }
 
@@ -202,7 +216,8 @@ impl Server {
     fn seated_loads(&self, peer: &Peer, now_ms: u64) -> impl Iterator<Item = Load> {
         peer.seats.values().filter_map(move |seat| {
             let (gang, so_far) = (&self.gangs.get(&seat.gang)?.record, between(seat.started_ms?, now_ms));
-            let mut task = self.need(gang.step, gang.tries.at_least(), 1);
+            let mut task =
+                self.need(gang.step, self.jobs.class(gang.step, gang.tries), gang.tries.at_least(), 1);
             // Under `--max-running`, and as something to resume, the task counts once.
             if seat.position > 0 {
                 (task.throttle, task.timing.warning) = (None, None);

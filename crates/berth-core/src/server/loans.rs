@@ -37,9 +37,13 @@ impl Server {
         has_turn: bool,
         now: Instant,
     ) -> u64 {
-        let mut lent = 0;
+        let (mut lent, has_turn) = (0, has_turn || self.jobs.classes[class].key.follows);
         while lent < most {
             let Some((step, tries)) = self.next_fitting(worker, class, now) else { break };
+            let job = self.jobs.job(step.job);
+            let fails_left =
+                job.limits().max_fails.map(|most| most.saturating_sub(job.counts[State::Failed]));
+            let revision = job.standing.revision;
             let per_loan = self.jobs[step]
                 .terms
                 .entry_bytes
@@ -49,16 +53,12 @@ impl Server {
 
             let id = self.next_loan(worker);
             let record = LoanRecord { step, tries, unstarted: indexes.clone(), first: indexes.start };
-            self.hold(SavedLoan { worker, id, record, running: BTreeMap::new() }, now);
+            self.hold(SavedLoan { worker, id, record, running: BTreeMap::new() }, revision, now);
             self.next_commit.note_loan(worker, id);
             let quota = self.jobs.classes[class]
                 .key
                 .throttle
                 .map(|(throttle, _)| (throttle, self.quotas.of(throttle, worker)));
-            let fails_left = self
-                .jobs
-                .get(step.job)
-                .and_then(|job| Some(job.limits.max_fails?.saturating_sub(job.counts[State::Failed])));
             let guess = self.jobs[step].progress().durations.guess();
             self.send(
                 worker,
@@ -72,6 +72,7 @@ impl Server {
                     has_turn,
                     guess,
                     seat: None,
+                    revision,
                 }),
             );
         }
@@ -87,8 +88,13 @@ impl Server {
     }
 
     /// Enters a loan, new or restored, into the worker's sums.
-    pub(super) fn hold(&mut self, SavedLoan { worker, id, record, running }: SavedLoan, now: Instant) {
-        let class = self.jobs[record.step].class;
+    pub(super) fn hold(
+        &mut self,
+        SavedLoan { worker, id, record, running }: SavedLoan,
+        revision: u32,
+        now: Instant,
+    ) {
+        let class = self.jobs.class(record.step, record.tries);
         let none = vec![0; self.jobs.classes[class].key.requests.len()];
         let peer = &mut self.peers[&worker];
         let holding =
@@ -101,7 +107,9 @@ impl Server {
         if holding.unstarted > 0 {
             self.jobs.classes[class].holders.insert(worker);
         }
-        self.peers[&worker].loans.insert(id, HeldLoan { record, running, class, recall: None, guess: None });
+        self.peers[&worker]
+            .loans
+            .insert(id, HeldLoan { record, running, class, recall: None, guess: None, revision });
     }
 
     /// Changes a loan and its class's holding, then tidies up after whatever has become empty. None if the
@@ -149,7 +157,7 @@ impl Server {
             Some((loan.record.step, loan.class))
         });
         let Some((step, class)) = changed else { return };
-        self.jobs.start(step);
+        self.jobs.start(step, ticket.index);
         self.jobs.classes[class].moves = 0;
         self.next_commit.add_start(worker, ticket, start);
         self.peers[&worker].last_start = Some((now, self.jobs.classes[class].key.priority));
@@ -158,6 +166,15 @@ impl Server {
     pub(super) fn handle_output(&mut self, worker: WorkerId, ticket: Ticket, stream: Stream, bytes: Bytes) {
         let Some(id) = self.running_attempt(worker, ticket) else { return };
         self.next_commit.add_output(Output { id, stream, bytes });
+    }
+
+    pub(super) fn handle_result(&mut self, worker: WorkerId, ticket: Ticket, bytes: Bytes) {
+        let Some(id) = self.running_attempt(worker, ticket) else { return };
+        self.next_commit.add_result(
+            id,
+            bytes,
+            self.peers[&worker].seats.get(&ticket.loan).is_none_or(|seat| seat.position == 0),
+        );
     }
 
     fn running_attempt(&self, worker: WorkerId, ticket: Ticket) -> Option<AttemptId> {
@@ -210,9 +227,8 @@ impl Server {
 
     /// Learns from an attempt that has its outcome, and records it with the state that follows.
     pub(super) fn conclude(&mut self, step: StepId, tries: Tries, mut record: AttemptRecord) {
-        let (outcome, usage, class) =
-            (record.outcome.as_ref().expect("it has ended"), record.usage, self.jobs[step].class);
-        usage.iter().for_each(|usage| self.jobs.classes[class].observe(usage.wall_us));
+        let (outcome, usage) = (record.outcome.as_ref().expect("it has ended"), record.usage);
+        usage.iter().for_each(|usage| self.jobs.observe(step, tries, usage.wall_us));
         let power = self.peers.get(&record.worker).and_then(|peer| peer.record.budget.power);
         // A task that was cut off before may have gone on from a checkpoint.
         if let Some(usage) =
@@ -224,7 +240,7 @@ impl Server {
             self.keep_from_shorter_lived(
                 record.worker,
                 step,
-                tries.after(outcome, usage.unwrap_or_default(), &self.jobs[step].terms).1,
+                tries.after(outcome, usage.unwrap_or_default(), self.jobs.terms(step, tries)).1,
             );
         }
         record.state = self.jobs.finish(step, record.id.index, tries, outcome, usage.unwrap_or_default());

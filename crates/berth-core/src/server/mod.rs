@@ -8,8 +8,10 @@
 //! to disk, only then sends its messages, and calls [`Server::handle_committed`]. So no worker ever
 //! hears of something that a restarted server would not know.
 
+mod changes;
 mod classes;
 pub mod demand;
+mod edges;
 mod gangs;
 mod intake;
 mod jobs;
@@ -30,6 +32,7 @@ mod workers;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+pub use self::changes::{Change, History, Unchanged};
 use self::gangs::Gangs;
 use self::jobs::Jobs;
 use self::next_commit::NextCommit;
@@ -37,7 +40,7 @@ use self::peer::Peer;
 use self::quotas::Quotas;
 pub use self::records::{
     AttemptRecord, Commit, GangId, GangRecord, LoanRecord, Marks, OpenJob, Outgoing, Output, Progress,
-    Running, Saved, SavedLoan, Session, WorkerEnd, WorkerRecord,
+    Running, Saved, SavedLoan, Session, Verdict, WorkerEnd, WorkerRecord,
 };
 pub use self::reopening::{Past, Reopening};
 use self::roster::Roster;
@@ -58,6 +61,8 @@ pub struct Server {
     rounds: Rounds,
     next_commit: NextCommit,
     epoch: Epoch,
+    /// None if it has never been.
+    is_paused: Option<bool>,
 }
 
 impl Server {
@@ -74,17 +79,18 @@ impl Server {
             rounds: Rounds::new(now),
             next_commit: NextCommit::new(now),
             epoch,
+            is_paused: None,
         };
-        saved.jobs.into_iter().for_each(|job| server.jobs.add(job));
+        saved.jobs.iter().for_each(|job| server.jobs.add(job));
         saved
             .workers
             .into_iter()
             .for_each(|(worker, record, marks)| server.peers.restore(worker, Peer::new(record, marks, now)));
         for loan in saved.loans {
-            let (worker, LoanRecord { step, unstarted, .. }) = (loan.worker, loan.record.clone());
-            server.jobs.note_lent(step, unstarted.end - unstarted.start + loan.running.len() as u64);
-            let class = server.jobs[step].class;
-            server.hold(loan, now);
+            let (worker, LoanRecord { step, tries, unstarted, .. }) = (loan.worker, loan.record.clone());
+            server.jobs.note_lent(step, tries, unstarted.end - unstarted.start + loan.running.len() as u64);
+            let class = server.jobs.class(step, tries);
+            server.hold(loan, 0, now);
             if let Some((throttle, limit)) = server.jobs.classes[class].key.throttle {
                 server.quotas.raise(
                     throttle,
@@ -94,18 +100,22 @@ impl Server {
             }
         }
         for (id, record) in saved.gangs {
-            server.jobs.note_lent(record.step, 1);
+            server.jobs.note_lent(record.step, record.tries, 1);
             server.enrol_gang(id, record, None, now);
         }
-        server.jobs.propagate();
+        server.link(&Vec::from_iter(&saved.jobs));
         server
     }
 
-    /// The jobs are in the store already. Calls must come in the order of the store's own work,
-    /// also relative to [`Self::handle_committed`].
-    pub fn add_jobs(&mut self, jobs: Vec<OpenJob>) {
-        jobs.into_iter().for_each(|job| self.jobs.add(job));
-        self.jobs.propagate();
+    /// The job is in the store already, and no commit may be under way.
+    pub fn add_job(&mut self, job: &OpenJob) {
+        self.jobs.add(job);
+        self.link(&[job]);
+    }
+
+    /// Whether the store is yet to write the last commit. What it says of jobs cannot be relied on until then.
+    pub fn is_committing(&self) -> bool {
+        self.next_commit.due().is_none()
     }
 
     /// Says whether it was unfinished.
@@ -150,8 +160,9 @@ impl Server {
             self.rounds.ticking.renew(self.peers.len());
         }
         self.replace_silent_timekeepers();
-        let silent =
-            self.peers.iter().filter(|(_, peer)| peer.presumed_dead().is_some_and(|when| when <= now));
+        let silent = self.peers.iter().filter(|(_, peer)| {
+            self.is_paused != Some(true) && peer.presumed_dead().is_some_and(|when| when <= now)
+        });
         for worker in silent.map(|(worker, _)| *worker).collect::<Vec<_>>() {
             self.end_worker(worker, WorkerEnd::LeaseEnded, now);
         }
@@ -177,14 +188,16 @@ impl Server {
     pub fn poll_commit(&mut self, now: Instant) -> Option<Commit> {
         let due = self.next_commit.due()?;
         self.send_cancellations();
+        self.send_revisions();
         self.schedule(now);
+        self.jobs.propagate();
         if !(self.next_commit.is_awaited() || self.jobs.has_ended_jobs() || self.has_changes() && now >= due)
         {
             return None;
         }
-        let (Commit { jobs, steps, .. }, (events, starts, loans)) =
+        let (Commit { jobs, ended, standings, additions, steps, verdicts, .. }, (events, starts, loans)) =
             (self.jobs.take_changes(), self.next_commit.take(now));
-        let mut commit = Commit { jobs, steps, ..events };
+        let mut commit = Commit { jobs, ended, standings, additions, steps, verdicts, ..events };
         commit.attempts.extend(
             starts.into_iter().map(|((worker, ticket), start)| self.running_record(worker, ticket, start)),
         );

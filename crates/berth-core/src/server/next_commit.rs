@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::records::{AttemptRecord, Commit, Marks, Outgoing, Output, Session, WorkerRecord};
 use crate::protocol::{Start, Ticket};
 use crate::watch::Findings;
-use crate::{LoanId, WorkerId};
+use crate::{AttemptId, Bytes, LoanId, WorkerId};
 
 /// Results that nothing waits for are gathered this long, so that many share one `fsync`.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
@@ -71,6 +71,15 @@ impl NextCommit {
     pub fn add_attempt(&mut self, record: AttemptRecord) {
         self.bytes += size_of::<AttemptRecord>();
         self.events.attempts.push(record);
+    }
+
+    pub fn attempts(&self) -> &[AttemptRecord] {
+        &self.events.attempts
+    }
+
+    pub fn add_result(&mut self, id: AttemptId, bytes: Bytes, is_from_first_node: bool) {
+        self.bytes += bytes.len();
+        self.events.results.push((id, bytes, is_from_first_node));
     }
 
     pub fn add_output(&mut self, output: Output) {

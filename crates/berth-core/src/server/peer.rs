@@ -50,6 +50,8 @@ pub(super) struct HeldLoan {
     pub recall: Option<(Instant, u64)>,
     /// The last that the worker was told.
     pub guess: Option<Guess>,
+    /// That of its job when it was lent, as far as we know.
+    pub revision: u32,
 }
 
 /// A worker's part in a gang.
@@ -58,6 +60,7 @@ pub(super) struct HeldSeat {
     /// Among the members.
     pub position: usize,
     pub step: StepId,
+    pub tries: Tries,
     /// Of all its ranks here.
     pub need: Resources,
     /// Set while the room is only reserved.

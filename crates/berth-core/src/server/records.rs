@@ -1,5 +1,6 @@
 //! What the server must not forget. It hands these out in [`Commit`]s and takes them back after a restart.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -7,7 +8,7 @@ use berth_topo::Resources;
 use minicbor::{Decode, Encode};
 
 use crate::gang::Layout;
-use crate::job::{Limits, Outline, Plan};
+use crate::job::{Addition, Job, Limits, Outline, Plan, Standing};
 use crate::protocol::{Leave, Loan, Profile, Start, Stream, ToWorker};
 use crate::time::{Budget, Durations};
 use crate::{
@@ -18,6 +19,10 @@ use crate::{
 #[derive(Debug, Default)]
 pub struct Commit {
     pub jobs: Vec<(JobId, Counts)>,
+    /// Those of them that have finished.
+    pub ended: Vec<JobId>,
+    pub standings: Vec<(JobId, Standing)>,
+    pub additions: Vec<Addition>,
     pub steps: Vec<(StepId, Progress)>,
     pub workers: Vec<(WorkerId, WorkerRecord)>,
     pub marks: Vec<(WorkerId, Marks)>,
@@ -27,11 +32,24 @@ pub struct Commit {
     pub gangs: Vec<(GangId, Option<GangRecord>)>,
     /// In the order in which things happened; a later record of an attempt completes an earlier one.
     pub attempts: Vec<AttemptRecord>,
+    /// They come after the attempts, and in this order.
+    pub verdicts: Vec<(JobId, Verdict)>,
+    /// Each with whether it is from the task's first node, whose word counts.
+    pub results: Vec<(AttemptId, Bytes, bool)>,
     pub findings: Vec<(WorkerId, crate::watch::Findings)>,
     pub output: Vec<Output>,
     /// What Berth says of tasks as they start. It counts as their errors, but is shown at once.
     pub announcements: Vec<Output>,
     pub messages: Vec<(Session, Outgoing)>,
+}
+
+/// Tasks that get a state without an attempt: cancelled or skipped, or waiting again.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub indexes: Range<u64>,
+    pub state: State,
+    /// How many each has had.
+    pub attempts: u32,
 }
 
 #[derive(Debug)]
@@ -54,6 +72,27 @@ pub struct Progress {
     #[n(3)]
     #[cbor(default)]
     pub durations: Durations,
+    /// As `unlent`, for those that are held or wait for a leader.
+    #[n(4)]
+    #[cbor(default)]
+    pub parked: Vec<(Tries, IndexSet)>,
+}
+
+fn insert(sets: &mut Vec<(Tries, IndexSet)>, tries: Tries, indexes: Range<u64>) {
+    match sets.iter_mut().find(|(other, _)| *other == tries) {
+        Some((_, set)) => set.insert(indexes),
+        None if indexes.is_empty() => {}
+        None => sets.push((tries, indexes.into())),
+    }
+}
+
+pub(super) fn take_within(sets: &mut Vec<(Tries, IndexSet)>, bounds: Range<u64>) -> Vec<(Tries, Range<u64>)> {
+    let taken = sets
+        .iter_mut()
+        .flat_map(|(tries, set)| set.take(bounds.clone()).into_iter().map(|run| (*tries, run)))
+        .collect();
+    sets.retain(|(_, set)| !set.is_empty());
+    taken
 }
 
 impl Progress {
@@ -62,12 +101,22 @@ impl Progress {
         Self { counts, unlent: vec![(Tries::default(), indexes.into())], ..Self::default() }
     }
 
+    /// That of a step with which nothing has happened.
+    pub fn at_first(terms: &Plan, indexes: Range<u64>) -> Self {
+        if terms.is_dropped { Self::default() } else { Self::new(indexes) }
+    }
+
     pub fn put_back(&mut self, tries: Tries, indexes: Range<u64>) {
-        match self.unlent.iter_mut().find(|(other, _)| *other == tries) {
-            Some((_, set)) => set.insert(indexes),
-            None if indexes.is_empty() => {}
-            None => self.unlent.push((tries, indexes.into())),
-        }
+        insert(&mut self.unlent, tries, indexes);
+    }
+
+    pub(super) fn park(&mut self, tries: Tries, indexes: Range<u64>) {
+        insert(&mut self.parked, tries, indexes);
+    }
+
+    /// The tasks that wait and are not lent, whether or not they may start.
+    pub fn at_rest(&self) -> impl Iterator<Item = &(Tries, IndexSet)> {
+        self.unlent.iter().chain(&self.parked)
     }
 
     /// Takes up to `most` consecutive tasks with this past.
@@ -75,10 +124,6 @@ impl Progress {
         let taken = self.unlent.iter_mut().find(|(other, _)| *other == tries)?.1.take_first(most)?;
         self.unlent.retain(|(_, set)| !set.is_empty());
         Some(taken)
-    }
-
-    pub fn unlent_count(&self) -> u64 {
-        self.unlent.iter().map(|(_, set)| set.len()).sum()
     }
 }
 
@@ -190,6 +235,10 @@ pub struct GangRecord {
     /// The code of a rank that has failed on another node than its launcher's.
     #[n(10)]
     pub rank_failure: Option<i32>,
+    /// Set once the leader has said [`crate::protocol::Event::AwaitsOthers`].
+    #[n(11)]
+    #[cbor(default)]
+    pub leader_waits: bool,
 }
 
 impl GangRecord {
@@ -230,30 +279,48 @@ pub struct OpenJob {
     pub limits: Limits,
     /// The jobs that it comes after, with their states in the store.
     pub after: Vec<(JobId, State)>,
+    pub tolerates: Vec<JobId>,
+    /// For each job in which its tasks have leaders, the tasks that the store has as ended without success.
+    pub failed_leaders: BTreeMap<JobId, IndexSet>,
     pub outline: Outline,
+    pub standing: Standing,
     /// By position. A step with which nothing has happened need not be here.
     pub progress: BTreeMap<u32, Progress>,
 }
 
 impl OpenJob {
-    /// One of which nothing has run yet.
-    pub fn new(id: JobId, limits: Limits, after: Vec<(JobId, State)>, outline: Outline) -> Self {
-        Self { id, limits, after, outline, progress: BTreeMap::new() }
+    /// One of which nothing has run yet. The store fills in what it knows of other jobs.
+    pub fn new(id: JobId, job: &Job, outline: Outline) -> Self {
+        let (after, failed_leaders, progress) = Default::default();
+        let (tolerates, standing) = (job.tolerates.clone(), Standing::at_submission(job));
+        Self { id, limits: job.limits, after, tolerates, failed_leaders, outline, standing, progress }
+    }
+
+    /// The jobs in which its tasks have leaders.
+    pub fn followed(&self) -> BTreeSet<JobId> {
+        self.outline
+            .terms()
+            .iter()
+            .flat_map(|terms| &terms.follows)
+            .map(|follow| follow.job.unwrap_or(self.id))
+            .collect()
+    }
+
+    fn progress_of(&self, position: usize) -> Cow<'_, Progress> {
+        let at_first =
+            || Cow::Owned(Progress::at_first(self.outline.plan(position), self.outline.indexes(position)));
+        self.progress.get(&(position as u32)).map_or_else(at_first, Cow::Borrowed)
     }
 
     pub fn counts(&self) -> Counts {
-        let mut counts: Counts = self.progress.values().map(|progress| progress.counts).sum();
-        counts += Counts::waiting(self.outline.task_count().saturating_sub(counts.total()));
-        counts
+        (0..self.outline.step_count()).map(|position| self.progress_of(position).counts).sum()
     }
 
     /// The tasks that wait and are not lent, with their terms and their past.
     pub fn unlent(&self) -> impl Iterator<Item = (&Plan, Tries, IndexSet)> {
-        (0..self.outline.step_count()).flat_map(|position| {
-            let stored = self.progress.get(&(position as u32)).cloned();
-            let progress = stored.unwrap_or_else(|| Progress::new(self.outline.indexes(position)));
-            let terms = &self.outline.terms()[self.outline.terms_of(position)];
-            progress.unlent.into_iter().map(move |(tries, indexes)| (terms, tries, indexes))
+        (0..self.outline.step_count()).flat_map(move |position| {
+            let sets = Vec::from_iter(self.progress_of(position).at_rest().cloned());
+            sets.into_iter().map(move |(tries, indexes)| (self.outline.plan(position), tries, indexes))
         })
     }
 }
@@ -292,10 +359,7 @@ impl Saved {
                 if position as usize >= outline.step_count() {
                     return Err(format!("job {} lacks some of its tasks", job.id));
                 }
-                let (indexes, plan) = (
-                    outline.indexes(position as usize),
-                    &outline.terms()[outline.terms_of(position as usize)],
-                );
+                let (indexes, plan) = (outline.indexes(position as usize), outline.plan(position as usize));
                 let loans = lent.remove(&StepId { job: job.id, position }).unwrap_or_default();
                 let unstarted: u64 = loans
                     .iter()
@@ -308,7 +372,9 @@ impl Saved {
                     running.iter().map(|start| start.request).chain(gangs.iter().map(|gang| gang.request));
                 let fits = progress.counts.total() == indexes.end - indexes.start
                     && progress.counts[State::Waiting]
-                        == progress.unlent_count() + unstarted + forming as u64
+                        == progress.at_rest().map(|(_, set)| set.len()).sum::<u64>()
+                            + unstarted
+                            + forming as u64
                     && progress.counts[State::Running] == (running.len() + gangs.len() - forming) as u64
                     && requests.all(|request| usize::from(request) < plan.requests.len());
                 if !fits {

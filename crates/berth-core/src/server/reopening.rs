@@ -1,59 +1,56 @@
-//! The way back from a final state: `job retry`, and resuming a run.
+//! The way back from a final state for a job of which no task is on loan: resuming a run, and salvage.
 
-use std::ops::Range;
-
-use super::records::Progress;
+use super::records::{Progress, Verdict};
 use crate::job::Plan;
-use crate::{Counts, State, Tries};
+use crate::time::Durations;
+use crate::{Counts, IndexSet, State, Tries};
 
 /// What the attempts of one task come to.
 #[derive(Clone, Copy, Default)]
 pub struct Past {
     pub attempts: u32,
-    pub has_succeeded: bool,
     pub cut_offs: u32,
     pub longest_cut_off_us: u64,
 }
 
-/// Makes every task of a step wait again that has not succeeded, with its retries renewed. None may
-/// be on loan. It is told of the tasks that have been tried, one at a time, since there may be millions.
+/// Makes every task of a step wait again that has neither succeeded nor been cancelled by itself, with its retries
+/// renewed. It is told of the others that have been tried, one at a time, since there may be millions.
 pub struct Reopening<'a> {
     plan: &'a Plan,
+    cancelled: &'a IndexSet,
     progress: Progress,
-    /// The indexes that it has not been told of.
-    rest: Range<u64>,
-    remembers_cut_offs: bool,
+    verdicts: Vec<Verdict>,
+    /// Those that it has not been told of.
+    rest: IndexSet,
 }
 
 impl<'a> Reopening<'a> {
+    pub fn new(plan: &'a Plan, durations: Durations, succeeded: &IndexSet, cancelled: &'a IndexSet) -> Self {
+        let rest = IndexSet::from_iter(succeeded.gaps(plan.indexes.clone()));
+        let mut progress =
+            Progress { counts: Counts::waiting(plan.count()), durations, ..Progress::default() };
+        progress.counts.shift(State::Waiting, State::Succeeded, plan.count() - rest.len());
+        Self { plan, cancelled, progress, verdicts: Vec::new(), rest }
+    }
+
     /// A job script that is submitted again and again must not give a task that never fits every
-    /// allocation, so if it `remembers_cut_offs`, those still count.
-    pub fn new(plan: &'a Plan, old: Progress, remembers_cut_offs: bool) -> Self {
-        let progress = Progress {
-            counts: Counts::waiting(plan.count()),
-            durations: old.durations,
-            ..Progress::default()
-        };
-        Self { plan, progress, rest: plan.indexes.clone(), remembers_cut_offs }
-    }
-
+    /// allocation, so its cut-offs still count.
     pub fn add(&mut self, index: u64, past: Past) {
-        assert!(self.rest.contains(&index), "tasks come in the order of their indexes");
-        let mut tries = Tries { attempts: past.attempts, ..Tries::default() };
-        if self.remembers_cut_offs {
-            tries.requeues = past.cut_offs;
-            tries.note_cut_off(past.longest_cut_off_us, self.plan);
-        }
-        self.progress.put_back(Tries::default(), self.rest.start..index);
-        self.rest.start = index + 1;
-        match past.has_succeeded {
-            true => self.progress.counts.shift(State::Waiting, State::Succeeded, 1),
-            false => self.progress.put_back(tries, index..index + 1),
+        let mut tries = Tries { attempts: past.attempts, requeues: past.cut_offs, ..Tries::default() };
+        tries.note_cut_off(past.longest_cut_off_us, self.plan);
+        self.rest.take(index..index + 1).into_iter().for_each(|run| self.put_back(tries, run));
+    }
+
+    fn put_back(&mut self, tries: Tries, run: std::ops::Range<u64>) {
+        self.cancelled.gaps(run.clone()).for_each(|part| self.progress.put_back(tries, part));
+        for indexes in self.cancelled.within(run) {
+            self.progress.counts.shift(State::Waiting, State::Cancelled, indexes.end - indexes.start);
+            self.verdicts.push(Verdict { indexes, state: State::Cancelled, attempts: tries.attempts });
         }
     }
 
-    pub fn finish(mut self) -> Progress {
-        self.progress.put_back(Tries::default(), self.rest);
-        self.progress
+    pub fn finish(mut self) -> (Progress, Vec<Verdict>) {
+        std::mem::take(&mut self.rest).ranges().for_each(|run| self.put_back(Tries::default(), run));
+        (self.progress, self.verdicts)
     }
 }

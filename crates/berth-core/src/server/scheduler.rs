@@ -21,8 +21,8 @@ use berth_topo::Resources;
 use super::Server;
 use super::classes::ClassId;
 use super::records::Outgoing;
-use crate::WorkerId;
 use crate::protocol::{Ticket, ToWorker};
+use crate::{JobId, WorkerId};
 
 /// A worker's queue should last this long, so that a restart of the server idles no core.
 const STOCK_US: u64 = 30_000_000;
@@ -32,6 +32,8 @@ const UNTIMED_WAVES: u64 = 8;
 /// Bounds on a queue, in tasks and in the bytes of their entries.
 const MAX_STOCK: u64 = 16_384;
 const MAX_STOCK_BYTES: u64 = 4 << 20;
+/// A worker looks at each class in its queue for every start.
+const MAX_CLASSES_HELD: usize = 48;
 /// A queue that has not moved for this long is stuck, and a recall this old is not waited for.
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 /// To find a queue to take from, so many are looked at, or until so many have tasks to spare.
@@ -122,6 +124,8 @@ impl Server {
             let class = round.ranked[position];
             if free.cores.0 == 0 {
                 break;
+            } else if !self.jobs.classes[class].may_fit(&free) {
+                continue;
             }
             let needs = self.jobs.classes[class].needs(&capacity);
             let mut room = free.clone().fill(&needs, u64::MAX);
@@ -155,45 +159,69 @@ impl Server {
         let capacity = peer.capacity().clone();
         // What the classes of higher rank leave, once the tasks of lower rank have ended.
         let mut left = capacity.clone();
+        // The jobs whose next class may queue up behind those before, and how much of a full queue those make.
+        let mut depths: BTreeMap<JobId, f64> = BTreeMap::new();
         for &id in &round.ranked {
-            if left.cores.0 == 0 {
+            let (class, peer) = (&self.jobs.classes[id], &self.peers[&worker]);
+            let job =
+                class.ready.first().or(class.lent.keys().next()).map(|step| step.job).unwrap_or_default();
+            let depth = depths.get(&job).copied().filter(|depth| {
+                *depth < 0.5 && (peer.holdings.len() < MAX_CLASSES_HELD || peer.held(id) > 0)
+            });
+            if left.cores.0 == 0 && depth.is_none() {
                 break;
             }
-            let (class, peer) = (&self.jobs.classes[id], &self.peers[&worker]);
+            let room = if depth.is_some() { &capacity } else { &left };
+            if !class.may_fit(room) {
+                continue;
+            }
             let needs = class.needs(&capacity);
             let quota =
                 class.key.throttle.map_or(u64::MAX, |throttle| self.quotas.available(throttle, worker));
-            let slots = left.clone().fill(&needs, quota);
-            // The workers that have not been offered new work yet may be idle.
-            let is_spare = class.ready_tasks > slots.saturating_mul(self.rounds.offering.left());
-            if let Some(step) = class.ready.first().filter(|_| slots > 0 && is_spare) {
-                let waves =
-                    class.wall_us.map_or(UNTIMED_WAVES, |wall_us| (STOCK_US / wall_us.max(1)).max(MIN_WAVES));
-                let most = self.jobs[*step]
-                    .terms
-                    .entry_bytes
-                    .map_or(MAX_STOCK, |bytes| MAX_STOCK.min(MAX_STOCK_BYTES / (bytes + 1)));
-                let stock = slots.saturating_mul(waves).min(most.max(slots));
-                let (unstarted, first_wave) = (peer.unstarted(id), slots.saturating_sub(peer.held(id)));
-                // Topping up only at half keeps loans few and large.
-                if unstarted <= stock / 2 || first_wave > 0 {
-                    let fair_share = class.ready_tasks.div_ceil(self.peers.connected().max(1) as u64);
-                    let count = stock
-                        .saturating_sub(unstarted)
-                        .min(fair_share)
-                        .max(first_wave)
-                        .min(class.ready_tasks);
-                    if let Some((throttle, _)) = class.key.throttle {
-                        self.quotas.raise(throttle, worker, slots.min(peer.held(id) + count));
-                    }
-                    self.lend(worker, id, count, false, round.now);
-                }
+            let (slots, first_wave) = (room.clone().fill(&needs, quota), left.clone().fill(&needs, quota));
+            let wall_us =
+                class.wall_us.0.or_else(|| self.jobs.get(job)?.wall_us.0.filter(|_| depth.is_some()));
+            let waves = wall_us.map_or(UNTIMED_WAVES, |wall_us| (STOCK_US / wall_us.max(1)).max(MIN_WAVES));
+            self.top_up(worker, id, slots, first_wave, waves, round.now);
+
+            let (class, peer) = (&self.jobs.classes[id], &self.peers[&worker]);
+            let filled = peer.unstarted(id) as f64 / slots.saturating_mul(waves).clamp(1, MAX_STOCK) as f64;
+            let has_more = slots > 0 && class.ready_tasks > 0;
+            *depths.entry(job).or_default() += if has_more { 1.0 } else { filled };
+            let quota = class.key.throttle.map_or(u64::MAX, |(throttle, _)| self.quotas.of(throttle, worker));
+            left.fill(&needs, peer.held(id).min(quota));
+        }
+    }
+
+    /// So many of the class's tasks run at once on the worker, and `first_wave` of them as soon as what outranks them has ended.
+    fn top_up(
+        &mut self,
+        worker: WorkerId,
+        id: ClassId,
+        slots: u64,
+        first_wave: u64,
+        waves: u64,
+        now: Instant,
+    ) {
+        let (class, peer) = (&self.jobs.classes[id], &self.peers[&worker]);
+        // The workers that have not been offered new work yet may be idle.
+        let is_spare = class.ready_tasks > slots.saturating_mul(self.rounds.offering.left());
+        let Some(step) = class.ready.first().filter(|_| slots > 0 && is_spare) else { return };
+        let most = self.jobs[*step]
+            .terms
+            .entry_bytes
+            .map_or(MAX_STOCK, |bytes| MAX_STOCK.min(MAX_STOCK_BYTES / (bytes + 1)));
+        let stock = slots.saturating_mul(waves).min(most.max(slots));
+        let (unstarted, first_wave) = (peer.unstarted(id), first_wave.saturating_sub(peer.held(id)));
+        // Topping up only at half keeps loans few and large.
+        if unstarted <= stock / 2 || first_wave > 0 {
+            let fair_share = class.ready_tasks.div_ceil(self.peers.connected().max(1) as u64);
+            let count =
+                stock.saturating_sub(unstarted).min(fair_share).max(first_wave).min(class.ready_tasks);
+            if let Some((throttle, _)) = class.key.throttle {
+                self.quotas.raise(throttle, worker, slots.min(peer.held(id) + count));
             }
-            let quota = self.jobs.classes[id]
-                .key
-                .throttle
-                .map_or(u64::MAX, |(throttle, _)| self.quotas.of(throttle, worker));
-            left.fill(&needs, self.peers[&worker].held(id).min(quota));
+            self.lend(worker, id, count, false, now);
         }
     }
 

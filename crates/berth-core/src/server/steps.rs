@@ -8,14 +8,15 @@ use std::sync::Arc;
 use super::classes::ClassId;
 use super::records::Progress;
 use crate::job::{Outline, Plan};
-use crate::{Counts, State};
+use crate::{Counts, State, Tries};
 
 pub(super) struct StepState {
     /// See [`Outline::terms`].
     pub terms: Arc<Plan>,
     pub indexes: Range<u64>,
+    /// That of its tasks that have no amendment.
     pub class: ClassId,
-    /// How many of the steps and jobs that it comes after have not succeeded yet.
+    /// How many of the steps and jobs that it comes after it still waits for, and one for a hold of its job.
     pub blockers: u32,
     stage: Stage,
 }
@@ -30,13 +31,12 @@ enum Stage {
 impl StepState {
     pub fn new(terms: Arc<Plan>, indexes: Range<u64>, class: ClassId, progress: Option<Progress>) -> Self {
         let stage = progress.map_or(Stage::Untouched, |progress| Stage::Begun(Box::new(progress)));
-        let mut step = Self { terms, indexes, class, blockers: 0, stage };
-        step.shrink_if_over();
-        step
+        Self { terms, indexes, class, blockers: 0, stage }
     }
 
     pub fn counts(&self) -> Counts {
-        let mut counts = Counts::waiting(self.indexes.end - self.indexes.start);
+        let mut counts =
+            Counts::waiting(if self.terms.is_dropped { 0 } else { self.indexes.end - self.indexes.start });
         match &self.stage {
             Stage::Untouched => {}
             Stage::Begun(progress) => counts = progress.counts,
@@ -49,17 +49,27 @@ impl StepState {
         if let Stage::Begun(progress) = &self.stage { progress.closed } else { None }
     }
 
-    pub fn unlent_count(&self) -> u64 {
-        if let Stage::Begun(progress) = &self.stage {
-            progress.unlent_count()
-        } else {
-            self.counts().unfinished()
+    /// How many tasks it could lend, by their past.
+    pub fn unlent_counts(&self) -> Vec<(Tries, u64)> {
+        match &self.stage {
+            Stage::Untouched => vec![(Tries::default(), self.counts().total())],
+            Stage::Begun(progress) => {
+                progress.unlent.iter().map(|(tries, set)| (*tries, set.len())).collect()
+            }
+            Stage::Over(_) => Vec::new(),
+        }
+    }
+
+    /// Gives one that is over its true counts again, from the store.
+    pub fn restore(&mut self, stored: Option<&Progress>) {
+        if let (Stage::Over(_), Some(stored)) = (&self.stage, stored) {
+            self.stage = Stage::Begun(Box::new(stored.clone()));
         }
     }
 
     /// Whether it has tasks that may yet run, but not before others have.
     pub fn is_blocked(&self) -> bool {
-        self.blockers > 0 && self.closed().is_none() && self.counts().unfinished() > 0
+        self.blockers > 0 && self.counts().unfinished() > 0
     }
 
     pub fn progress(&self) -> Cow<'_, Progress> {

@@ -36,9 +36,9 @@ impl Server {
             return Ok(());
         }
         let guess = step.progress().durations.guess().filter(|_| peer.has_finished_any);
-        let class = &self.jobs.classes[step.class];
+        let class = &self.jobs.classes[self.jobs.class(id, tries)];
         let (needs, timing) =
-            (class.rank_needs(peer.capacity()), step.terms.timing.of_ranks(1, class.ranks()));
+            (class.rank_needs(peer.capacity()), class.key.timing.of_ranks(1, class.ranks()));
         let time_need = |cores| TimeNeed { timing, cores, at_least: tries.at_least(), guess };
         let verdicts =
             needs.iter().map(|need| budget.admit(&time_need(need.cores), self.epoch.unix_ms(now)).map(drop));
@@ -51,9 +51,15 @@ impl Server {
     }
 
     /// How long a step's tasks run on a worker, if anything says so. `need` is that of so many ranks.
-    pub(super) fn expected(&self, peer: &Peer, id: StepId, need: &Resources, ranks: u32) -> Option<Duration> {
-        let step = &self.jobs[id];
-        let timing = step.terms.timing.of_ranks(ranks, self.jobs.classes[step.class].ranks());
+    pub(super) fn expected(
+        &self,
+        peer: &Peer,
+        (id, tries): (StepId, Tries),
+        need: &Resources,
+        ranks: u32,
+    ) -> Option<Duration> {
+        let (step, class) = (&self.jobs[id], &self.jobs.classes[self.jobs.class(id, tries)]);
+        let timing = class.key.timing.of_ranks(ranks, class.ranks());
         let time_need = TimeNeed {
             timing,
             cores: need.cores,
@@ -71,12 +77,14 @@ impl Server {
         is_short: bool,
     ) -> impl Iterator<Item = (StepId, Tries)> + '_ {
         self.jobs.classes[class].ready.iter().take(STEPS_TRIED).flat_map(move |&step| {
-            let (progress, terms) = (self.jobs[step].progress(), &self.jobs[step].terms);
+            let progress = self.jobs[step].progress();
             // Lowest first, so that a retry does not wait for the rest of its array.
-            let pasts = progress
-                .unlent
-                .iter()
-                .map(|(tries, set)| (is_short && tries.is_reopened(terms), set.first(), *tries));
+            let pasts =
+                progress.unlent.iter().filter(|(tries, _)| self.jobs.class(step, *tries) == class).map(
+                    |(tries, set)| {
+                        (is_short && tries.is_reopened(self.jobs.terms(step, *tries)), set.first(), *tries)
+                    },
+                );
             let mut pasts = Vec::from_iter(pasts);
             pasts.sort_unstable();
             pasts.into_iter().map(move |(.., tries)| (step, tries))

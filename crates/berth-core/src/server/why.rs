@@ -7,6 +7,8 @@ use minicbor::{Decode, Encode};
 
 use super::Server;
 use super::peer::Peer;
+use super::records::Progress;
+use super::steps::StepState;
 use crate::time::Short;
 use crate::{JobId, State, StepId, WorkerId};
 
@@ -42,6 +44,12 @@ pub enum Obstacle {
     /// The room that it could have is kept for a task of this job that has ranks.
     #[n(10)]
     KeptFor(#[n(0)] JobId),
+    /// With whether its whole job is.
+    #[n(11)]
+    Held(#[n(0)] bool),
+    /// The job and the index of a task that it follows.
+    #[n(12)]
+    Leader(#[n(0)] JobId, #[n(1)] u64),
 }
 
 impl Server {
@@ -96,22 +104,55 @@ impl Server {
     /// What holds up a waiting task; without an index, the job's waiting task that is nearest to starting.
     pub fn obstacle(&self, id: JobId, index: Option<u64>, now: std::time::Instant) -> Option<Obstacle> {
         let job = self.jobs.get(id)?;
-        if let Some(earlier) = job.after.first() {
+        if job.standing.is_held {
+            return Some(Obstacle::Held(true));
+        } else if let Some(earlier) = job.after.first() {
             return Some(Obstacle::Job(*earlier));
         }
         let waiting = job.steps.iter().zip(0..).filter(|(step, _)| {
             step.counts()[State::Waiting] > 0 && index.is_none_or(|index| step.indexes.contains(&index))
         });
-        let (step, position) = waiting.min_by_key(|(step, _)| step.blockers > 0)?;
+        let parked = |step: &StepState| {
+            let (progress, sets) = (step.progress(), |progress: &Progress| {
+                progress.parked.iter().map(|(_, set)| set.len()).sum::<u64>()
+            });
+            let first = progress
+                .parked
+                .iter()
+                .filter_map(|(_, set)| {
+                    index.map_or(set.first(), |index| set.contains(index).then_some(index))
+                })
+                .min();
+            first.filter(|_| index.is_some() || sets(&progress) == progress.counts[State::Waiting])
+        };
+        let (step, position) = waiting.min_by_key(|(step, _)| (step.blockers > 0, parked(step).is_some()))?;
         let blocks = |need: &u32| {
-            !job.steps[*need as usize].counts().all_succeeded()
-                && job.dependents.get(*need).contains(&position)
+            job.counts_of(*need).unfinished() > 0 && job.dependents.get(*need).contains(&position)
         };
         if step.blockers > 0 {
             return (0..job.steps.len() as u32).find(blocks).map(Obstacle::Step);
         }
 
-        let class = &self.jobs.classes[step.class];
+        let step_id = StepId { job: id, position };
+        if let Some(index) = parked(step) {
+            let leader = self.jobs.awaited_by(step_id, index).filter(|_| !job.standing.held.contains(index));
+            return Some(leader.map_or(Obstacle::Held(false), |(job, index)| Obstacle::Leader(job, index)));
+        }
+
+        let progress = step.progress();
+        let past =
+            progress.unlent.iter().find(|(_, indexes)| index.is_none_or(|index| indexes.contains(index)));
+        let lent = || {
+            let mut loans = self.peers.values().flat_map(|peer| peer.loans.values());
+            loans.find(|loan| {
+                loan.record.step == step_id
+                    && index.map_or(!loan.record.unstarted.is_empty(), |index| {
+                        loan.record.unstarted.contains(&index)
+                    })
+            })
+        };
+        let class = past.map(|(tries, _)| self.jobs.class(step_id, *tries)).or_else(|| Some(lent()?.class));
+        let class = &self.jobs.classes[class.unwrap_or(step.class)];
         if let Some(reserved) = self.reservation(StepId { job: id, position }, index, now) {
             return Some(reserved);
         }
@@ -134,7 +175,7 @@ impl Server {
             return Some(Obstacle::TooLarge(text));
         }
         if let Some((throttle, limit)) = class.key.throttle {
-            let counts = if throttle.step.is_some() { step.counts() } else { job.counts };
+            let counts = throttle.step.map_or(job.counts, |head| job.counts_of(head));
             if counts[State::Running] >= limit {
                 return Some(Obstacle::MaxRunning(limit));
             }
@@ -147,9 +188,6 @@ impl Server {
         if newest.is_some_and(|newest| newest < step.terms.least_protocol) {
             return Some(Obstacle::TooLarge("a newer Berth than the workers run".into()));
         }
-        let progress = step.progress();
-        let past =
-            progress.unlent.iter().find(|(_, indexes)| index.is_none_or(|index| indexes.contains(index)));
         let shorts = past.and_then(|(tries, _)| {
             able.clone()
                 .map(|peer| self.fits(peer, StepId { job: id, position }, *tries, now).err())

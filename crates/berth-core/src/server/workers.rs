@@ -25,7 +25,7 @@ impl Server {
                     self.handle_report(worker, number, events, now);
                 }
             }
-            ToServer::Hello(_) | ToServer::Bindings(_) | ToServer::Sample(..) => {}
+            ToServer::Hello(_) | ToServer::Paused | ToServer::Bindings(_) | ToServer::Sample(..) => {}
         }
         None
     }
@@ -72,8 +72,11 @@ impl Server {
                 self.handle_returned(worker, Ticket { loan, index: 0 });
             } else if self.jobs[step].closed().is_some() {
                 self.jobs.closed_on_loan.insert(step);
+            } else if self.jobs.job(step.job).standing.revision > 0 || self.jobs[step].blockers > 0 {
+                self.jobs.revised.insert(step.job);
             }
         }
+        self.tell_of_pause(worker);
         self.catch_up_seats(worker, hello.last_loan, &hello.seats, now);
         leaving.into_iter().for_each(|leave| self.send(worker, Outgoing::Message(ToWorker::Leave(leave))));
         self.jobs.propagate();
@@ -98,6 +101,8 @@ impl Server {
                 Event::Seated(ticket, placements, lead) => {
                     self.handle_seated(worker, ticket.loan, placements, lead, now)
                 }
+                Event::Result(ticket, bytes) => self.handle_result(worker, ticket, bytes),
+                Event::AwaitsOthers(ticket) => self.handle_awaits_others(worker, ticket.loan),
                 Event::Opened(ticket) => self.handle_opened(worker, ticket.loan),
                 Event::RanksGone(ticket) => self.handle_ranks_gone(worker, ticket.loan),
                 Event::Bound(ticket, host, columns) => self.handle_bound(worker, ticket, *host, columns),
@@ -126,6 +131,24 @@ impl Server {
             workers.into_iter().for_each(|worker| self.stop_worker(worker, Leave::Drain));
         }
         self.next_commit.add_findings(worker, findings);
+    }
+
+    /// Stops all tasks, or lets them go on. In between the server itself may be stopped, so no lease ends. Gives the
+    /// workers that are told.
+    pub fn pause(&mut self, is_paused: bool, now: Instant) -> usize {
+        self.is_paused = Some(is_paused);
+        self.peers.values_mut().for_each(|peer| peer.last_heard = now);
+        Vec::from_iter(self.peers.keys().copied())
+            .into_iter()
+            .filter(|worker| self.tell_of_pause(*worker))
+            .count()
+    }
+
+    fn tell_of_pause(&mut self, worker: WorkerId) -> bool {
+        let peer = &self.peers[&worker];
+        let word =
+            self.is_paused.filter(|_| peer.session.is_some() && peer.record.profile.protocol >= Some(3));
+        word.map(|is_paused| self.send(worker, Outgoing::Message(ToWorker::Pause(is_paused)))).is_some()
     }
 
     pub fn worker_of(&self, session: Session) -> Option<WorkerId> {

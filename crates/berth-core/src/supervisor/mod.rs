@@ -80,6 +80,7 @@ pub struct Supervisor {
     verdict: Option<Outcome>,
     /// Until then, being told to stop still counts although the task has ended.
     doubtful_until: Option<Instant>,
+    paused_since: Option<Instant>,
     ranks: RankCounts,
     actions: VecDeque<Action>,
 }
@@ -103,6 +104,7 @@ impl Supervisor {
             exit: None,
             verdict: None,
             doubtful_until: None,
+            paused_since: None,
             ranks: RankCounts::default(),
             actions: VecDeque::new(),
         }
@@ -137,7 +139,10 @@ impl Supervisor {
     }
 
     fn time_limit(&self) -> Option<Instant> {
-        self.terms.time_limit.map(|limit| self.started + limit.min(NEVER))
+        self.terms
+            .time_limit
+            .filter(|_| self.paused_since.is_none())
+            .map(|limit| self.started + limit.min(NEVER))
     }
 
     fn enter(&mut self, phase: Phase, now: Instant) {
@@ -151,6 +156,21 @@ impl Supervisor {
             Some(grace) => self.terminate(grace, now),
             None => self.due = self.next_look(0, now),
         }
+        self.actions.extend(self.paused_since.map(|_| Action::Pause(true)));
+    }
+
+    /// The time in between is not the task's. One that is ending is left to that.
+    pub fn handle_pause(&mut self, is_paused: bool, now: Instant) {
+        match self.paused_since {
+            None if is_paused && self.verdict.is_none() && (self.is_at_work() || !self.has_started()) => {
+                self.paused_since = Some(now)
+            }
+            Some(since) if !is_paused => {
+                (self.paused_since, self.started, self.due) = (None, self.started + (now - since), Some(now))
+            }
+            _ => return,
+        }
+        self.actions.extend(self.has_started().then_some(Action::Pause(is_paused)));
     }
 
     pub fn handle_not_started(&mut self, cause: String, now: Instant) {
@@ -165,7 +185,11 @@ impl Supervisor {
     pub fn handle_postponed(&mut self, now: Instant) {
         match self.phase {
             Phase::Starting { doomed: None } => {
-                *self = Self { ranks: std::mem::take(&mut self.ranks), ..Self::new(self.terms, now) }
+                *self = Self {
+                    ranks: std::mem::take(&mut self.ranks),
+                    paused_since: self.paused_since.map(|_| now),
+                    ..Self::new(self.terms, now)
+                }
             }
             _ => self.handle_not_started(String::new(), now),
         }
@@ -209,6 +233,7 @@ impl Supervisor {
 
     /// It is to end as `outcome`. This may come again with less grace.
     pub fn handle_end(&mut self, outcome: Outcome, grace: Duration, now: Instant) {
+        self.handle_pause(false, now);
         let is_doubtful = self.doubtful_until.take().is_some_and(|until| now <= until);
         let may_have_work = matches!(self.phase, Phase::Lingering { .. }) && self.waits_for_leftovers();
         if self.exit.is_none() || is_doubtful || self.is_at_work() || may_have_work {
@@ -276,6 +301,7 @@ impl Supervisor {
             Phase::Starting { .. } if self.time_limit().is_some_and(is_due) => {
                 return self.handle_end(Outcome::TimedOut, grace, now);
             }
+            Phase::Starting { doomed: None } => return self.due = self.time_limit(),
             Phase::Starting { .. } | Phase::Done => return,
             Phase::Waiting { .. } if is_empty => {
                 self.exit.iter_mut().for_each(|(_, when)| *when = now);

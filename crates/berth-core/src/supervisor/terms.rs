@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::Outcome;
-use crate::job::{Launcher, Step};
-use crate::worker::Ranks;
+use crate::job::{Launcher, Stage};
+use crate::worker::{Launch, Ranks};
 
 /// What the *first* process is: the one that the worker starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,9 +29,10 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub fn new(Step { plan, program, .. }: &Step, ranks: Option<&Ranks>) -> Self {
-        let role = match ranks.filter(|ranks| ranks.layout.lead.launcher != Launcher::None) {
-            _ if program.nests => Role::Nest,
+    pub fn new(Launch { batch, ranks, stage, time_limit, .. }: &Launch) -> Self {
+        let program = &batch.step.program;
+        let role = match ranks.as_deref().filter(|ranks| ranks.layout.lead.launcher != Launcher::None) {
+            _ if program.nests && *stage == Stage::Command => Role::Nest,
             None => Role::Plain,
             Some(Ranks { seat, layout, .. }) if seat.leads() => {
                 Role::Launcher { ranks: seat.ranks, is_alone: layout.members.len() == 1 }
@@ -41,7 +42,7 @@ impl Terms {
         Self {
             role,
             grace: program.grace,
-            time_limit: plan.timing.limit,
+            time_limit: *time_limit,
             memory_limit_bytes: program.memory_limit_bytes,
             waits_for_leftovers: program.waits_for_leftovers,
         }
@@ -89,6 +90,8 @@ pub enum Action {
     /// Nobody gets it twice, since a second one makes many programs abandon their clean-up.
     Term(Target),
     Kill(Target),
+    /// Send all of them STOP, or else CONT.
+    Pause(bool),
     /// No rank starts after this.
     CloseToRanks,
     /// Let the launcher learn that the ranks which have ended have done so.

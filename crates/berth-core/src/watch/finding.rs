@@ -104,6 +104,9 @@ pub enum Fault {
     OutputLost,
     #[n(10)]
     NotLaunched(#[n(0)] Refusal),
+    /// What is wrong with the file that `BERTH_RESULT` names.
+    #[n(11)]
+    BadResult(#[n(0)] String),
 }
 
 /// Why Slurm started no rank.
@@ -144,10 +147,12 @@ pub enum Kind {
     OutputLost,
     #[n(10)]
     NotLaunched,
+    #[n(11)]
+    BadResult,
 }
 
 impl Kind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Outside,
         Self::Memory,
         Self::Crowded,
@@ -159,6 +164,7 @@ impl Kind {
         Self::LimitLowered,
         Self::OutputLost,
         Self::NotLaunched,
+        Self::BadResult,
     ];
 
     /// The name in JSON and in the store.
@@ -175,13 +181,18 @@ impl Kind {
             Self::LimitLowered => "limit_lowered",
             Self::OutputLost => "output_lost",
             Self::NotLaunched => "not_launched",
+            Self::BadResult => "bad_result",
         }
     }
 
-    /// Whether it comes from samples, and is about speed. The others may bear on the result, and
-    /// protocol 1 does not know them.
+    /// Whether it comes from samples, and is about speed. The others may bear on the result.
     pub fn is_sampled(self) -> bool {
         self <= Self::ForeignLoad
+    }
+
+    /// The first that knows it.
+    pub fn protocol(self) -> u16 {
+        if self == Self::BadResult { 3 } else { 2 - u16::from(self.is_sampled()) }
     }
 }
 
@@ -205,6 +216,7 @@ impl Finding {
             Fault::LimitLowered { .. } => Kind::LimitLowered,
             Fault::OutputLost => Kind::OutputLost,
             Fault::NotLaunched(_) => Kind::NotLaunched,
+            Fault::BadResult(_) => Kind::BadResult,
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use berth_topo::Placement;
 
 use crate::gang::{Layout, Seat};
-use crate::job::{Entries, Invocation, Job, Step};
+use crate::job::{Entries, Invocation, Job, Stage, Step};
 use crate::protocol::{Loan, Throttle, Ticket};
 use crate::time::Outlook;
 use crate::{AttemptId, Outcome};
@@ -49,7 +49,11 @@ pub struct Launch {
     /// All that the task holds on this node.
     pub placement: Placement,
     pub outlook: Outlook,
+    /// Only in the stage of its command.
     pub ranks: Option<Box<Ranks>>,
+    pub stage: Stage,
+    /// What the stages before have left of its time limit.
+    pub time_limit: Option<Duration>,
 }
 
 /// The ranks of a task that are on this node.
@@ -64,6 +68,22 @@ impl Launch {
     pub fn invocation(&self) -> Invocation<'_> {
         self.batch.invocation(self.ticket.index, &self.placement)
     }
+
+    pub fn is_on_first_node(&self) -> bool {
+        self.batch.loan.seat.is_none_or(|seat| seat.leads())
+    }
+
+    /// Whether nothing of the attempt has run before it, on any node.
+    pub fn is_first(&self) -> bool {
+        self.is_on_first_node()
+            && self.stage == self.batch.step.program.before.as_ref().map_or(Stage::Command, |_| Stage::Before)
+    }
+
+    /// Whether nothing of the attempt comes after it on this node, even if it succeeds.
+    pub fn is_last(&self) -> bool {
+        !self.is_on_first_node()
+            || self.stage == self.batch.step.program.then.as_ref().map_or(Stage::Command, |_| Stage::Then)
+    }
 }
 
 #[derive(Debug)]
@@ -74,6 +94,8 @@ pub enum Action {
     End { ticket: Ticket, outcome: Outcome, grace: Duration },
     /// Send this signal, by which the task has asked to be told that its end is near.
     Warn { ticket: Ticket, signal: i32 },
+    /// Stop its processes, or let them go on.
+    Pause(Ticket, bool),
     /// For its supervisor: no node has a rank of it any more.
     AllRanksGone(Ticket),
     /// Tell the user that only so many tasks run at once for lack of this.

@@ -31,12 +31,24 @@ pub enum Exit {
 }
 
 impl<B: Backlog> Worker<B> {
-    pub(super) fn end_running(&mut self, loan: Option<LoanId>, outcome: &Outcome, most_grace: Duration) {
-        for (&ticket, running) in
-            self.running.iter().filter(|(ticket, _)| loan.is_none_or(|loan| ticket.loan == loan))
+    pub(super) fn end_running(
+        &mut self,
+        is_meant: impl Fn(Ticket) -> bool,
+        outcome: &Outcome,
+        most_grace: Duration,
+        now: Instant,
+    ) {
+        let meant = self.running.iter().filter(|(ticket, _)| is_meant(**ticket));
+        for (ticket, grace) in
+            Vec::from_iter(meant.map(|(ticket, running)| (*ticket, running.batch.step.program.grace)))
         {
-            let grace = running.batch.step.program.grace.min(most_grace);
-            self.actions.push_back(Action::End { ticket, outcome: outcome.clone(), grace });
+            if self.stop_stages(ticket, outcome, now) {
+                self.actions.push_back(Action::End {
+                    ticket,
+                    outcome: outcome.clone(),
+                    grace: grace.min(most_grace),
+                });
+            }
         }
     }
 
@@ -46,6 +58,7 @@ impl<B: Backlog> Worker<B> {
             return;
         }
         self.leaving = Some(leave);
+        self.go_on(now);
         if !self.said_left {
             self.report(Event::Leaving(leave), now);
         }
@@ -58,11 +71,11 @@ impl<B: Backlog> Worker<B> {
                 // When we stop by our own clock, there is the reserve to do it in.
                 let by_clock =
                     self.clock.stop_at().filter(|stop| *stop <= now).map(|_| self.clock.budget().reserve / 2);
-                self.end_running(None, &Outcome::CutOff, by_clock.unwrap_or(CUT_OFF_GRACE));
+                self.end_running(|_| true, &Outcome::CutOff, by_clock.unwrap_or(CUT_OFF_GRACE), now);
             }
-            Leave::Stop => self.end_running(None, &Outcome::Interrupted, Duration::MAX),
+            Leave::Stop => self.end_running(|_| true, &Outcome::Interrupted, Duration::MAX, now),
             Leave::Kill => {
-                self.end_running(None, &Outcome::Interrupted, Duration::ZERO);
+                self.end_running(|_| true, &Outcome::Interrupted, Duration::ZERO, now);
                 self.last_call.get_or_insert(now + LAST_WORDS);
             }
         }
@@ -74,7 +87,7 @@ impl<B: Backlog> Worker<B> {
         self.abandoned.get_or_insert(exit);
         self.last_call = self.last_call.into_iter().chain([now + most_grace + STUCK]).min();
         self.handle_leave(Leave::Drain, now);
-        self.end_running(None, &Outcome::Lost, most_grace);
+        self.end_running(|_| true, &Outcome::Lost, most_grace, now);
     }
 
     pub(super) fn note_if_idle(&mut self, now: Instant) {
@@ -103,7 +116,7 @@ impl<B: Backlog> Worker<B> {
     pub fn poll_timeout(&self) -> Option<Instant> {
         let warning = self.next_warning().map(|(due, ..)| due);
         let timers = [
-            self.link.lease_end(),
+            self.lease_end(),
             self.idle_end(),
             self.cut_off_at(),
             warning,
@@ -120,8 +133,9 @@ impl<B: Backlog> Worker<B> {
         if self.abandoned.is_some() {
             return;
         }
+        self.go_on_if_due(now);
         self.give_up_overdue_seats(now);
-        if is_due(self.link.lease_end()) || (is_due(self.idle_end()) && self.leaving.is_some()) {
+        if is_due(self.lease_end()) || (is_due(self.idle_end()) && self.leaving.is_some()) {
             self.abandon(Exit::Unreachable, Profile::LEASE_GRACE, now);
         } else if is_due(self.cut_off_at()) {
             self.handle_leave(Leave::CutOff, now);

@@ -8,9 +8,11 @@ mod actions;
 mod clock;
 mod leaving;
 mod link;
+mod pause;
 mod queue;
 mod seats;
 mod shortage;
+mod stages;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -26,7 +28,7 @@ use self::link::Link;
 use self::queue::{Queue, Started, TooLong};
 use self::seats::HeldSeat;
 use self::shortage::Ceiling;
-use crate::job::Job;
+use crate::job::{Job, Stage};
 use crate::protocol::{Event, Leave, Lend, Profile, Start, Stream, Ticket, ToServer, ToWorker};
 use crate::time::{Allowance, Budget, Epoch, Overrides, Power, TimeNeed};
 use crate::watch::{Fault, Finding, Findings};
@@ -57,6 +59,7 @@ struct Running {
     /// Whether its deadline is that of an allocation, and not its own time limit.
     ends_with_allocation: bool,
     findings: Vec<Finding>,
+    stages: Option<Box<stages::Stages>>,
 }
 
 /// A `--warn` that has not been sent.
@@ -86,6 +89,7 @@ pub struct Worker<B> {
     actions: VecDeque<Action>,
     /// The job of the last loan, which the next one need not repeat.
     last_job: Option<Arc<Job>>,
+    pause: Option<pause::Pause>,
     idle_timeout: Option<Duration>,
     idle_since: Instant,
     leaving: Option<Leave>,
@@ -117,6 +121,7 @@ impl<B: Backlog> Worker<B> {
             warnings: BTreeMap::new(),
             actions: VecDeque::new(),
             last_job: None,
+            pause: None,
             idle_timeout,
             idle_since: now,
             leaving: None,
@@ -181,9 +186,17 @@ impl<B: Backlog> Worker<B> {
             ToWorker::Cancel(loans) => {
                 for loan in loans {
                     self.give_back(Ticket { loan, index: 0 }, now);
-                    self.end_running(Some(loan), &Outcome::Cancelled, Duration::MAX);
+                    self.end_running(|ticket| ticket.loan == loan, &Outcome::Cancelled, Duration::MAX, now);
                 }
             }
+            ToWorker::CancelTasks(loan, tasks) => self.end_running(
+                |ticket| ticket.loan == loan && tasks.contains(ticket.index),
+                &Outcome::Cancelled,
+                Duration::MAX,
+                now,
+            ),
+            ToWorker::Then(loan) => self.handle_then(loan),
+            ToWorker::Pause(is_paused) => self.handle_pause(is_paused, now),
             ToWorker::Ack(report) => self.link.acknowledge(report),
             ToWorker::Resend => self.link.rewind(),
             ToWorker::Pong(sent_us) => self.link.pong(sent_us),
@@ -242,6 +255,13 @@ impl<B: Backlog> Worker<B> {
         }
     }
 
+    /// What the task has written to `BERTH_RESULT`, before its end.
+    pub fn handle_result(&mut self, ticket: Ticket, bytes: Vec<u8>, now: Instant) {
+        if self.speaks_protocol(3) && self.abandoned.is_none() {
+            self.link.record(Event::Result(ticket, bytes.into()), now);
+        }
+    }
+
     /// Has it sent ahead of any report, or never if the connection ends first.
     pub fn handle_aside(&mut self, message: &ToServer) {
         self.link.send_aside(message);
@@ -270,8 +290,9 @@ impl<B: Backlog> Worker<B> {
 
     /// Something that has happened to a task, and stays true.
     pub fn handle_fault(&mut self, ticket: Ticket, fault: Fault, now: Instant) {
-        if self.speaks_protocol(2) {
-            self.revise_findings(ticket, now, |all| all.push(fault.into()));
+        let finding = Finding::from(fault);
+        if self.speaks_protocol(finding.kind().protocol()) {
+            self.revise_findings(ticket, now, |all| all.push(finding));
         }
     }
 
@@ -303,13 +324,11 @@ impl<B: Backlog> Worker<B> {
         }
     }
 
-    /// The attempt's last process is gone, or it never started.
-    pub fn handle_end(&mut self, ticket: Ticket, mut outcome: Outcome, usage: Usage, now: Instant) {
-        let Some(Running { batch, grant, warned_of_end, ends_with_allocation, .. }) =
-            self.running.remove(&ticket)
-        else {
-            return;
-        };
+    /// The last process of a launch is gone, or it never started.
+    pub fn handle_end(&mut self, ticket: Ticket, outcome: Outcome, usage: Usage, now: Instant) {
+        let Some((mut outcome, usage)) = self.end_stage(ticket, outcome, usage, now) else { return };
+        let Running { batch, grant, warned_of_end, ends_with_allocation, .. } =
+            self.running.remove(&ticket).expect("it had a stage");
         let lacked_time = ends_with_allocation
             && batch.step.program.nests
             && outcome == Outcome::Exited(NEST_OUT_OF_TIME.into());
@@ -342,8 +361,11 @@ impl<B: Backlog> Worker<B> {
     /// The warning that is due first: when, for whom, and whether of the allocation's end.
     fn next_warning(&self) -> Option<(Instant, Ticket, bool)> {
         let due = self.warnings.iter().filter_map(|(ticket, warning)| {
-            let ends =
-                [(warning.time_limit, false), (self.clock.stop_at(), true), (warning.others_stop, true)];
+            let ends = [
+                (warning.time_limit.filter(|_| self.pause.is_none()), false),
+                (self.clock.stop_at(), true),
+                (warning.others_stop, true),
+            ];
             let (end, of_allocation) =
                 ends.into_iter().filter_map(|(end, which)| Some((end?, which))).min()?;
             Some((end.checked_sub(warning.ahead).unwrap_or(self.clock.epoch.instant), *ticket, of_allocation))
@@ -369,7 +391,7 @@ impl<B: Backlog> Worker<B> {
 
     fn launch(&mut self, now: Instant) -> Option<Action> {
         self.clock.held_until.take_if(|until| *until <= now);
-        if self.is_congested() {
+        if self.is_congested() || self.pause.is_some() {
             return None;
         }
         if let Some(action) = self.take_seat(now) {
@@ -382,11 +404,11 @@ impl<B: Backlog> Worker<B> {
         let is_fresh =
             !self.has_finished_any && self.first_launch.is_none_or(|first| now < first + FIRST_WAVE);
         let Started { ticket, batch, request, grant, reserved_cpu } = loop {
-            let reserved = self.reserved(now);
+            let (reserved, has_deadline) = (self.reserved(now), self.reported_budget.is_limited());
             let judge = |time_need: TimeNeed| {
                 self.clock.judge(&TimeNeed { guess: time_need.guess.filter(|_| !is_fresh), ..time_need }, now)
             };
-            match self.queue.start_next(reserved, judge)? {
+            match self.queue.start_next(reserved, has_deadline, judge)? {
                 Ok(started) => break started,
                 Err(TooLong(ticket)) => self
                     .queue
@@ -399,7 +421,7 @@ impl<B: Backlog> Worker<B> {
         let start =
             Start { request, unix_ms: self.clock.epoch.unix_ms(now), placement: launch.placement.clone() };
         self.link.record(Event::Started(ticket, start), now);
-        Some(Action::Launch(launch))
+        Some(Action::Launch(self.first_stage(launch)))
     }
 
     /// Enters a task as running. `others_stop_ms` is when the first of its other nodes stops.
@@ -441,9 +463,18 @@ impl<B: Backlog> Worker<B> {
                 warned_of_end: false,
                 ends_with_allocation,
                 findings: Vec::new(),
+                stages: None,
             },
         );
-        Launch { ticket, batch, placement, outlook, ranks: None }
+        Launch {
+            ticket,
+            batch,
+            placement,
+            outlook,
+            ranks: None,
+            stage: Stage::Command,
+            time_limit: timing.limit,
+        }
     }
 
     pub fn transmit_due(&self) -> Option<Instant> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_topo::{Demand, Grant, Pool, Request, Resources};
+use berth_topo::{Amount, Demand, Grant, Pool, Request, Resources};
 
 use super::Batch;
 use super::clock::Verdict;
@@ -48,6 +48,7 @@ struct JobState {
     holds: u64,
     /// Negative once the server is sure to cancel the job.
     fails_left: Option<i64>,
+    revision: u32,
     /// For each `--max-running`: the quota, and how much of it is in use.
     quotas: BTreeMap<Throttle, (u64, u64)>,
 }
@@ -95,7 +96,8 @@ impl Queue {
         let job = self.jobs.entry(batch.loan.step.job).or_default();
         job.holds += 1;
         let fails_left = batch.loan.fails_left.map(|left| i64::try_from(left).unwrap_or(i64::MAX));
-        job.fails_left = job.fails_left.into_iter().chain(fails_left).min();
+        let is_revised = std::mem::replace(&mut job.revision, batch.loan.revision) != batch.loan.revision;
+        job.fails_left = job.fails_left.filter(|_| !is_revised).into_iter().chain(fails_left).min();
         if let Some((throttle, quota)) = batch.loan.quota {
             job.quotas.entry(throttle).or_default().0 = quota;
         }
@@ -156,8 +158,13 @@ impl Queue {
     pub fn start_next(
         &mut self,
         reserved: Option<Reserved>,
+        has_deadline: bool,
         mut judge: impl FnMut(TimeNeed) -> Verdict,
     ) -> Option<Result<Started, TooLong>> {
+        // With no core free, only a deadline can decide anything.
+        if self.lines.len() > 1 && self.pool.free().cores == Amount::ZERO && !has_deadline {
+            return None;
+        }
         self.lines.sort_by_key(|line| {
             let head = line.loans.front().map(|loan| (!loan.batch.loan.has_turn, loan.batch.loan.step));
             (Reverse(line.priority), head)

@@ -194,6 +194,8 @@ impl<B: Backlog> Worker<B> {
         let placements =
             if launch.batch.step.program.nests { vec![launch.placement.clone()] } else { placements };
         launch.ranks = Some(Box::new(Ranks { seat, placements, layout }));
+        let (ticket, launch) = (launch.ticket, self.first_stage(launch));
         self.actions.push_back(Action::Launch(launch));
+        self.actions.extend(self.pause.is_some().then_some(Action::Pause(ticket, true)));
     }
 }

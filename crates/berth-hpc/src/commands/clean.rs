@@ -53,9 +53,8 @@ impl OldRun {
             .flatten()
             .filter_map(|entry| entry.metadata().ok()?.modified().ok());
         let age = ages.max().and_then(|newest| newest.elapsed().ok()).unwrap_or_default();
-        let job = Store::open_to_read(&folder)
-            .ok()
-            .and_then(|store| store.summary(store.job_of_run().ok()??.0).ok());
+        let job =
+            Store::open_to_read(&folder).ok().and_then(|store| store.summary(store.job_of_run().ok()??).ok());
         Self { bytes: bytes_in(&folder), age, job, folder }
     }
 

@@ -39,7 +39,7 @@ impl Events {
         let mut subscription = Subscription::after(Cursor(self.after), filter);
         // A job may be retried after an end, so the store and not an event says whether it is over.
         let mut unfinished =
-            BTreeSet::from_iter(jobs.iter().filter(|job| job.counts.unfinished() > 0).map(|job| job.id));
+            BTreeSet::from_iter(jobs.iter().filter(|job| !job.is_finished()).map(|job| job.id));
         loop {
             let waits = self.follow && (ids.is_empty() || !unfinished.is_empty());
             let update = match waits {
@@ -58,9 +58,7 @@ impl Events {
                 .filter_map(|event| event.job);
             let doubtful = if update.may_be_incomplete { unfinished.clone() } else { ends.collect() };
             for id in doubtful {
-                if unfinished.contains(&id)
-                    && folder.find_job(id)?.is_none_or(|job| job.counts.unfinished() == 0)
-                {
+                if unfinished.contains(&id) && folder.find_job(id)?.is_none_or(|job| job.is_finished()) {
                     unfinished.remove(&id);
                 }
             }

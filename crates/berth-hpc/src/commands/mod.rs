@@ -8,6 +8,7 @@ pub mod ids;
 pub mod job;
 pub mod log;
 pub mod report;
+pub mod results;
 pub mod run;
 pub mod server;
 pub mod setup;

@@ -80,7 +80,7 @@ fn status(folder: &mut Folder, id: JobId) -> Result<&'static str> {
         show::warning(&format!("there is no job {id}"));
         return Ok("failed");
     };
-    match job.counts.state() {
+    match job.state() {
         State::Waiting | State::Running => Ok("running"),
         State::Succeeded => Ok("success"),
         State::Failed | State::Cancelled | State::Skipped => {
@@ -89,7 +89,7 @@ fn status(folder: &mut Folder, id: JobId) -> Result<&'static str> {
             show::say(&format!(
                 "job {id} ({}) {}; see `berth log {id} --stderr{}`",
                 show::safe(&job.name),
-                fate.unwrap_or_else(|| format!("was {}", job.counts.state().name())),
+                fate.unwrap_or_else(|| format!("was {}", job.state().name())),
                 berth_client::location::flag(&folder.path)
             ));
             Ok("failed")

@@ -1,7 +1,11 @@
 //! `berth submit`
 
-use berth_client::Submitted;
+use std::ops::Range;
+
+use berth_client::{Feed, Folder, Submitted};
 use berth_core::JobId;
+use berth_core::job::{Entries, Step};
+use berth_spec::{Draft, Earlier, JobArgs};
 use clap::Args;
 use serde_json::json;
 
@@ -9,10 +13,8 @@ use super::run::dry::DryRun;
 use super::{alloc, job};
 use crate::error::{Result, SUCCESS, refuse};
 use crate::global::Global;
-use crate::options::MachineOptions;
+use crate::options::{MachineOptions, Selection};
 use crate::show;
-use berth_client::Folder;
-use berth_spec::{Draft, JobArgs};
 
 #[derive(Args)]
 #[command(override_usage = "berth submit [OPTIONS] [-- CMD... | SCRIPT]")]
@@ -31,23 +33,54 @@ pub struct Submit {
 
 impl Submit {
     pub fn execute(self, global: &Global) -> Result<u8> {
-        let draft = self.job.draft(&show::submitter())?;
+        let submitter = &show::submitter();
+        let draft = self.job.draft_after(&mut OnDemand { global, folder: None }, submitter)?;
         if self.dry_run {
             let (machine, folder) = (&self.machine.machine()?, &global.path()?);
             let dry_run = DryRun { machine, hosts: None, time: Default::default(), folder };
-            return dry_run.print(draft, global.json).map(|()| SUCCESS);
+            return dry_run.print_draft(draft, global.json).map(|()| SUCCESS);
         }
         if let Some(flag) = self.machine.flags().first() {
             refuse!("{flag} is an option of `berth worker start`");
         }
 
-        let mut folder = global.connect()?;
+        let (mut folder, feed) = (global.connect()?, Feed::of(&draft, submitter)?);
         let id = queue_and_warn(&mut folder, draft)?;
         show::print(if global.json { json!({"job": id.0}) } else { json!(id.0) })?;
+        feed.map(|feed| folder.feed(id, feed, &mut |_| true)).transpose()?;
         match self.wait {
             true => job::wait(&mut folder, &[id]).map(|jobs| job::exit_code(&jobs)),
             false => Ok(SUCCESS),
         }
+    }
+}
+
+/// Few jobs follow others, and the rest are drafted without a server.
+struct OnDemand<'a> {
+    global: &'a Global,
+    folder: Option<Folder>,
+}
+
+impl OnDemand<'_> {
+    fn folder(&mut self) -> berth_spec::Result<&mut Folder> {
+        let path = self.global.path().map_err(|_| {
+            berth_spec::Error::Refused("--after-each needs the state folder of a server".into())
+        });
+        let folder = self
+            .folder
+            .take()
+            .map_or_else(|| Ok(Folder::connect(path?, show::tell)?), berth_spec::Result::Ok)?;
+        Ok(self.folder.insert(folder))
+    }
+}
+
+impl Earlier for OnDemand<'_> {
+    fn job(&mut self, selection: &Selection) -> berth_spec::Result<(JobId, Vec<Step>, bool)> {
+        Earlier::job(self.folder()?, selection)
+    }
+
+    fn stored(&mut self, job: JobId, indexes: Range<u64>) -> berth_spec::Result<Entries> {
+        self.folder()?.stored(job, indexes)
     }
 }
 

@@ -1,6 +1,7 @@
 //! `berth why`
 
-use berth_core::job::Step;
+use berth_client::{Cause, Folder, TaskFilter, location};
+use berth_core::job::{Intake, Plan, Step};
 use berth_core::server::Obstacle;
 use berth_core::{Counts, JobId, State};
 use berth_wire::api::{JobSummary, TaskDetails};
@@ -11,8 +12,8 @@ use crate::error::{Result, SUCCESS};
 use crate::global::Global;
 use crate::options::TaskRef;
 use crate::show;
+use crate::show::causes::Rerun;
 use crate::show::task;
-use berth_client::Folder;
 
 #[derive(Args)]
 pub struct Why {
@@ -23,53 +24,77 @@ pub struct Why {
 impl Why {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let folder = &mut global.open()?;
-        let (job, state, why) = explain(folder, &self.what)?;
+        let Explanation { job, state, text, causes } = explain(folder, &self.what)?;
+        let rerun = &Rerun::of(folder, job);
+        let causes = Vec::from_iter(causes.iter().map(|cause| show::causes::object(cause, rerun)));
         show::print(if global.json {
-            json!({"job": job.0, "state": state.name(), "why": why}).to_string()
+            json!({"job": job.0, "state": state.name(), "why": text, "causes": causes}).to_string()
         } else {
-            why
+            text
         })?;
         Ok(SUCCESS)
     }
 }
 
-pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<(JobId, State, String)> {
-    let (job, indexes) = folder.resolve(what)?;
-    let (state, why) = match what.task {
-        None if job.counts.total() > 1 => (job.counts.state(), of_job(folder, &job)?),
-        _ => {
-            // Of a whole array in a workflow, the first task that has not succeeded speaks for it.
-            let mut index = indexes.start;
-            let others =
-                State::ALL.into_iter().filter(|state| *state != State::Succeeded).collect::<Vec<_>>();
-            if indexes.end - indexes.start > 1 {
-                folder.each_task_page(job.id, indexes.start, &others, |tasks| {
-                    index = tasks
-                        .first()
-                        .map(|task| task.index)
-                        .filter(|index| indexes.contains(index))
-                        .unwrap_or(index);
-                    !tasks.is_empty()
-                })?;
-            }
-            let task = folder.task(job.id, index)?;
+pub struct Explanation {
+    job: JobId,
+    state: State,
+    pub text: String,
+    /// Only of a whole job.
+    causes: Vec<Cause>,
+}
+
+pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<Explanation> {
+    let (job, tasks) = folder.split(what)?;
+    let (indexes, is_of_job) = (folder.select(&job, tasks.as_deref())?, tasks.is_none());
+    let (state, why) = match indexes.first() {
+        Some(first) if !is_of_job || (job.counts.total() == 1 && job.intake == Intake::Closed) => {
+            // Of several, the first that has not succeeded speaks for all.
+            let others = Vec::from_iter(State::ALL.into_iter().filter(|state| *state != State::Succeeded));
+            let index = folder
+                .first_indexes(
+                    job.id,
+                    &indexes,
+                    &TaskFilter::in_states(&others),
+                    usize::from(indexes.len() > 1),
+                )?
+                .pop();
+            let task = folder.task(job.id, index.unwrap_or(first))?;
             (
                 task.summary.state,
                 format!("Task {}.{} {}.", job.id, task::label(&task), of_task(folder, &job, &task)?),
             )
         }
+        _ => (job.state(), of_job(folder, &job)?),
     };
-    let tallies =
-        folder.serious_findings(&[job.id]).map(|all| if what.task.is_none() { all } else { Vec::new() })?;
+    let tallies = folder.serious_findings(&[job.id]).map(|all| if is_of_job { all } else { Vec::new() })?;
     let found = tallies.iter().map(|tally| {
         format!(" {} {}", show::findings::of_tally(tally), show::findings::advice(&tally.example.finding))
     });
-    Ok((job.id, state, why + &String::from_iter(found)))
+    let mut text = why + &String::from_iter(found);
+    let causes = if is_of_job && job.counts[State::Failed] > 0 { folder.causes(job.id)? } else { Vec::new() };
+    if !causes.is_empty() && job.counts.total() > 1 {
+        let (rerun, listing) = (
+            Rerun::of(folder, job.id),
+            format!("berth task list {} --state failed{}", job.id, location::flag(&folder.path)),
+        );
+        text +=
+            &format!("\n\n{}", show::causes::lines(&job, &causes, &rerun, "Failed:", &listing).join("\n"));
+        if let Rerun::ByResuming(command) = rerun {
+            text += &format!("\nTo run what has not succeeded: {command}");
+        }
+    }
+    Ok(Explanation { job: job.id, state, text, causes })
 }
 
 fn of_job(folder: &mut Folder, job: &JobSummary) -> Result<String> {
     let JobSummary { id, counts, .. } = job;
     let mut text = format!("Job {id}: {}.", show::counts(counts));
+    match job.intake {
+        Intake::Open => text += &format!(" It takes more tasks until `berth job close {id}`."),
+        Intake::CutShort => text += " It was ended before it had got all its tasks.",
+        Intake::Closed => {}
+    }
     if counts[State::Waiting] > 0 {
         text += &format!(" The next task {}.", waiting(folder, *id, None)?);
     }
@@ -132,29 +157,45 @@ fn name(steps: &[(Step, Counts)], position: u32) -> String {
 
 /// Follows skipped steps back to the one that started it.
 fn culprit(folder: &mut Folder, id: JobId, task: &TaskDetails) -> Result<String> {
-    let steps = folder.steps(id)?.1;
-    let (mut needs, mut found) = (&task.step.plan.needs, None);
-    let unsuccessful = |need: &&u32| {
-        steps
-            .get(**need as usize)
-            .is_some_and(|(_, counts)| counts.unfinished() == 0 && !counts.all_succeeded())
-    };
-    while let Some(&need) = needs.iter().find(unsuccessful) {
-        (needs, found) = (&steps[need as usize].0.plan.needs, Some((need, steps[need as usize].1.state())));
-    }
     let ended =
         |state: State| if state == State::Failed { "failed".into() } else { format!("was {}", state.name()) };
-    if let Some((position, state)) = found.filter(|(_, state)| *state != State::Skipped) {
-        return Ok(format!("`{}`, which it depends on, {}", name(&steps, position), ended(state)));
+    for follow in &task.step.plan.follows {
+        let (job, index) =
+            (follow.job.unwrap_or(id), follow.leaders(task.summary.index..task.summary.index + 1).start);
+        if let Some(leader) = folder.task(job, index).ok().filter(|leader| leader.summary.state.is_setback())
+        {
+            return Ok(format!(
+                "task {job}.{}, which it follows, {}",
+                task::label(&leader),
+                ended(leader.summary.state)
+            ));
+        }
+    }
+    let steps = super::job::wholes(folder.steps(id)?.1);
+    let (mut plan, mut found) = (&task.step.plan, None);
+    let unsuccessful = |need: &u32, plan: &Plan| {
+        steps.get(need).filter(|(_, counts)| counts.state().is_setback() && !plan.tolerates.contains(need))
+    };
+    while let Some((step, counts)) = plan.needs.iter().find_map(|need| unsuccessful(need, plan)) {
+        (plan, found) = (&step.plan, Some((step, counts.state())));
+    }
+    if let Some((step, state)) =
+        found.filter(|(step, state)| *state != State::Skipped || !step.plan.follows.is_empty())
+    {
+        return Ok(format!(
+            "`{}`, which it depends on, {}",
+            show::safe(step.name.as_deref().unwrap_or_default()),
+            ended(state)
+        ));
     }
     let earlier = task
         .job
         .after
         .iter()
         .filter_map(|earlier| folder.job(*earlier).ok())
-        .find(|job| job.counts.unfinished() == 0 && !job.counts.all_succeeded());
+        .find(|job| job.state().is_setback() && !task.job.tolerates.contains(&job.id));
     Ok(earlier.map_or("a job that it came after did not succeed".into(), |job| {
-        format!("job {}, which it comes after, {}", job.id, ended(job.counts.state()))
+        format!("job {}, which it comes after, {}", job.id, ended(job.state()))
     }))
 }
 
@@ -197,6 +238,9 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
         Some(Obstacle::KeptFor(job)) => format!(
             "waits because the free room is reserved for an MPI task of job {job}; with a short enough --time-request it could use that"
         ),
+        Some(Obstacle::Held(true)) => format!("is held with its job, until `berth job release {id}`"),
+        Some(Obstacle::Held(false)) => "is held, until `berth task release` lets it go".into(),
+        Some(Obstacle::Leader(job, index)) => format!("waits for task {job}.{}, which it follows", task::label(&folder.task(job, index)?)),
         Some(Obstacle::Queued) => "waits behind tasks that are older or of higher priority".into(),
         None => "is about to start".into(),
     } + &of_queues)

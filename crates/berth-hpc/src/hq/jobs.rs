@@ -71,7 +71,7 @@ fn list(context: &Context, wanted: &[Status]) -> Result<u8> {
         let states = wanted.iter().flat_map(|status| status.states()).map(State::name);
         return context.act(Words::of("job list").with("state", states));
     }
-    let status = |job: &JobSummary| Status::of(job.counts.state());
+    let status = |job: &JobSummary| Status::of(job.state());
     let mut jobs = folder.jobs(&[Selection::All])?;
     jobs.retain(|job| wanted.contains(&status(job)));
     let line = |job: &JobSummary| format!("{} {}", job.id, status(job).name().to_uppercase());

@@ -133,7 +133,7 @@ impl Options {
             words = words.then(resources::request(&request)?);
         }
         let mut options: options::Options = options::from_words(&words.0)?;
-        let source = &mut options.task.source;
+        let source = &mut options.task.inputs.source;
         let listed = match (&self.from_json, &self.each_line) {
             (Some(file), _) => Some(entries::of_json(file)?),
             (None, Some(file)) if self.array.is_some() => Some(entries::of_lines(file)?),
@@ -237,7 +237,7 @@ impl Submit {
         });
         for step in &mut draft.steps {
             options.adapt(step, &draft.job.folder)?;
-            step.note_protocol(&draft.job);
+            step.note_protocol(draft.job.script.as_ref().is_some_and(|script| script.text.is_some()));
         }
         Ok(draft)
     }

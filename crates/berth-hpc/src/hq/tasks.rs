@@ -17,7 +17,7 @@ use crate::error::{Result, SUCCESS};
 use crate::options::Selection;
 use crate::show;
 use crate::show::task;
-use berth_client::Folder;
+use berth_client::{Folder, TaskFilter};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -61,10 +61,10 @@ impl Choice {
         let mut jobs = Vec::new();
         for job in folder.jobs(std::slice::from_ref(&self.jobs))? {
             let mut tasks = Vec::new();
-            folder.each_task_page(job.id, 0, &self.states(), |page| {
-                tasks.extend(page.into_iter().filter(is_wanted));
-                false
-            })?;
+            let (all, filter) = ((0..u64::MAX).into(), TaskFilter::in_states(&self.states()));
+            for page in folder.task_pages(job.id, &all, &filter, None) {
+                tasks.extend(page?.into_iter().filter(is_wanted));
+            }
             jobs.push((job.id, tasks));
         }
         Ok(jobs)
@@ -141,7 +141,7 @@ impl Cat {
                 if self.print_task_header {
                     writeln!(out, "# Job {job}, task {}", task.number)?;
                 }
-                log::write_all(folder, job, task.index..task.index + 1, stream, None, &mut out)?;
+                log::write_all(folder, job, &(task.index..task.index + 1).into(), stream, &mut out)?;
             }
         }
         Ok(out.flush().map(|()| SUCCESS)?)

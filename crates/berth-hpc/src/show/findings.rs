@@ -26,6 +26,7 @@ pub fn label(kind: Kind) -> &'static str {
         Kind::LimitLowered => "ulimit",
         Kind::OutputLost => "output lost",
         Kind::NotLaunched => "no step",
+        Kind::BadResult => "bad result",
     }
 }
 
@@ -77,6 +78,7 @@ pub fn seen(finding: &Finding) -> String {
             )
         }
         Fault::OutputLost => "lacks some of its output, for which the state folder had no room".into(),
+        Fault::BadResult(flaw) => format!("has a result that cannot be used: {}", safe(flaw)),
         Fault::NotLaunched(Refusal::StepLimit) => {
             "gets no step from Slurm, since the allocation has used all that the site allows".into()
         }
@@ -131,6 +133,7 @@ pub fn advice(Finding { fault, ranks }: &Finding) -> String {
             "That is the worker's hard limit; start the worker where it is higher.".into()
         }
         Fault::OutputLost => "Make room there, or send output elsewhere with --stdout and --stderr.".into(),
+        Fault::BadResult(_) => "Write lines of NAME=VALUE, or one JSON object, to $BERTH_RESULT.".into(),
         Fault::NotLaunched(Refusal::StepLimit) => {
             "Go on in a new allocation. Tasks on one node need no step with --launcher openmpi or hydra."
                 .into()

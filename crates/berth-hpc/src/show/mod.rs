@@ -1,5 +1,6 @@
 //! Writing for people. Users' text passes through [`safe`], so it cannot steer their terminal.
 
+pub mod causes;
 pub mod cpus;
 pub mod findings;
 mod listing;

@@ -19,7 +19,9 @@ impl Progress {
         let (total, before) = (counts.total(), counts.total() - counts.unfinished());
         let pace = move |state: &ProgressState, out: &mut dyn std::fmt::Write| {
             let rate = state.pos().saturating_sub(before) as f64 / state.elapsed().as_secs_f64();
-            let _ = match Duration::try_from_secs_f64(((total - state.pos()) as f64 / rate).ceil()) {
+            let _ = match Duration::try_from_secs_f64(
+                (state.len().unwrap_or(0).saturating_sub(state.pos()) as f64 / rate).ceil(),
+            ) {
                 Ok(left) if rate >= 1.0 => write!(out, "{rate:.0}/s, {} left", duration(left)),
                 Ok(left) if rate >= 1.0 / 60.0 => {
                     write!(out, "{:.0}/min, {} left", rate * 60.0, duration(left))
@@ -57,6 +59,7 @@ impl Progress {
                 style(format!("{} failed", number(counts[State::Failed]))).for_stderr().red()
             );
         }
+        self.bar.set_length(counts.total());
         self.bar.set_position((counts.total() - counts.unfinished()).max(self.before));
         self.bar.set_message(message);
     }

@@ -12,30 +12,36 @@ fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(" "),
-        // A spreadsheet would run it as a formula.
-        Value::String(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
-            format!("'{}", super::safe(text))
+        Value::Object(fields) => {
+            fields.iter().map(|(name, value)| format!("{name}={}", cell(value))).collect::<Vec<_>>().join(" ")
         }
-        Value::String(text) => super::safe(text),
+        Value::String(text) => text.clone(),
         other => other.to_string(),
     }
 }
 
-fn print(rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
+/// Text that a spreadsheet would run as a formula gets a `'` before it. A number with a sign is none.
+fn guarded(text: &str) -> String {
+    let is_number = text.parse::<f64>().is_ok() && text.bytes().any(|byte| byte.is_ascii_digit());
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) && !is_number;
+    format!("{}{}", if is_formula { "'" } else { "" }, super::safe(text))
+}
+
+pub fn print_rows(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
     // Not straight to stdout, since the writer's errors would hide a closed pipe.
     let mut text = Vec::new();
     let mut writer = csv::Writer::from_writer(&mut text);
     rows.into_iter()
-        .try_for_each(|row| writer.write_record(row))
+        .try_for_each(|row| writer.write_record(row.iter().map(|text| guarded(text))))
         .map_err(|error| Error::System(error.to_string()))?;
     drop(writer);
     Ok(io::stdout().write_all(&text)?)
 }
 
 pub fn print_header(object: &Value) -> Result<()> {
-    print(object.as_object().into_iter().map(|fields| fields.keys().cloned().collect()))
+    print_rows(object.as_object().into_iter().map(|fields| fields.keys().cloned().collect()))
 }
 
-pub fn print_rows(objects: impl Iterator<Item = Value>) -> Result<()> {
-    print(objects.filter_map(|object| Some(object.as_object()?.values().map(cell).collect())))
+pub fn print_objects(objects: impl Iterator<Item = Value>) -> Result<()> {
+    print_rows(objects.filter_map(|object| Some(object.as_object()?.values().map(cell).collect())))
 }

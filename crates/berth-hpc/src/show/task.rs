@@ -1,17 +1,15 @@
 //! Tasks in words and in rows.
 
+use std::io::{self, Write};
+
 use berth_client::task_files::file;
 use berth_core::protocol::Stream;
-use berth_core::{Counts, JobId, Outcome, State};
+use berth_core::{JobId, Outcome, State};
 use berth_topo::{GpuToken, Size};
 use berth_wire::api::{Attempt, TaskDetails, TaskSummary};
 use bstr::ByteSlice;
-use console::style;
 
-use super::{messages, words};
-
-/// How many lines of a failed task's errors are shown.
-const TAIL_LINES: usize = 3;
+use super::words;
 
 /// Where a task's output is, as in "its output is in FILE", if it is in a file.
 pub fn whereabouts(job: JobId, task: &TaskDetails) -> Option<String> {
@@ -36,7 +34,7 @@ pub fn hint(task: &TaskDetails) -> Option<&'static str> {
 }
 
 pub fn entry(task: &TaskDetails) -> Option<Vec<u8>> {
-    task.entry.as_ref().map(|entry| words::entry(entry, &task.step))
+    task.entry.as_ref().map(|entry| task.step.program.shown(entry))
 }
 
 /// As in `17 (sample.txt)`.
@@ -68,7 +66,7 @@ pub const HEADINGS: [&str; 10] =
 pub fn row(job: JobId, task: &TaskSummary) -> Vec<String> {
     let name = task.name.as_ref().map_or(task.number.to_string(), words::safe);
     let tried = task.last.as_ref().map_or(vec![String::new(); 8], attempt_row);
-    [vec![format!("{job}.{name}"), words::state(task.state)], tried].concat()
+    [vec![format!("{job}.{name}"), state(task)], tried].concat()
 }
 
 pub fn attempt_row(attempt: &Attempt) -> Vec<String> {
@@ -87,20 +85,31 @@ pub fn attempt_row(attempt: &Attempt) -> Vec<String> {
     ]
 }
 
-/// Names failed tasks with the ends of their errors. `listing` is the command that shows them all.
-pub fn failures(job: JobId, tasks: &[TaskDetails], counts: &Counts, listing: &str) {
-    for task in tasks {
-        messages::say(&format!(
-            "{} task {} {}",
-            style("failed:").for_stderr().red().bold(),
-            label(task),
-            fate(task)
-        ));
-        words::tail(&task.stderr_tail, TAIL_LINES).iter().for_each(|line| messages::say(line));
-        whereabouts(job, task).iter().for_each(|files| messages::say(&format!("    ({files})")));
-    }
-    tasks.iter().find_map(hint).into_iter().for_each(messages::note);
-    if let Some(more) = counts[State::Failed].checked_sub(tasks.len() as u64).filter(|more| *more > 0) {
-        messages::say(&format!("and {} more; see `{listing}`", words::number(more)));
-    }
+pub fn state(task: &TaskSummary) -> String {
+    words::state(task.state) + if task.is_held { ",held" } else { "" }
+}
+
+/// As in `temp=0.8 seed=3`. A line stands alone.
+pub fn parameters(task: &TaskSummary) -> String {
+    let text = match &task.parameters[..] {
+        [(name, line)] if name[..] == *b"entry" => line.to_vec(),
+        all => bstr::join(" ", all.iter().map(|(name, value)| [name, &b"="[..], value].concat())),
+    };
+    console::truncate_str(&words::safe(text), 200, "…").into()
+}
+
+/// What `--tag` puts before each line of its output: its entry, or else its name or number, and a tab.
+pub fn tag(task: &TaskSummary) -> Vec<u8> {
+    let entry = (!task.parameters.is_empty())
+        .then(|| bstr::join(",", task.parameters.iter().map(|(_, value)| &value[..])));
+    let own = entry.unwrap_or_else(|| task.name.clone().unwrap_or(task.number.to_string()).into());
+    [own.replace("\n", "\\n").replace("\t", "\\t"), b"\t".into()].concat()
+}
+
+/// Writes a piece of a task's output with its tag before each line. `mid_line` is whether the piece before has left one open.
+pub fn write_tagged(out: &mut impl Write, tag: &[u8], bytes: &[u8], mid_line: &mut bool) -> io::Result<()> {
+    bytes.lines_with_terminator().try_for_each(|line| {
+        let was_mid_line = std::mem::replace(mid_line, !line.ends_with(b"\n"));
+        out.write_all(if was_mid_line { &[] } else { tag }).and_then(|()| out.write_all(line))
+    })
 }

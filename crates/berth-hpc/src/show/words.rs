@@ -2,55 +2,17 @@
 
 use std::time::Duration;
 
-use berth_core::job::{FIELD_SEPARATOR, Piece, Plan, Step, Template, Value};
+use berth_core::job::{Intake, Plan, Step};
 use berth_core::{Counts, Outcome, State};
 pub use berth_spec::words::*;
 use berth_topo::{Resources, Size};
+use berth_wire::api::JobSummary;
 use bstr::ByteSlice;
 use console::Style;
 use nix::sys::signal::Signal;
 
 pub fn shell_line(argv: &[Vec<u8>]) -> String {
     argv.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ")
-}
-
-/// With its placeholders, as they were written.
-pub fn template(Template(pieces): &Template, step: &Step) -> Vec<u8> {
-    let piece = |piece: &Piece| match piece {
-        Piece::Text(text) => text.to_vec(),
-        Piece::Export(_) => Vec::new(),
-        Piece::Value(value) | Piece::Integer(value) => match value {
-            Value::Entry => "{}".into(),
-            Value::Task => "{task}".into(),
-            Value::Job => "{job}".into(),
-            Value::Attempt => "{attempt}".into(),
-            Value::EarlierAttempts => "{attempt - 1}".into(),
-            Value::Cpus => "{cpus}".into(),
-            Value::Gpus => "{gpus}".into(),
-            Value::Items(_) => "{items}".into(),
-            Value::Column(column) => match step.program.columns.get(*column as usize) {
-                Some(name) => [b"{", &name[..], b"}"].concat(),
-                // Format 1 did not keep the names.
-                None => format!("{{#{}}}", column + 1).into(),
-            },
-        },
-    };
-    pieces.iter().flat_map(piece).collect()
-}
-
-/// A step's command with its placeholders.
-pub fn command(step: &Step) -> Vec<Vec<u8>> {
-    let word = |(word, position)| match &step.program.written_code {
-        Some((code_position, code)) if *code_position == position => code.to_vec(),
-        _ if position == 0 && step.program.prefers_bash => "bash".into(),
-        _ => template(word, step),
-    };
-    step.program.argv.iter().zip(0..).map(word).collect()
-}
-
-/// An entry as its file had it.
-pub fn entry(entry: &[u8], step: &Step) -> Vec<u8> {
-    entry.replace([FIELD_SEPARATOR], [step.program.delimiter])
 }
 
 pub fn micros(us: u64) -> String {
@@ -87,7 +49,14 @@ pub fn counts(counts: &Counts) -> String {
         .into_iter()
         .filter(|state| counts[*state] > 0)
         .map(|state| format!("{} {}", number(counts[state]), state.name()));
-    parts.collect::<Vec<_>>().join(", ")
+    Some(parts.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty()).unwrap_or("no tasks".into())
+}
+
+/// With whether it is open or held.
+pub fn job_state(job: &JobSummary) -> String {
+    let flags = [(job.intake == Intake::Open, ",open"), (job.is_held && !job.is_finished(), ",held")];
+    state(job.state())
+        + &String::from_iter(flags.into_iter().filter_map(|(is_so, word)| is_so.then_some(word)))
 }
 
 pub fn signal_name(number: i32) -> String {

@@ -1,20 +1,20 @@
 //! A client's connection. A change is confirmed only when it is on disk.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use berth_core::job::{Job, Outline, Step};
-use berth_core::server::{OpenJob, Server, WorkerEnd};
-use berth_core::{JobId, WorkerId, encode};
+use berth_core::job::{Amendment, Job, Outline, Step};
+use berth_core::server::{Obstacle, Server, WorkerEnd};
+use berth_core::{WorkerId, encode};
 use berth_host::identity;
 use berth_wire::alloc;
 use berth_wire::api::{Brief, Query, Request, Response, Status};
 use tracing::{Instrument, debug, debug_span};
 
 use super::peer::Peer;
-use super::{Admission, Shared, Stop, events, off_loop};
+use super::{Admission, Shared, Stop, changes, events};
 use crate::{Error, Store, Upload};
 
 /// So that the connections of clients on hosts that have died do not add up over weeks.
@@ -57,9 +57,7 @@ pub(super) async fn converse(shared: Arc<Shared>, peer: Peer, may_wait: bool) {
                     span.in_scope(|| debug!("is refused: {error}"));
                     std::mem::take(&mut draft).discard(&shared).await;
                 }
-                answer.map_or_else(Response::from, |response| {
-                    if protocol == 1 { for_protocol_1(response) } else { response }
-                })
+                answer.map_or_else(Response::from, |response| for_protocol(protocol, response))
             }
             Ok(Err(error @ berth_wire::Error::Malformed(_))) => {
                 Response::Failed(format!("the server says: {error}"))
@@ -82,11 +80,16 @@ fn cancel_wait(request: &mut Request) -> bool {
     }
 }
 
-/// An older client could not read a message with a finding that it does not know.
-fn for_protocol_1(mut response: Response) -> Response {
+/// An older client could not read a message with a finding or an obstacle that it does not know.
+fn for_protocol(protocol: u16, mut response: Response) -> Response {
     match &mut response {
-        Response::Task(task) => task.findings.retain(|found| found.finding.kind().is_sampled()),
-        Response::Findings(tallies) => tallies.retain(|tally| tally.example.finding.kind().is_sampled()),
+        Response::Task(task) => task.findings.retain(|found| found.finding.kind().protocol() <= protocol),
+        Response::Findings(tallies) => {
+            tallies.retain(|tally| tally.example.finding.kind().protocol() <= protocol)
+        }
+        Response::Why(Some(obstacle @ (Obstacle::Held(_) | Obstacle::Leader(..)))) if protocol < 3 => {
+            *obstacle = Obstacle::Queued
+        }
         _ => {}
     }
     response
@@ -95,7 +98,12 @@ fn for_protocol_1(mut response: Response) -> Response {
 async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<Response, Error> {
     let adds_work = matches!(
         request,
-        Request::Stage(..) | Request::Submit(..) | Request::Retry(_) | Request::Alloc(alloc::Request::Add(_))
+        Request::Stage(..)
+            | Request::Submit(..)
+            | Request::Retry(_)
+            | Request::RetryTasks(..)
+            | Request::Add(..)
+            | Request::Alloc(alloc::Request::Add(_))
     );
     if let Some(why) = shared.trouble.borrow().clone().filter(|_| adds_work) {
         return Err(Error::Unwritable(format!("{why}; `berth job forget` makes room")));
@@ -131,8 +139,14 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
             shared.settle().await.map_err(|why| Error::Unwritable(format!("{why}; it is cancelled once there is room, or once the other jobs that write output are cancelled too")))?;
         }
         Request::Retry(job) => {
-            open_jobs(shared, move |store| store.retry(job)).await?;
-            shared.settle().await?;
+            _ = changes::retry(shared, job, (0..u64::MAX).into(), &Amendment::default()).await?
+        }
+        Request::RetryTasks(job, tasks, amendment) => {
+            return changes::retry(shared, job, tasks.ranges().collect(), &amendment).await;
+        }
+        Request::Change(job, change) => return changes::change(shared, job, change).await,
+        Request::Add(job, steps, entries, has_own_ids) => {
+            return changes::add(shared, job, (steps, entries, has_own_ids)).await;
         }
         Request::Forget(jobs) => {
             shared.with_store(move |store| store.with_reserve(|store| store.forget(&jobs))).await?;
@@ -176,23 +190,6 @@ fn status(shared: &Shared) -> Status {
     }
 }
 
-/// Has the store open some jobs, and hands them to the state machine before any other use of the store.
-async fn open_jobs(
-    shared: &Shared,
-    open: impl FnOnce(&mut Store) -> Result<Vec<OpenJob>, Error> + Send + 'static,
-) -> Result<Option<JobId>, Error> {
-    if shared.config.admission == Admission::None {
-        return Err(Error::Refused(
-            "this folder belongs to a `berth run`, which takes no further jobs".into(),
-        ));
-    }
-    let (_store, jobs) = off_loop(shared.lock_store().await, open).await?;
-    let jobs = jobs?;
-    let first = jobs.first().map(|job| job.id);
-    shared.tell(|core, _| core.add_jobs(jobs));
-    Ok(first)
-}
-
 async fn submit(
     shared: &Shared,
     job: Job,
@@ -201,17 +198,24 @@ async fn submit(
 ) -> Result<Response, Error> {
     draft.add(&last_steps)?;
     let outline = std::mem::take(&mut draft.outline);
-    let requests: BTreeSet<_> = outline.terms().iter().map(|plan| (&plan.requests, plan.shape)).collect();
-    let warning = requests.into_iter().find_map(|(requests, shape)| shared.core().too_large(requests, shape));
+    if shared.config.admission == Admission::None {
+        return Err(Error::Refused(
+            "this folder belongs to a `berth run`, which takes no further jobs".into(),
+        ));
+    }
+    let warning = changes::too_large(shared, outline.terms().iter());
     if let Some(what) = warning.as_ref().filter(|_| shared.config.admission == Admission::OnlyWhatFits) {
         return Err(Error::Refused(format!("tasks ask for {what}, and a nested instance gets no more")));
     }
     let upload = draft.upload.map_or_else(Upload::new, Ok)?;
-    let id =
-        open_jobs(shared, move |store| Ok(vec![store.insert(&job, outline, &last_steps, upload, None)?]))
-            .await?;
+    let insert = move |store: &mut Store| store.insert(&job, outline, &last_steps, upload, false);
+    let id = changes::with_stored(shared, insert, |core, job| {
+        core.add_job(&job);
+        job.id
+    })
+    .await?;
     draft.upload = None;
-    Ok(Response::Submitted(id.unwrap_or_default(), warning))
+    Ok(Response::Submitted(id, warning))
 }
 
 async fn read(shared: &Shared, query: Query) -> Result<Response, Error> {

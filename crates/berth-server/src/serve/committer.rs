@@ -102,7 +102,7 @@ fn write(store: &mut Store, commit: &mut Commit, shared: &Shared) -> Result<(), 
     store.commit(commit, &output).inspect_err(|_| commit.findings.truncate(count))
 }
 
-fn parcels(store: &mut Store, commit: &mut Commit) -> Result<Vec<(Session, Parcel)>, Error> {
+fn parcels(store: &Store, commit: &mut Commit) -> Result<Vec<(Session, Parcel)>, Error> {
     let parcels = commit.messages.drain(..).map(|(session, outgoing)| match outgoing {
         Outgoing::Loan(loan) => {
             store.complete(loan).map(|(lend, job)| (session, Parcel::Lend(Box::new(lend), job)))
@@ -143,7 +143,7 @@ fn log(jobs: &[(JobId, Counts)], workers: &[(WorkerId, WorkerRecord)], attempts:
 
 fn announce(
     shared: &Shared,
-    Commit { jobs, workers, attempts, output, announcements, .. }: Commit,
+    Commit { jobs, ended, additions, verdicts, workers, attempts, output, announcements, .. }: Commit,
     parcels: Vec<(Session, Parcel)>,
 ) {
     if tracing::enabled!(Level::DEBUG) {
@@ -161,13 +161,14 @@ fn announce(
             _ => outbox.post(parcel),
         }
     }
-    let ended = attempts.iter().filter(|attempt| attempt.state.is_final()).count();
-    shared.samples.ended.fetch_add(ended as u64, Ordering::Relaxed);
-    for (job, _) in jobs.iter().filter(|(_, counts)| counts.unfinished() == 0) {
-        shared.expendable.lock().jobs.remove(job);
-    }
+    let finished = attempts.iter().filter(|attempt| attempt.state.is_final()).count();
+    shared.samples.ended.fetch_add(finished as u64, Ordering::Relaxed);
+    ended.iter().for_each(|job| _ = shared.expendable.lock().jobs.remove(job));
     shared.notify(Notice::Committed(Committed {
         jobs,
+        ended,
+        additions,
+        verdicts,
         workers,
         attempts,
         output,

@@ -38,7 +38,7 @@ pub(super) async fn next(shared: &Shared, mut query: events::Query) -> Result<Re
 pub(super) async fn wait(shared: &Shared, job: JobId, wait_ms: u64) -> Result<Response, Error> {
     let (after, summary) =
         (Some(shared.events.borrow().latest()), || shared.with_store(move |store| store.summary(job)));
-    if summary().await?.counts.unfinished() > 0 {
+    if !summary().await?.is_finished() {
         next(
             shared,
             events::Query { after, filter: Filter { jobs: vec![job], topics: vec![Topic::Ends] }, wait_ms },

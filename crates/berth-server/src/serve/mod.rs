@@ -2,6 +2,7 @@
 
 mod alloc;
 mod bindings;
+mod changes;
 mod clients;
 mod committer;
 mod events;
@@ -17,12 +18,13 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use berth_core::job::Addition;
 use berth_core::protocol::Leave;
-use berth_core::server::{AttemptRecord, Output, Server, Session, WorkerEnd, WorkerRecord};
+use berth_core::server::{AttemptRecord, Output, Server, Session, Verdict, WorkerEnd, WorkerRecord};
 use berth_core::time::Epoch;
 use berth_core::{Counts, JobId, WorkerId};
 use berth_wire::Access;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::{Notify, OwnedMutexGuard, watch};
 
 pub use self::listen::Listen;
@@ -75,6 +77,10 @@ pub enum Notice {
 /// so a slow observer slows them down and nothing piles up.
 pub struct Committed {
     pub jobs: Vec<(JobId, Counts)>,
+    /// Those of them that have finished.
+    pub ended: Vec<JobId>,
+    pub additions: Vec<Addition>,
+    pub verdicts: Vec<(JobId, Verdict)>,
     pub workers: Vec<(WorkerId, WorkerRecord)>,
     pub attempts: Vec<AttemptRecord>,
     pub output: Vec<Output>,
@@ -93,6 +99,10 @@ struct Shared {
     /// Whoever works on the store holds this until the state machine has heard of the result, so
     /// the two see changes in the same order.
     store: Arc<tokio::sync::Mutex<Store>>,
+    /// Held by a change that builds on what the store says, until it is in the store itself.
+    changing: tokio::sync::Mutex<()>,
+    /// How many workers have said that their tasks are stopped.
+    paused: (Mutex<usize>, Condvar),
     outboxes: Mutex<HashMap<Session, Outbox>>,
     binding_queries: bindings::OpenQueries,
     samples: samples::Samples,
@@ -208,6 +218,15 @@ impl Handle {
         self.0.upgrade().iter().for_each(|shared| shared.send_off(leave));
     }
 
+    /// Stops all tasks, and returns when the workers have heard that. Or else lets them go on.
+    pub fn pause(&self, is_paused: bool) {
+        let Some(shared) = self.0.upgrade() else { return };
+        let (mut heard, news) = (shared.paused.0.lock(), &shared.paused.1);
+        let told = shared.tell(|core, now| core.pause(is_paused, now));
+        *heard = 0;
+        news.wait_while_for(&mut heard, |heard| is_paused && *heard < told, SETTLE_PATIENCE);
+    }
+
     /// From now on, output for which the log has no room goes only to the observer.
     pub fn let_output_go(&self) {
         self.0.upgrade().iter().for_each(|shared| shared.expendable.lock().is_all = true);
@@ -247,6 +266,8 @@ impl Service {
         let shared = Arc::new(Shared {
             core: Mutex::new(core),
             store: Arc::new(tokio::sync::Mutex::new(store)),
+            changing: tokio::sync::Mutex::default(),
+            paused: Default::default(),
             outboxes: Mutex::default(),
             binding_queries: bindings::OpenQueries::default(),
             samples: samples::Samples::default(),

@@ -98,6 +98,10 @@ async fn receive(
                 shared.binding_queries.answer(*bindings);
                 continue;
             }
+            ToServer::Paused => {
+                *shared.paused.0.lock() += 1;
+                shared.paused.1.notify_all();
+            }
             ToServer::Sample(sample, pace) => {
                 let worker = shared.core().worker_of(session);
                 let due = worker.map(|worker| shared.samples.receive(worker, *sample));

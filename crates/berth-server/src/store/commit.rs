@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use berth_core::job::{Entries, Job};
+use berth_core::job::Job;
 use berth_core::protocol::{Lend, Loan};
 use berth_core::server::{
     AttemptRecord, Commit, LoanRecord, Marks, Output, Progress, Running, Saved, SavedLoan,
@@ -35,9 +35,18 @@ impl Store {
             }
             BTreeSet::from_iter(output.iter().map(|piece| piece.id.job)).into_iter().for_each(|job| self.journal.record(Some(job), News::Output));
             self.journal.record_attempts(&commit.attempts);
-            commit.jobs.iter().try_for_each(|(job, counts)| self.write_counts(*job, counts))?;
+            self.journal.record_verdicts(&commit.verdicts);
+            commit.additions.iter().try_for_each(|addition| self.write_addition(addition))?;
+            commit.standings.iter().try_for_each(|(job, standing)| self.write_standing(*job, standing))?;
+            let ended = BTreeSet::from_iter(&commit.ended);
+            commit.jobs.iter().try_for_each(|(job, counts)| self.write_counts(*job, counts, ended.contains(job)))?;
             commit.steps.iter().try_for_each(|(step, progress)| self.write_progress(*step, progress))?;
             self.write_attempts(&commit.attempts)?;
+            commit.verdicts.iter().try_for_each(|(job, verdict)| self.write_verdict(*job, verdict))?;
+            for (id, bytes, is_from_first_node) in &commit.results {
+                let sql = "INSERT INTO results VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET result = ?4 WHERE ?5";
+                self.db.run(sql, params![id.job.0, id.index, id.attempt, &bytes[..], is_from_first_node])?;
+            }
             commit.findings.iter().try_for_each(|(worker, findings)| self.write_findings(*worker, findings))?;
             for (worker, Marks { last_report, last_loan }) in &commit.marks {
                 self.db.run("REPLACE INTO worker_marks VALUES (?, ?, ?)", [worker.0, *last_report, last_loan.0])?;
@@ -70,9 +79,9 @@ impl Store {
         Ok(())
     }
 
-    pub(super) fn write_counts(&self, job: JobId, counts: &Counts) -> Result<(), Error> {
+    pub(super) fn write_counts(&self, job: JobId, counts: &Counts, is_finished: bool) -> Result<(), Error> {
         let [waiting, running, succeeded, failed, cancelled, skipped] = State::ALL.map(|state| counts[state]);
-        let finished_ms = (counts.unfinished() == 0).then(unix_ms);
+        let finished_ms = is_finished.then(unix_ms);
         self.journal.record(
             Some(job),
             if finished_ms.is_some() { News::Finished(*counts) } else { News::Progress(*counts) },
@@ -182,16 +191,20 @@ impl Store {
 
     /// Adds to a loan what the state machine does not keep in memory. The job comes separately,
     /// since most loans need not repeat it.
-    pub(crate) fn complete(&mut self, loan: Loan) -> Result<(Lend, Arc<Job>), Error> {
+    pub(crate) fn complete(&self, loan: Loan) -> Result<(Lend, Arc<Job>), Error> {
         let id = loan.step.job;
-        let job = match self.last_job.take().filter(|(last, _)| *last == id) {
-            Some((_, job)) => job,
-            None => Arc::new(self.job(id)?),
-        };
-        self.last_job = Some((id, job.clone()));
-        let (_, step) = self.step_at(id, loan.indexes.start)?;
-        let entries: Option<Entries> =
-            step.plan.entry_bytes.map(|_| self.entries(id, loan.indexes.clone())).transpose()?;
+        let known = self.last_read.borrow_mut().job.take().filter(|(last, _)| *last == id);
+        let job = known.map_or_else(|| self.job(id).map(Arc::new), |(_, job)| Ok(job))?;
+        self.last_read.borrow_mut().job = Some((id, job.clone()));
+        let (_, mut step) = self.step_at(id, loan.indexes.start)?;
+        if loan.tries.amendment > 0 {
+            self.standing(id)?
+                .amendments
+                .get(loan.tries.amendment)
+                .into_iter()
+                .for_each(|amendment| amendment.apply(&mut step));
+        }
+        let entries = self.entries(id, &step, loan.indexes.clone())?;
         Ok((Lend { loan, job: None, step, entries }, job))
     }
 }

@@ -17,7 +17,8 @@ use crate::error::{Error, cannot};
 
 /// Step N leads from format N to format N + 1, and the format is SQLite's `user_version`. A step
 /// that has been released is never edited.
-const MIGRATIONS: &[&str] = &[include_str!("format-1.sql"), include_str!("format-2.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("format-1.sql"), include_str!("format-2.sql"), include_str!("format-3.sql")];
 
 /// Up to this size, every page is checked before the first write. That takes about a tenth of a
 /// second. In a larger store, damage is found when it is met.
@@ -50,7 +51,7 @@ pub fn connect(path: &Path, flags: OpenFlags, locks: bool) -> Result<Connection,
     Ok(db)
 }
 
-/// The formats so far differ only by tables that a reader can do without.
+/// The formats so far differ only by tables. Those that an older one lacks are made empty, in memory.
 pub fn open_to_read(folder: &Path) -> Result<Connection, Error> {
     let path = path(folder);
     match File::open(&path) {
@@ -61,7 +62,13 @@ pub fn open_to_read(folder: &Path) -> Result<Connection, Error> {
     }
     wal::check(&wal_path(folder))?;
     let db = connect_to_read(folder)?;
-    check_format(&db)?;
+    for step in &MIGRATIONS[format(&db, MIGRATIONS)? as usize..] {
+        let tables = step.split_inclusive(";\n").filter(|statement| statement.contains("CREATE TABLE"));
+        db.execute_batch(&format!(
+            "PRAGMA temp_store = MEMORY; {}",
+            String::from_iter(tables).replace("CREATE TABLE", "CREATE TEMP TABLE")
+        ))?;
+    }
     Ok(db)
 }
 

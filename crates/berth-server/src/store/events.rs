@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 
-use berth_core::server::AttemptRecord;
+use berth_core::server::{AttemptRecord, Verdict};
 use berth_core::{IndexSet, JobId, State, encode};
 use berth_wire::events::{Cursor, Event, Filter, News, Page, Query};
 use rusqlite::params;
@@ -46,24 +46,20 @@ impl Recent {
 pub(super) struct Journal {
     /// Of the transaction that is under way.
     pending: RefCell<BTreeMap<JobId, Vec<News>>>,
-    /// None in a folder of format 1, which has no events.
-    latest: Cell<Option<Cursor>>,
+    latest: Cell<Cursor>,
     recent: watch::Sender<Recent>,
 }
 
 impl Journal {
     pub fn open(db: &Db) -> Result<Self, Error> {
-        let exists = db.value("SELECT count(*) FROM sqlite_schema WHERE name = 'events'", ())?;
-        let latest = bool::then(exists, || db.value("SELECT coalesce(max(cursor), 0) FROM events", ()))
-            .transpose()?
-            .map(Cursor);
-        let recent = watch::Sender::new(Recent { before: latest.unwrap_or_default(), ..Recent::default() });
+        let latest = Cursor(db.value("SELECT coalesce(max(cursor), 0) FROM events", ())?);
+        let recent = watch::Sender::new(Recent { before: latest, ..Recent::default() });
         Ok(Self { pending: RefCell::default(), latest: Cell::new(latest), recent })
     }
 
     /// For a store that replaces one whose last cursor is not known. It still fits a JSON number.
     pub fn leap(&self) {
-        self.latest.set(Some(Cursor(unix_ms() * 1_000)));
+        self.latest.set(Cursor(unix_ms() * 1_000));
     }
 
     pub fn record(&self, job: Option<JobId>, news: News) {
@@ -86,14 +82,25 @@ impl Journal {
             .for_each(|((job, _), (state, indexes))| self.record(Some(job), News::Tasks(state, indexes)));
     }
 
+    pub fn record_verdicts(&self, verdicts: &[(JobId, Verdict)]) {
+        for alike in
+            verdicts.chunk_by(|(job, one), (other_job, other)| (job, one.state) == (other_job, other.state))
+        {
+            let (job, first) = &alike[0];
+            self.record(
+                Some(*job),
+                News::Tasks(first.state, alike.iter().map(|(_, verdict)| verdict.indexes.clone()).collect()),
+            );
+        }
+    }
+
     pub fn begin(&self) {
         self.pending.take();
     }
 
     /// Gives what is to be published once the transaction is on disk.
     pub fn write(&self, db: &Db) -> Result<Vec<Event>, Error> {
-        let (mut events, mut cursor, unix_ms) =
-            (Vec::new(), self.latest.get().unwrap_or_default().0, unix_ms());
+        let (mut events, mut cursor, unix_ms) = (Vec::new(), self.latest.get().0, unix_ms());
         for (job, news) in self.pending.take() {
             cursor += news.len() as u64;
             db.run("INSERT INTO events VALUES (?, ?, ?, ?)", params![cursor, job.0, unix_ms, encode(&news)])?;
@@ -104,7 +111,7 @@ impl Journal {
 
     pub fn publish(&self, events: Vec<Event>) {
         let Some(last) = events.last() else { return };
-        self.latest.set(Some(last.cursor));
+        self.latest.set(last.cursor);
         self.recent.send_modify(|recent| {
             recent.events.extend(events);
             let dropped =
@@ -130,7 +137,7 @@ impl Store {
     }
 
     pub(super) fn events(&self, Query { after, filter, .. }: &Query) -> Result<Page, Error> {
-        let latest = self.journal.latest.get().unwrap_or_default();
+        let latest = self.journal.latest.get();
         let (after, mut page) = (after.unwrap_or(latest), Page { cursor: latest, ..Page::default() });
         if after > latest {
             return Err(Error::Refused(format!(

@@ -15,11 +15,14 @@ const BATCH_PAGES: u32 = 250;
 const MOST_REWRITTEN_PAGES: u64 = 64_000;
 
 /// Each with the key of its rows.
-const OF_JOB: [(&str, &str); 5] = [
+const OF_JOB: [(&str, &str); 8] = [
     ("output", "position"),
     ("attempts", "job, idx, attempt"),
     ("findings", "job, kind, idx, attempt, worker"),
     ("layouts", "rowid"),
+    ("results", "rowid"),
+    ("verdicts", "job, idx"),
+    ("standings", "job"),
     ("progress", "job, position"),
 ];
 const OF_UPLOAD: [(&str, &str); 2] = [("entries", "rowid"), ("step_specs", "upload, idx")];
@@ -28,7 +31,7 @@ impl Store {
     pub(crate) fn forget(&self, jobs: &[JobId]) -> Result<(), Error> {
         self.transaction(|| {
             for id in jobs {
-                if self.summary(*id)?.counts.unfinished() > 0 {
+                if !self.summary(*id)?.is_finished() {
                     return Err(Error::Refused(format!("job {id} has not finished; cancel it first")));
                 }
                 self.write_off(*id)?;

@@ -1,15 +1,15 @@
-//! Jobs in the store: reading them, and opening them again.
+//! Reading jobs: their steps, their entries and their standing.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
-use berth_core::job::{Entries, Job, Outline, Plan, Step};
-use berth_core::server::{OpenJob, Past, Progress, Reopening, WorkerEnd, WorkerRecord};
-use berth_core::{Counts, IndexSet, JobId, State, StepId, encode};
+use berth_core::job::{Entries, Job, Outline, Plan, Standing, Step};
+use berth_core::server::{OpenJob, Progress, WorkerRecord};
+use berth_core::{Counts, JobId, encode};
 use rusqlite::params;
 
 use super::{Cbor, Store, clamped, decoded};
-use crate::{Error, unix_ms};
+use crate::Error;
 
 impl Store {
     pub fn job(&self, id: JobId) -> Result<Job, Error> {
@@ -35,30 +35,77 @@ impl Store {
     pub(super) fn progress(&self, id: JobId, position: u32, plan: &Plan) -> Result<Progress, Error> {
         let sql = "SELECT progress FROM progress WHERE job = ? AND position = ?";
         let stored = self.db.optional(sql, params![id.0, position])?;
-        Ok(stored.map_or_else(|| Progress::new(plan.indexes.clone()), |Cbor(progress)| progress))
+        Ok(stored.map_or_else(|| Progress::at_first(plan, plan.indexes.clone()), |Cbor(progress)| progress))
     }
 
-    pub fn entries(&self, id: JobId, indexes: Range<u64>) -> Result<Entries, Error> {
-        let mut entries = Entries::starting_at(indexes.start);
-        while entries.indexes().end < indexes.end {
-            let next = entries.indexes().end;
-            let sql = "SELECT entries FROM entries WHERE upload = (SELECT upload FROM jobs WHERE job = ?) AND idx <= ? ORDER BY idx DESC LIMIT 1";
-            let Cbor::<Entries>(chunk) = self.db.value(sql, [id.0, next])?;
-            (next..indexes.end).map_while(|index| chunk.get(index)).for_each(|entry| entries.push(entry));
-            if entries.indexes().end == next {
-                return Err(Error::Damaged(format!("job {id} lacks some of its entries")));
-            }
+    pub fn last_step(&self, id: JobId) -> Result<Option<(u32, Step)>, Error> {
+        let sql = "SELECT position, spec FROM steps WHERE job = ? ORDER BY idx DESC LIMIT 1";
+        Ok(self.db.rows(sql, [id.0], |row| Ok((row.get(0)?, decoded(row, 1)?)))?.pop())
+    }
+
+    pub fn standing(&self, id: JobId) -> Result<Arc<Standing>, Error> {
+        let known = self.last_read.borrow_mut().standing.take().filter(|(last, _)| *last == id);
+        let read = || self.db.optional("SELECT standing FROM standings WHERE job = ?", [id.0]);
+        let standing = known.map_or_else(
+            || read().map(|found| found.map_or_else(Arc::default, |Cbor(standing)| Arc::new(standing))),
+            |(_, standing)| Ok(standing),
+        )?;
+        self.last_read.borrow_mut().standing = Some((id, standing.clone()));
+        Ok(standing)
+    }
+
+    pub(super) fn write_standing(&self, id: JobId, standing: &Standing) -> Result<(), Error> {
+        self.last_read.take();
+        let row = params![id.0, encode(&standing.intake), standing.is_held, encode(standing)];
+        self.db.run("REPLACE INTO standings VALUES (?, ?, ?, ?)", row).map(drop)
+    }
+
+    /// The one that has this index, if any has.
+    pub(super) fn chunk_at(&self, id: JobId, index: u64) -> Result<Arc<Entries>, Error> {
+        let known = self
+            .last_read
+            .borrow_mut()
+            .entries
+            .take()
+            .filter(|(last, chunk)| *last == id && chunk.indexes().contains(&index));
+        let sql = "SELECT entries FROM entries WHERE upload = (SELECT upload FROM jobs WHERE job = ?) AND idx <= ? ORDER BY idx DESC LIMIT 1";
+        let chunk = known.map_or_else(
+            || self.db.value(sql, [id.0, clamped(index)]).map(|Cbor(chunk)| Arc::new(chunk)),
+            |(_, chunk)| Ok(chunk),
+        )?;
+        self.last_read.borrow_mut().entries = Some((id, chunk.clone()));
+        Ok(chunk)
+    }
+
+    pub fn stored_entries(&self, id: JobId, indexes: Range<u64>) -> Result<Entries, Error> {
+        let entries = Entries::gather(indexes.clone(), |index| self.chunk_at(id, index))?;
+        if entries.indexes() == indexes {
+            Ok(entries)
+        } else {
+            Err(Error::Damaged(format!("job {id} lacks some of its entries")))
         }
-        Ok(entries)
+    }
+
+    /// Of some of a step's tasks, if they have any.
+    pub fn entries(&self, id: JobId, step: &Step, indexes: Range<u64>) -> Result<Option<Entries>, Error> {
+        step.entries(indexes, |stored| self.stored_entries(id, stored))
+    }
+
+    /// Fills in what a job must know of those that it comes after. One that has been forgotten holds nothing up.
+    pub(super) fn with_earlier(&self, mut open: OpenJob, after: &[JobId]) -> Result<OpenJob, Error> {
+        for earlier in after {
+            open.after.extend(self.find_summary(*earlier)?.map(|earlier| (earlier.id, earlier.state())));
+        }
+        for followed in open.followed() {
+            let setbacks =
+                if self.find_summary(followed)?.is_some() { self.setbacks(followed)? } else { Vec::new() };
+            open.failed_leaders
+                .insert(followed, setbacks.into_iter().map(|setback| setback.indexes).collect());
+        }
+        Ok(open)
     }
 
     pub(super) fn open_job(&self, id: JobId) -> Result<OpenJob, Error> {
-        let Job { limits, after, .. } = self.job(id)?;
-        // A job that has been forgotten holds nothing up.
-        let after = after.into_iter().filter_map(|earlier| self.find_summary(earlier).transpose());
-        let after = after
-            .map(|earlier| earlier.map(|earlier| (earlier.id, earlier.counts.state())))
-            .collect::<Result<_, _>>()?;
         let mut outline = Outline::default();
         let mut statement = self.db.0.prepare_cached("SELECT spec FROM steps WHERE job = ? ORDER BY idx")?;
         for step in statement.query_map([id.0], |row| decoded(row, 0))? {
@@ -70,7 +117,9 @@ impl Store {
         let progress = statement
             .query_map([id.0], |row| Ok((row.get(0)?, decoded(row, 1)?)))?
             .collect::<Result<_, _>>()?;
-        let job = OpenJob { id, limits, after, outline, progress };
+        let (spec, standing) = (self.job(id)?, Standing::clone(&*self.standing(id)?));
+        let job = self
+            .with_earlier(OpenJob { standing, progress, ..OpenJob::new(id, &spec, outline) }, &spec.after)?;
         // A lost row of progress must not pass for a step with which nothing has happened.
         match job.counts() == self.stored_counts(id)? {
             true => Ok(job),
@@ -86,80 +135,15 @@ impl Store {
             .unwrap_or_default())
     }
 
-    /// Stores a [`Reopening`] of each of the job's steps.
-    pub(super) fn reopen(&self, id: JobId, remember_cut_offs: bool) -> Result<(), Error> {
-        let sql = "UPDATE attempts SET state = 'waiting', outcome = coalesce(outcome, 'lost') WHERE job = ? AND state NOT IN ('succeeded', 'waiting')";
-        self.db.run(sql, [id.0])?;
-        let mut all = Vec::new();
-        for (Step { plan, .. }, position) in self.steps(id)?.into_iter().zip(0..) {
-            let mut reopening = Reopening::new(
-                &plan,
-                self.progress(id, position, &plan).unwrap_or_default(),
-                remember_cut_offs,
-            );
-            let sql = "SELECT idx, max(attempt), max(state = 'succeeded'), sum(outcome = 'cut_off'), max(iif(outcome = 'cut_off', wall_us, 0)) \
-                       FROM attempts WHERE job = ? AND idx >= ? AND idx < ? GROUP BY idx";
-            let mut statement = self.db.0.prepare_cached(sql)?;
-            let mut tried = statement.query([id.0, plan.indexes.start, plan.indexes.end])?;
-            while let Some(row) = tried.next()? {
-                let (index, attempts, has_succeeded, cut_offs, longest_cut_off_us) = row.try_into()?;
-                reopening.add(index, Past { attempts, has_succeeded, cut_offs, longest_cut_off_us });
-            }
-            let progress = reopening.finish();
-            self.write_progress(StepId { job: id, position }, &progress)?;
-            all.push(progress.counts);
-        }
-        self.write_counts(id, &all.into_iter().sum())
-    }
-
-    /// Opens a finished job again, and with it the jobs that were skipped because of it.
-    pub(crate) fn retry(&self, id: JobId) -> Result<Vec<OpenJob>, Error> {
-        let counts = self.summary(id)?.counts;
-        if counts.unfinished() > 0 {
-            return Err(Error::Refused(format!("job {id} has not finished; wait for it or cancel it first")));
-        }
-        if counts[State::Skipped] == counts.total() {
-            for earlier in self.job(id)?.after {
-                self.find_summary(earlier)?.ok_or_else(|| {
-                    Error::Refused(format!(
-                        "job {id} comes after job {earlier}, which has been forgotten; submit it anew"
-                    ))
-                })?;
-            }
-        }
-        let culprit = self
-            .open_job(id)?
-            .after
-            .into_iter()
-            .find(|(_, state)| state.is_final() && *state != State::Succeeded);
-        if let Some((earlier, _)) = culprit.filter(|_| !counts.all_succeeded()) {
-            return Err(Error::Refused(format!(
-                "job {id} comes after job {earlier}, which has not succeeded; retry that one"
-            )));
-        }
-        self.transaction(|| {
-            let mut pending: BTreeSet<JobId> = Some(id).filter(|_| !counts.all_succeeded()).into_iter().collect();
-            let mut opened = Vec::new();
-            // In the order of ids, so that each job finds those before it open already.
-            while let Some(job) = pending.pop_first() {
-                self.reopen(job, false)?;
-                opened.push(self.open_job(job)?);
-                let sql = "SELECT job FROM job_order JOIN jobs USING (job) WHERE earlier = ? AND skipped > 0 AND finished_ms IS NOT NULL";
-                pending.extend(self.db.rows(sql, [job.0], |row| row.get(0).map(JobId))?);
-            }
-            Ok(opened)
-        })
-    }
-
-    /// The job of a folder that only `berth run` has used, with its fingerprint.
-    pub fn job_of_run(&self) -> Result<Option<(JobId, String)>, Error> {
+    /// The job of a folder that only `berth run` has used. Such a job has a fingerprint, whose text no longer matters.
+    pub fn job_of_run(&self) -> Result<Option<JobId>, Error> {
         let jobs = self.db.rows("SELECT job, fingerprint FROM jobs LIMIT 2", (), |row| {
             Ok((JobId(row.get(0)?), row.get::<_, Option<String>>(1)?))
         })?;
         let has_standing_workers = self.unended_workers()?.iter().any(|(_, record)| !record.profile.of_run);
         match &jobs[..] {
             [] if !has_standing_workers => Ok(None),
-            [(job, Some(fingerprint))] if !has_standing_workers => Ok(Some((*job, fingerprint.clone()))),
+            [(job, Some(_))] if !has_standing_workers => Ok(Some(*job)),
             _ => Err(Error::Refused(format!(
                 "{} is a server's state folder; give `run` a --dir of its own",
                 self.folder.display()
@@ -170,36 +154,6 @@ impl Store {
     pub fn unended_workers(&self) -> Result<Vec<(u64, WorkerRecord)>, Error> {
         self.db.rows("SELECT worker, record FROM workers WHERE ended_ms IS NULL", (), |row| {
             Ok((row.get(0)?, decoded(row, 1)?))
-        })
-    }
-
-    /// Ends every worker and loan. Only for a folder on whose behalf nothing runs any more.
-    pub(super) fn end_workers(&self, end: WorkerEnd) -> Result<(), Error> {
-        for (worker, record) in self.unended_workers()? {
-            let record = encode(&WorkerRecord { end: Some(end), ..record });
-            self.db.run(
-                "UPDATE workers SET ended_ms = ?, record = ? WHERE worker = ?",
-                params![unix_ms(), record, worker],
-            )?;
-        }
-        self.db.run("DELETE FROM loans", ()).and(self.db.run("DELETE FROM gangs", ())).map(drop)
-    }
-
-    /// Readies the job of an earlier `berth run` to go on, with new options if they are given. The
-    /// `void` tasks run again even if they have succeeded.
-    pub fn resume(&self, id: JobId, anew: Option<(&Job, &[Step])>, void: &IndexSet) -> Result<(), Error> {
-        self.transaction(|| {
-            self.end_workers(WorkerEnd::Died)?;
-            if let Some((job, steps)) = anew {
-                self.write_job(id, job)?;
-                self.upload_of(id)?.into_iter().try_for_each(|upload| self.write_steps(upload, 0, steps))?;
-                self.db.run("UPDATE jobs SET name = ? WHERE job = ?", params![job.name, id.0])?;
-            }
-            for indexes in void.ranges() {
-                let sql = "UPDATE attempts SET state = 'waiting' WHERE job = ? AND idx >= ? AND idx < ? AND state = 'succeeded'";
-                self.db.run(sql, [id.0, indexes.start, indexes.end])?;
-            }
-            self.reopen(id, true)
         })
     }
 }

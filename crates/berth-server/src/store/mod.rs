@@ -11,22 +11,28 @@ mod ledger;
 mod log;
 mod output;
 mod read;
+mod resume;
 mod salvage;
 mod samples;
+mod select;
+mod setbacks;
+mod tasks;
 mod upload;
 mod wal;
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use berth_core::JobId;
-use berth_core::job::Job;
+use berth_core::job::{Entries, Job, Standing};
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OptionalExtension, Params, Row};
 
 use self::events::Journal;
 pub(crate) use self::events::Recent;
 use self::log::Log;
+pub use self::resume::Revised;
 pub use self::salvage::Salvaged;
 pub use self::upload::Upload;
 use crate::reserve::Reserve;
@@ -38,10 +44,17 @@ pub struct Store {
     log: Log,
     journal: Journal,
     pub(crate) reserve: Reserve,
-    /// The job that was read last. Loans come in runs of one job.
-    last_job: Option<(JobId, Arc<Job>)>,
+    last_read: RefCell<LastRead>,
     owner: Option<Arc<Owner>>,
     folder: PathBuf,
+}
+
+/// Loans and pages come in runs of one job. Whatever writes any of this forgets it.
+#[derive(Default)]
+struct LastRead {
+    job: Option<(JobId, Arc<Job>)>,
+    standing: Option<(JobId, Arc<Standing>)>,
+    entries: Option<(JobId, Arc<Entries>)>,
 }
 
 impl Store {
@@ -74,7 +87,15 @@ impl Store {
 
     fn new(db: Db, folder: &Path) -> Result<Self, Error> {
         let (log, journal, reserve) = (Log::new(folder, 0), Journal::open(&db)?, Reserve::new(folder, true));
-        Ok(Self { db, log, journal, reserve, last_job: None, owner: None, folder: folder.to_owned() })
+        Ok(Self {
+            db,
+            log,
+            journal,
+            reserve,
+            last_read: RefCell::default(),
+            owner: None,
+            folder: folder.to_owned(),
+        })
     }
 
     pub fn exists(folder: &Path) -> bool {

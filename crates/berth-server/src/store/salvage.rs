@@ -4,9 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 
 use berth_core::alloc::QueueId;
-use berth_core::job::Outline;
+use berth_core::job::{Factor, Outline, Step};
 use berth_core::server::WorkerEnd;
-use berth_core::{JobId, State};
+use berth_core::{IndexSet, JobId, State};
+use berth_wire::api::JobSummary;
 use rusqlite::types::Value;
 use rusqlite::{Connection, OpenFlags, params_from_iter};
 
@@ -70,6 +71,7 @@ impl Store {
             ("jobs", "job"),
             ("job_specs", "job"),
             ("job_order", "earlier"),
+            ("standings", "job"),
             ("sightings", "worker"),
             ("forgotten", "worker"),
             ("output", "position"),
@@ -98,9 +100,14 @@ impl Store {
         )?;
         for (job, upload) in jobs {
             let (id, of_job) = (JobId(job), format!("job = {job}"));
-            for (table, key) in
-                [("progress", "position"), ("attempts", "idx"), ("layouts", "idx"), ("findings", "idx")]
-            {
+            for (table, key) in [
+                ("progress", "position"),
+                ("attempts", "idx"),
+                ("layouts", "idx"),
+                ("findings", "idx"),
+                ("results", "idx"),
+                ("verdicts", "idx"),
+            ] {
                 self.copy(old, table, &of_job, key)?;
             }
             for table in ["step_specs", "entries"] {
@@ -112,19 +119,19 @@ impl Store {
                 continue;
             }
             salvaged.jobs_kept += 1;
-            let counts = self.summary(id)?.counts;
+            let summary @ JobSummary { counts, .. } = &self.summary(id)?;
             let results: u64 = self.db.value(
                 "SELECT count(*) FROM attempts WHERE job = ? AND state IN ('succeeded', 'failed')",
                 [job],
             )?;
-            if counts.unfinished() > 0
+            if !summary.is_finished()
                 || results != counts[State::Succeeded] + counts[State::Failed]
                 || self.open_job(id).is_err()
             {
-                self.reopen(id, false)?;
+                self.reopen(id, &self.steps(id)?, &self.succeeded_besides(id, &Default::default())?, &[])?;
                 salvaged.jobs_reopened.push(id);
             } else {
-                self.journal.record(Some(id), berth_wire::events::News::Finished(counts));
+                self.journal.record(Some(id), berth_wire::events::News::Finished(*counts));
             }
         }
         Ok(())
@@ -133,15 +140,25 @@ impl Store {
     fn is_runnable(&self, id: JobId) -> Result<(), Error> {
         let (steps, total) = (self.job(id).and_then(|_| self.steps(id))?, self.summary(id)?.counts.total());
         Outline::of(&steps)
-            .and_then(|outline| (outline.task_count() == total).then_some(()).ok_or(String::new()))
+            .and(self.standing(id).map_err(|error| error.to_string()))
             .map_err(Error::Damaged)?;
-        for indexes in
-            steps.into_iter().filter(|step| step.plan.entry_bytes.is_some()).map(|step| step.plan.indexes)
+        if steps.iter().filter(|step| !step.plan.is_dropped).map(|step| step.plan.count()).sum::<u64>()
+            != total
         {
-            indexes
-                .clone()
-                .step_by(1024)
-                .try_for_each(|start| self.entries(id, start..indexes.end.min(start + 1024)).map(drop))?;
+            return Err(Error::Damaged("it lacks some of its tasks".into()));
+        }
+        let stored = |step: &Step| match &step.product {
+            Some(product) => product
+                .factors
+                .iter()
+                .filter_map(|factor| if let Factor::Stored(run) = factor { Some(run.clone()) } else { None })
+                .collect(),
+            None => Vec::from_iter(step.plan.entry_bytes.map(|_| step.plan.indexes.clone())),
+        };
+        for indexes in IndexSet::from_iter(steps.iter().flat_map(stored)).ranges() {
+            indexes.clone().step_by(1024).try_for_each(|start| {
+                self.stored_entries(id, start..indexes.end.min(start + 1024)).map(drop)
+            })?;
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
 //! Jobs entering the store. Steps and entries come in batches ahead of their job, so that the server
 //! never holds them all, and results go on reaching the disk in between.
 
-use berth_core::job::{Entries, Job, Outline, Step};
+use berth_core::job::{Addition, Entries, Job, Outline, Step};
 use berth_core::server::OpenJob;
-use berth_core::{Counts, JobId, encode};
+use berth_core::{JobId, encode};
 use berth_wire::events::News;
 use rusqlite::params;
 
@@ -31,12 +31,7 @@ impl Store {
     ) -> Result<(), Error> {
         self.transaction(|| {
             self.db.run("REPLACE INTO open_uploads VALUES (?)", [upload.0])?;
-            for chunk in entries {
-                self.db.run(
-                    "REPLACE INTO entries VALUES (?, ?, ?)",
-                    params![upload.0, clamped(chunk.indexes().start), encode(chunk)],
-                )?;
-            }
+            self.write_entries(upload, entries)?;
             self.write_steps(upload, first, steps)
         })
     }
@@ -58,35 +53,67 @@ impl Store {
         outline: Outline,
         last_steps: &[Step],
         upload: Upload,
-        fingerprint: Option<&str>,
+        is_of_run: bool,
     ) -> Result<OpenJob, Error> {
         outline.check().map_err(Error::Refused)?;
-        let after = job
-            .after
-            .iter()
-            .map(|earlier| Ok((*earlier, self.summary(*earlier)?.counts.state())))
-            .collect::<Result<_, Error>>()?;
+        let open = OpenJob::new(JobId::default(), job, outline);
+        let earlier = Vec::from_iter(
+            job.after.iter().copied().chain(open.followed()).filter(|earlier| *earlier != open.id),
+        );
+        earlier.iter().try_for_each(|earlier| self.summary(*earlier).map(drop))?;
+        if open.outline.step_count() == 0 && job.pattern.is_none() {
+            return Err(Error::Refused("the job has no tasks".into()));
+        }
         self.transaction(|| {
             let sql = "INSERT INTO jobs VALUES (NULL, ?, ?, NULL, ?, 0, 0, 0, 0, 0, ?, ?, ?) RETURNING job";
-            let row =
-                params![job.name, unix_ms(), outline.task_count(), upload.0, self.log.end(), fingerprint];
+            let counts = open.counts();
+            let row = params![
+                job.name,
+                unix_ms(),
+                counts.total(),
+                upload.0,
+                self.log.end(),
+                is_of_run.then_some("run")
+            ];
             let id = JobId(self.db.value(sql, row)?);
             self.write_job(id, job)?;
-            self.write_steps(upload, outline.step_count() - last_steps.len(), last_steps)?;
-            for earlier in &job.after {
+            self.write_steps(upload, open.outline.step_count() - last_steps.len(), last_steps)?;
+            job.pattern.as_ref().map_or(Ok(()), |_| self.write_standing(id, &open.standing))?;
+            for earlier in earlier {
                 self.db.run("REPLACE INTO job_order VALUES (?, ?)", [earlier.0, id.0])?;
             }
             self.db.run("DELETE FROM open_uploads WHERE upload = ?", [upload.0])?;
-            self.journal.record(Some(id), News::Submitted(Counts::waiting(outline.task_count())));
-            Ok(OpenJob::new(id, job.limits, after, outline))
+            self.journal.record(Some(id), News::Submitted(counts));
+            self.with_earlier(OpenJob { id, ..open }, &job.after)
         })
     }
 
-    pub(super) fn upload_of(&self, id: JobId) -> Result<Option<Upload>, Error> {
-        Ok(self.db.optional("SELECT upload FROM jobs WHERE job = ?", [id.0])?.map(Upload))
+    pub(super) fn upload_of(&self, id: JobId) -> Result<Upload, Error> {
+        self.db.value("SELECT upload FROM jobs WHERE job = ?", [id.0]).map(Upload)
+    }
+
+    pub(super) fn write_addition(
+        &self,
+        Addition { job, position, steps, entries, .. }: &Addition,
+    ) -> Result<(), Error> {
+        let upload = self.upload_of(*job)?;
+        self.write_entries(upload, entries)?;
+        self.write_steps(upload, *position as usize, steps)
+    }
+
+    pub(super) fn write_entries(&self, upload: Upload, chunks: &[Entries]) -> Result<(), Error> {
+        chunks.iter().try_for_each(|chunk| {
+            self.db
+                .run(
+                    "REPLACE INTO entries VALUES (?, ?, ?)",
+                    params![upload.0, clamped(chunk.indexes().start), encode(chunk)],
+                )
+                .map(drop)
+        })
     }
 
     pub(super) fn write_job(&self, id: JobId, job: &Job) -> Result<(), Error> {
+        self.last_read.take();
         self.db.run("REPLACE INTO job_specs VALUES (?, ?)", params![id.0, encode(job)]).map(drop)
     }
 

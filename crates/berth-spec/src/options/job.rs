@@ -5,13 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use berth_core::job::{Array, Bind};
-use berth_topo::{Amount, Place, Request, Want};
 use clap::{Args, value_parser};
 
-use super::duration::duration;
 use super::ranks::RankOptions;
 use super::selection::Selection;
-use super::values::{Parsed, amount, choice, cores, memory, memory_limit, resource, time_limit, warning};
+use super::terms::TermOptions;
+use super::values::{Parsed, choice, warning};
 use crate::error::{Error, Result};
 use crate::overlay;
 
@@ -25,7 +24,7 @@ pub struct Options {
     #[arg(long, help_heading = "Job")]
     pub name: Option<String>,
     /// Run the graph of [[task]] tables in a TOML file
-    #[arg(long, value_name = "FILE", help_heading = "Tasks", conflicts_with_all = ["array", "each_line", "commands", "table", "shell"])]
+    #[arg(long, value_name = "FILE", help_heading = "Tasks", conflicts_with_all = ["array", "each_line", "each_file", "commands", "table", "sweep", "shell", "open", "stream", "after_each"])]
     pub workflow: Option<PathBuf>,
     /// Have tasks run the script as it is now, whatever becomes of its file
     #[arg(long, help_heading = "Job")]
@@ -33,6 +32,18 @@ pub struct Options {
     /// Start only when these jobs have succeeded
     #[arg(long, value_name = "JOBS", help_heading = "Job")]
     pub after: Vec<Selection>,
+    /// Start only when these jobs have ended, whatever their outcome
+    #[arg(long, value_name = "JOBS", help_heading = "Job")]
+    pub after_any: Vec<Selection>,
+    /// Start each task when that job's task with the same id has succeeded; without a source, take that job's entries
+    #[arg(long, value_name = "JOB", conflicts_with_all = ["open", "stream"], help_heading = "Job")]
+    pub after_each: Vec<Selection>,
+    /// Take more tasks from `berth job add`, until `berth job close`
+    #[arg(long, help_heading = "Job")]
+    pub open: bool,
+    /// Start tasks while their lines are still being read [default source: stdin]
+    #[arg(long, conflicts_with = "open", help_heading = "Tasks")]
+    pub stream: bool,
     /// Which of your variables tasks get [default: all]
     #[arg(long, value_name = "all|none|NAMES", value_parser = export, help_heading = "Environment")]
     pub export: Option<Export>,
@@ -41,22 +52,28 @@ pub struct Options {
 #[derive(Args, Clone, Default, PartialEq)]
 pub struct TaskOptions {
     #[command(flatten)]
-    pub source: Source,
+    pub inputs: Inputs,
+    /// Give a task up to N lines or files; an argument that is just {} becomes one for each
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = "Tasks")]
+    pub batch: Option<u32>,
     /// Run a command in bash. Placeholders' values are never run as code
     #[arg(long, value_name = "TEXT", help_heading = "Tasks", conflicts_with = "commands")]
     pub shell: Option<OsString>,
     /// The shell for --shell and --commands [default: bash, or /bin/sh where there is none]
     #[arg(long, value_name = "PATH", help_heading = "Tasks")]
     pub shell_program: Option<OsString>,
-    /// The table has no header; its columns are {1}, {2} and so on
-    #[arg(long, help_heading = "Tasks")]
-    pub no_header: bool,
+    /// Shell text that runs before the command, once, on the task's first node
+    #[arg(long, value_name = "TEXT", help_heading = "Tasks")]
+    pub before: Option<OsString>,
+    /// The same for after the command has succeeded
+    #[arg(long, value_name = "TEXT", help_heading = "Tasks")]
+    pub then: Option<OsString>,
     /// Leave {}, {task} and all other braces as they are
     #[arg(long, help_heading = "Tasks")]
     pub no_placeholders: bool,
 
     #[command(flatten)]
-    pub request: RequestOptions,
+    pub terms: TermOptions,
     /// Bind to whole cores, also pin OpenMP threads, or set no mask [default: cores]
     #[arg(long, value_name = "cores|threads|none", value_parser = choice(&[("cores", Bind::Cores), ("threads", Bind::Threads), ("none", Bind::None)]), hide_possible_values = true, help_heading = "Each task's place")]
     pub bind: Option<Bind>,
@@ -76,42 +93,12 @@ pub struct TaskOptions {
     #[command(flatten)]
     pub ranks: RankOptions,
 
-    /// The wall time that a task needs; it starts only where that much is left
-    #[arg(long, value_name = "D", value_parser = duration, help_heading = "Limits")]
-    pub time_request: Option<Duration>,
-    /// The CPU work that a task needs, in power x seconds; it starts only where that fits
-    #[arg(long, value_name = "W", help_heading = "Limits")]
-    pub work: Option<Amount>,
     /// Send a signal this long before the time limit or the allocation's end, such as USR1@2m
     #[arg(long, value_name = "SIG@D", value_parser = warning, help_heading = "Limits")]
     pub warn: Option<(i32, Duration)>,
-    /// End a task after this long, such as 90s, 1h30m or 1:30:00
-    #[arg(long, value_name = "D", value_parser = time_limit, help_heading = "Limits")]
-    pub time_limit: Option<Duration>,
-    /// Time from TERM to KILL [default: 10s]
-    #[arg(long, value_name = "D", value_parser = duration, help_heading = "Limits")]
-    pub grace: Option<Duration>,
     /// End the processes that outlast a task's first, or wait for them [default: end]
     #[arg(long, value_name = "end|wait", value_parser = choice(&[("end", false), ("wait", true)]), hide_possible_values = true, help_heading = "Limits")]
     pub leftovers: Option<WaitsForLeftovers>,
-    /// Kill a task whose processes use more memory than this
-    #[arg(long, value_name = "SIZE", value_parser = memory_limit, help_heading = "Limits")]
-    pub mem_limit: Option<u64>,
-    /// Run a failed task again, up to N times [default: 0]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=1_000_000), help_heading = "Limits")]
-    pub retries: Option<u32>,
-    /// Cancel the rest once more than N tasks have failed
-    #[arg(long, value_name = "N", help_heading = "Limits")]
-    pub max_fails: Option<u64>,
-    /// Run at most N tasks at once
-    #[arg(long, short = 'j', alias = "jobs", value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000), help_heading = "Limits")]
-    pub max_running: Option<u64>,
-    /// Times a task may lose its worker or allocation before it fails; these spend no retry [default: 5]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=1_000_000), help_heading = "Limits")]
-    pub max_requeues: Option<u32>,
-    /// Higher goes first [default: 0]
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Job")]
-    pub priority: Option<i32>,
 
     /// Run in this folder; one with placeholders is created [default: the current one]
     #[arg(long, value_name = "PATH", help_heading = "Environment")]
@@ -119,6 +106,12 @@ pub struct TaskOptions {
     /// Set a variable
     #[arg(long, value_name = "K=V", help_heading = "Environment")]
     pub env: Vec<OsString>,
+    /// Write a copy of this file, with its placeholders filled in, into the task's folder
+    #[arg(long, value_name = "FILE[:NAME]", help_heading = "Environment")]
+    pub template: Vec<OsString>,
+    /// Read input from a file, such as in/{task}.txt [default: /dev/null]
+    #[arg(long, value_name = "PATH", help_heading = "Environment")]
+    pub stdin: Option<OsString>,
     /// Write output to a file, such as out/{task}.txt, or drop it
     #[arg(long, value_name = "PATH|none", help_heading = "Environment")]
     pub stdout: Option<OsString>,
@@ -129,6 +122,43 @@ pub struct TaskOptions {
 
 /// Where tasks come from. With none of these, there is one.
 #[derive(Args, Clone, Default, PartialEq)]
+pub struct Inputs {
+    #[command(flatten)]
+    pub source: Source,
+    /// One task for each value, which is {NAME}: a,b,c or 1-10[:STEP] or @FILE. Several multiply, also with a source
+    #[arg(long, value_name = "NAME=VALUES", help_heading = "Tasks")]
+    pub sweep: Vec<OsString>,
+    /// The table has no header; its columns are {1}, {2} and so on
+    #[arg(long, help_heading = "Tasks")]
+    pub no_header: bool,
+    /// Lines end in NUL, as from `find -print0` [default source: stdin]
+    #[arg(long, help_heading = "Tasks")]
+    pub null: bool,
+}
+
+impl Inputs {
+    pub fn has_source(&self) -> bool {
+        self.source != Source::default() || !self.sweep.is_empty() || self.null
+    }
+
+    fn over(self, base: &Self) -> Self {
+        let name = |sweep: &OsString| {
+            sweep.as_encoded_bytes().split(|byte| *byte == b'=').next().map(<[u8]>::to_vec)
+        };
+        let mut sweep = base.sweep.clone();
+        // A factor keeps its place when it gets other values.
+        for own in self.sweep {
+            match base.sweep.iter().position(|theirs| name(theirs) == name(&own)) {
+                Some(position) => sweep[position] = own,
+                None => sweep.push(own),
+            }
+        }
+        let source = if self.source == Source::default() { base.source.clone() } else { self.source };
+        Self { source, sweep, no_header: self.no_header || base.no_header, null: self.null || base.null }
+    }
+}
+
+#[derive(Args, Clone, Default, PartialEq)]
 #[group(multiple = false)]
 pub struct Source {
     /// One task for each id, such as 1-100 or 0-99:3,500; the id is {task}
@@ -137,6 +167,9 @@ pub struct Source {
     /// One task for each line, which is {}; - is stdin
     #[arg(long, value_name = "FILE", help_heading = "Tasks")]
     pub each_line: Option<PathBuf>,
+    /// One task for each file that matches, which is {}; quote the pattern. ** descends
+    #[arg(long, value_name = "GLOB", help_heading = "Tasks")]
+    pub each_file: Vec<String>,
     /// One task for each line, which is its shell command; - is stdin
     #[arg(long, value_name = "FILE", help_heading = "Tasks")]
     pub commands: Option<PathBuf>,
@@ -148,25 +181,6 @@ pub struct Source {
     pub listed: Option<Vec<Vec<u8>>>,
 }
 
-#[derive(Args, Clone, Default, PartialEq)]
-pub struct RequestOptions {
-    /// Cores for each task; 0.25 shares one [default: 1]
-    #[arg(long, visible_alias = "cpus", value_name = "N|all", value_parser = cores, help_heading = "Each task's place")]
-    cores: Option<Want<Amount>>,
-    /// GPUs for each task; 0.5 shares one. Its cores will be beside them
-    #[arg(long, value_name = "N|all", value_parser = amount, help_heading = "Each task's place")]
-    gpus: Option<Want<Amount>>,
-    /// Memory to set aside for each task, such as 4G
-    #[arg(long, value_name = "SIZE|all", value_parser = memory, help_heading = "Each task's place")]
-    mem: Option<Want<u64>>,
-    /// A custom resource that workers offer with --provide
-    #[arg(long, value_name = "NAME=N", value_parser = resource, help_heading = "Each task's place")]
-    resource: Vec<(String, Want<Amount>)>,
-    /// Fewest NUMA nodes now; wait for the fewest possible and bind memory; or most nodes [default: compact]
-    #[arg(long, value_name = "compact|numa|spread", value_parser = choice(&[("compact", Place::Compact), ("numa", Place::Numa), ("spread", Place::Spread)]), hide_possible_values = true, help_heading = "Each task's place")]
-    place: Option<Place>,
-}
-
 #[derive(Clone, PartialEq)]
 pub enum Export {
     All,
@@ -175,7 +189,17 @@ pub enum Export {
 
 impl Options {
     pub fn over(self, base: &Self) -> Self {
-        overlay!(self, base; name, workflow, export; snapshot: self.snapshot || base.snapshot, task: self.task.over(&base.task), after: [&base.after[..], &self.after].concat())
+        overlay!(
+            self, base;
+            name, workflow, export;
+            snapshot: self.snapshot || base.snapshot,
+            open: self.open || base.open,
+            stream: self.stream || base.stream,
+            task: self.task.over(&base.task),
+            after: [&base.after[..], &self.after].concat(),
+            after_any: [&base.after_any[..], &self.after_any].concat(),
+            after_each: [&base.after_each[..], &self.after_each].concat()
+        )
     }
 }
 
@@ -183,34 +207,16 @@ impl TaskOptions {
     pub fn over(self, base: &Self) -> Self {
         overlay!(
             self, base;
-            shell, shell_program, bind, threads_per_core, columns, time_request, work, warn, time_limit, grace, leftovers,
-            mem_limit, retries, max_fails, max_running, max_requeues, priority, cwd, stdout, stderr;
-            source: if self.source == Source::default() { base.source.clone() } else { self.source },
-            no_header: self.no_header || base.no_header,
+            batch, shell, shell_program, before, then, bind, threads_per_core, columns, warn, leftovers, cwd, stdin, stdout, stderr;
+            inputs: self.inputs.over(&base.inputs),
             no_placeholders: self.no_placeholders || base.no_placeholders,
             nest: self.nest || base.nest,
             show_affinity: self.show_affinity || base.show_affinity,
-            request: self.request.over(&base.request),
+            terms: self.terms.over(&base.terms),
+            template: [&base.template[..], &self.template].concat(),
             ranks: self.ranks.over(&base.ranks),
             env: [&base.env[..], &self.env].concat()
         )
-    }
-}
-
-impl RequestOptions {
-    fn over(self, base: &Self) -> Self {
-        overlay!(self, base; cores, gpus, mem, place; resource: [&base.resource[..], &self.resource].concat())
-    }
-
-    pub fn request(&self) -> Request {
-        let default = Request::default();
-        Request {
-            cores: self.cores.unwrap_or(default.cores),
-            gpus: self.gpus.unwrap_or(default.gpus),
-            memory_bytes: self.mem.unwrap_or(default.memory_bytes),
-            custom: self.resource.iter().cloned().collect(),
-            place: self.place.unwrap_or(default.place),
-        }
     }
 }
 

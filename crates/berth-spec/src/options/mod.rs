@@ -4,13 +4,13 @@ mod duration;
 mod job;
 mod ranks;
 mod selection;
+mod terms;
 mod values;
 
 pub use self::duration::duration;
-pub use self::job::{
-    Export, Options, RequestOptions, Source, TaskOptions, from_words, in_one_line, try_from_words,
-};
+pub use self::job::{Export, Inputs, Options, Source, TaskOptions, from_words, in_one_line, try_from_words};
 pub use self::selection::{Selection, TaskRef};
+pub use self::terms::{RequestOptions, TermOptions};
 pub use self::values::resource_name;
 
 /// Builds `$own` laid over `$base`: the listed options are taken from `$base` where `$own` lacks

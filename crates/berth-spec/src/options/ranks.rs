@@ -1,15 +1,14 @@
-//! The options of tasks that have ranks.
+//! How the ranks of a task are started.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use berth_core::job::{Launcher, LauncherWishes};
-use berth_topo::Shape;
 use bstr::ByteSlice;
-use clap::{Args, value_parser};
+use clap::Args;
 
 use super::values::choice;
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 use crate::overlay;
 
 const LAUNCHERS: [(&str, Option<Launcher>); 6] = [
@@ -27,15 +26,6 @@ type ShowsTaskGpus = bool;
 
 #[derive(Args, Clone, Default, PartialEq)]
 pub struct RankOptions {
-    /// Run an MPI task of N ranks in all. --cores, --gpus and --mem are then for each rank
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = "MPI")]
-    ranks: Option<u32>,
-    /// So many ranks on each node
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = "MPI")]
-    ranks_per_node: Option<u32>,
-    /// On so many nodes [default: the fewest that have room]
-    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..), help_heading = "MPI")]
-    nodes: Option<u32>,
     /// What starts the ranks: auto, openmpi, hydra, srun, pals, or none for the workers themselves [default: auto]
     #[arg(long, value_name = "KIND", value_parser = choice(&LAUNCHERS), hide_possible_values = true, help_heading = "MPI")]
     launcher: Option<Kind>,
@@ -54,13 +44,9 @@ impl RankOptions {
     pub(super) fn over(self, base: &Self) -> Self {
         overlay!(
             self, base;
-            ranks, ranks_per_node, nodes, launcher, launcher_command, visible_gpus;
+            launcher, launcher_command, visible_gpus;
             launcher_arg: [&base.launcher_arg[..], &self.launcher_arg].concat()
         )
-    }
-
-    pub fn shape(&self) -> Result<Option<Shape>> {
-        Shape::new(self.ranks, self.ranks_per_node, self.nodes).map_err(Error::Refused)
     }
 
     pub fn launcher(&self) -> Result<LauncherWishes> {

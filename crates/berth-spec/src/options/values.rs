@@ -23,6 +23,14 @@ pub fn amount(text: &str) -> Parsed<Want<Amount>> {
     if text == "all" { Ok(Want::All) } else { text.parse().map(Want::Exactly) }
 }
 
+pub fn count(text: &str) -> Parsed<u32> {
+    text.parse().ok().filter(|count| *count > 0).ok_or("expected a whole number from 1 on".into())
+}
+
+pub fn priority(text: &str) -> Parsed<i32> {
+    text.parse().map_err(|_| "expected a whole number".into())
+}
+
 pub fn cores(text: &str) -> Parsed<Want<Amount>> {
     Some(amount(text)?)
         .filter(|cores| *cores != Want::Exactly(Amount::ZERO))

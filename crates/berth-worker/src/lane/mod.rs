@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_core::protocol::{Stream, Ticket};
+use berth_core::watch::Fault;
 use berth_core::worker::Action;
 use berth_core::{Outcome, Usage};
 use berth_topo::{CpuSet, Machine, discover};
@@ -18,11 +19,12 @@ use nix::errno::Errno;
 use nix::poll::PollTimeout;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
-use crate::bindings;
 use crate::failure::Failure;
 use crate::hub::{Hub, StateMachine, Work};
 use crate::launchers::slurm;
+use crate::prepare::files::path;
 use crate::task::{Report, Request, Started, Task};
+use crate::{bindings, results};
 
 /// More lanes than this mostly wait for each other in the kernel.
 const MAX_LANES: usize = 16;
@@ -120,6 +122,12 @@ impl Lane {
                 }
                 Action::AllRanksGone(ticket) => {
                     self.task(ticket).into_iter().for_each(|task| task.supervisor.handle_all_ranks_gone(now));
+                    ticket
+                }
+                Action::Pause(ticket, is_paused) => {
+                    self.task(ticket)
+                        .into_iter()
+                        .for_each(|task| task.supervisor.handle_pause(is_paused, now));
                     ticket
                 }
                 Action::Warn { ticket, signal } => {
@@ -312,6 +320,17 @@ impl Lane {
         task.has_processes.then(|| self.hub.note_ended());
         self.unstarted.retain(|(other, _)| *other != ticket);
         self.last_was_brief = Duration::from_micros(usage.wall_us) < BRIEF && task.output_bytes < READ_BYTES;
+        let file = self.hub.node.context.result_file(task.launch().invocation().id);
+        match file
+            .filter(|_| task.launch().is_last() || outcome != Outcome::Exited(0))
+            .and_then(|file| results::take(path(&file)))
+        {
+            Some(Ok(bytes)) => self.exchange(None, |worker, now| worker.handle_result(ticket, bytes, now)),
+            Some(Err(flaw)) => {
+                self.exchange(None, |worker, now| worker.handle_fault(ticket, Fault::BadResult(flaw), now))
+            }
+            None => {}
+        }
         if matches!(outcome, Outcome::Exited(1..))
             && task.is_fruitless_launcher()
             && slurm::is_in_a_job(&self.hub.node.context.environment)

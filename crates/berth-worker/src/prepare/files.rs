@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use berth_core::job::{Invocation, Script, Sink};
+use berth_core::job::{Invocation, Script, Sink, Template};
 use berth_core::protocol::Stream;
 use bstr::ByteSlice;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -27,7 +27,7 @@ pub struct Files<'a> {
 }
 
 impl Files<'_> {
-    fn mode(&self, most: u32) -> u32 {
+    pub(super) fn mode(&self, most: u32) -> u32 {
         most & !self.umask.unwrap_or(0)
     }
 
@@ -42,7 +42,7 @@ impl Files<'_> {
         }
     }
 
-    fn create_folder(&self, folder: &Path) -> io::Result<()> {
+    pub(super) fn create_folder(&self, folder: &Path) -> io::Result<()> {
         let missing: Vec<&Path> =
             folder.ancestors().take_while(|part| self.umask.is_some() && !part.exists()).collect();
         DirBuilder::new().recursive(true).mode(self.mode(0o777)).create(folder)?;
@@ -58,6 +58,16 @@ impl Files<'_> {
                 .map_err(|error| Failure::of(format_args!("create the folder {}", cwd.as_bstr()), error))?;
         }
         Ok(cwd)
+    }
+
+    pub fn input(&self, name: &Template) -> Result<OwnedFd, Failure> {
+        let name = self.invocation.path(name)?;
+        let is_file = |file: File| {
+            if file.metadata()?.is_dir() { Err(io::ErrorKind::IsADirectory.into()) } else { Ok(file.into()) }
+        };
+        File::open(path(&name))
+            .and_then(is_file)
+            .map_err(|error| Failure::of(format_args!("read its --stdin {}", name.as_bstr()), error))
     }
 
     /// Gives the ends that we read, and those that the task writes. `empties` is asked once a file is

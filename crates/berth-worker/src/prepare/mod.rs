@@ -2,6 +2,7 @@
 
 pub mod files;
 mod shell;
+mod templates;
 
 use std::ffi::CString;
 use std::os::fd::OwnedFd;
@@ -9,7 +10,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
 use berth_core::job::{
-    Bind, Environment, Invocation, Job, Rlimit, Step, leave_confinement, overrides_binding,
+    Bind, Environment, Hook, Invocation, Job, Rlimit, Stage, Step, leave_confinement, overrides_binding,
 };
 use berth_core::watch::Fault;
 use berth_core::worker::Launch;
@@ -51,6 +52,14 @@ pub fn argv(invocation: Invocation, node: &Node) -> Result<Vec<Vec<u8>>, Failure
         *word = files(invocation, node).copy_of(script, text, &node.context.state_folder)?;
     }
     if invocation.step.program.prefers_bash {
+        argv.splice(..1, shell::BASH_OR_SH.iter().cloned());
+    }
+    Ok(argv)
+}
+
+fn argv_of(invocation: Invocation, hook: &Hook) -> Result<Vec<Vec<u8>>, Failure> {
+    let mut argv = invocation.argv_of(hook)?;
+    if hook.shell.is_none() {
         argv.splice(..1, shell::BASH_OR_SH.iter().cloned());
     }
     Ok(argv)
@@ -101,12 +110,14 @@ impl Preparer {
         })
     }
 
-    /// The command is the launcher's if there is one. See [`Files::streams`] for `empties`.
+    /// The command is the launcher's if there is one. `may_write` is asked once a file is open, since by then the task
+    /// may be running somewhere else.
     pub fn prepare<'a>(
         &'a mut self,
         launch: &'a Launch,
         launcher: Option<LauncherCommand>,
-        empties: impl Fn() -> bool,
+        empties: bool,
+        may_write: impl Fn() -> bool,
         node: &Node,
     ) -> Result<Prepared<'a>, Failure> {
         let (invocation, program) = (launch.invocation(), &launch.batch.step.program);
@@ -121,13 +132,23 @@ impl Preparer {
         }
         let files = files(invocation, node);
         let (cwd, mut variables) = (files.folder()?, invocation.variables(&node.context, &launch.outlook)?);
+        program
+            .copies
+            .iter()
+            .filter(|_| launch.is_first())
+            .try_for_each(|copy| templates::write(&files, copy, &may_write))?;
         is_confined.then(|| node.confinement.add_for_task(&mut variables, &launch.placement));
         let (argv, hides) = match launcher {
             Some(LauncherCommand { argv, variables: own, hides }) => {
                 variables.extend(own);
                 (argv, hides)
             }
-            None => (argv(invocation, node)?, None),
+            None => (
+                program
+                    .hook(launch.stage)
+                    .map_or_else(|| argv(invocation, node), |hook| argv_of(invocation, hook))?,
+                None,
+            ),
         };
         let search_path = variables.get(&b"PATH"[..]).or(self.search_path.as_ref());
         let search = [
@@ -146,7 +167,10 @@ impl Preparer {
         faults.extend(
             invocation.job.script.as_ref().is_some_and(script::has_changed).then_some(Fault::ScriptChanged),
         );
-        let [pipes, output] = files.streams(empties)?;
+        let stdin =
+            program.stdin.as_ref().filter(|_| launch.stage == Stage::Command && launch.is_on_first_node());
+        let input = stdin.map(|path| files.input(path)).transpose()?;
+        let [pipes, output] = files.streams(|| empties && may_write())?;
         let is_inherited =
             |name: &Vec<u8>| !variables.contains_key(name) && !hides.is_some_and(|hides| hides(name));
         let command = Command {
@@ -163,6 +187,7 @@ impl Preparer {
                 .map(|(name, value)| assignment(name, value))
                 .collect::<Result<_, _>>()?,
             cwd: c_string(cwd)?,
+            input,
             output,
             cpus: is_bound.then(|| launch.placement.cpus()),
             memory_policy: if is_bound { &launch.placement.memory_policy } else { &MemoryPolicy::Inherit },

@@ -35,7 +35,8 @@ pub struct Command<'a> {
     pub inherited: Vec<&'a CStr>,
     pub variables: Vec<CString>,
     pub cwd: CString,
-    /// `None` is `/dev/null`, which is also every task's input.
+    /// `None` is `/dev/null`, here and below.
+    pub input: Option<OwnedFd>,
     pub output: [Option<OwnedFd>; 2],
     /// `None` is all of the worker's.
     pub cpus: Option<CpuSet>,
@@ -202,7 +203,7 @@ fn become_task(setup: &ChildSetup) -> Result<std::convert::Infallible, (Stage, E
     setup.tag.set();
     setup.cpus.map_or(Ok(()), sys::set_affinity).map_err(at(Stage::Cpus))?;
     setup.memory_policy.as_ref().map_or(Ok(()), sys::NodePolicy::apply).map_err(at(Stage::Memory))?;
-    for (source, target) in [&None, &command.output[0], &command.output[1]].into_iter().zip(0..) {
+    for (source, target) in [&command.input, &command.output[0], &command.output[1]].into_iter().zip(0..) {
         // SAFETY: the child has its own table of descriptors, so nothing of ours is closed.
         let result = unsafe {
             libc::dup2(source.as_ref().map_or(spawner.null.as_raw_fd(), AsRawFd::as_raw_fd), target)

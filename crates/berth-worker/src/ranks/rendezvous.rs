@@ -54,7 +54,11 @@ impl Seating {
         let files = prepare::files(invocation, node);
         let (argv, cwd) = (prepare::argv(invocation, node)?, files.folder()?);
         let program = argv.first().map_or(&[][..], Vec::as_slice);
-        berth_host::find_program(program, variables.get(&b"PATH"[..]).map(Vec::as_slice), &cwd)?;
+        // What goes before may make the program.
+        let is_prepared = step.program.before.is_some() || !step.program.copies.is_empty();
+        if !is_prepared {
+            berth_host::find_program(program, variables.get(&b"PATH"[..]).map(Vec::as_slice), &cwd)?;
+        }
 
         let listen = |rank| UnixListener::bind_addr(&step::address(seat.key, rank)?);
         let listeners =
@@ -76,7 +80,12 @@ impl Seating {
         }
         let free_port = || Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?.local_addr().ok()?.port());
         let (port, notes) = ((!has_launcher).then(free_port).flatten(), chosen.notes.clone());
-        let lead = Lead { launcher: chosen.launcher, notes, port, goes_first: shares_files && may_go_first };
+        let lead = Lead {
+            launcher: chosen.launcher,
+            notes,
+            port,
+            goes_first: (shares_files || (is_prepared && !is_alone)) && may_go_first,
+        };
         Ok((Self { listeners, chosen: Some(chosen), scratch }, Some(lead)))
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use berth_core::job::{Launcher, Ulimit};
@@ -258,6 +258,8 @@ pub fn start_ranks(arguments: &[OsString]) -> Result<u8, Error> {
         Command::new(OWN_PROGRAM)
             .args(step[1..].iter().map(|word| OsStr::from_bytes(word)))
             .env(rank_variable(Launcher::None), rank.to_string())
+            // As under mpirun.
+            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .spawn()
             .map_err(|error| Error::System(rank as u32, "start".into(), error))?;
     }

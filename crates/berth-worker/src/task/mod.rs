@@ -10,6 +10,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use berth_core::job::Stage;
 use berth_core::protocol::{Stream, Ticket};
 use berth_core::supervisor::{Action, Census, Role, Supervisor, Target, Terms};
 use berth_core::watch::Fault;
@@ -63,8 +64,7 @@ pub enum Report {
 
 impl Task {
     pub fn new(launch: Arc<Launch>, seating: Option<Seating>, node: &Node) -> Self {
-        let (now, tag, terms) =
-            (Instant::now(), node.orphans.enrol(), Terms::new(&launch.batch.step, launch.ranks.as_deref()));
+        let (now, tag, terms) = (Instant::now(), node.orphans.enrol(), Terms::new(&launch));
         // No rank calls on a task that nests.
         let ranks = seating
             .filter(|_| terms.role != Role::Nest)
@@ -127,7 +127,11 @@ impl Task {
     /// For a task without ranks that is to have its map shown. Ranks report their own.
     pub fn mask_to_show(&self) -> Option<CpuSet> {
         let Presence { launch, first, ranks, .. } = &self.presence;
-        let first = first.filter(|_| launch.batch.step.program.map_columns.is_some() && ranks.is_none())?;
+        let first = first.filter(|_| {
+            launch.batch.step.program.map_columns.is_some()
+                && ranks.is_none()
+                && launch.stage == Stage::Command
+        })?;
         Some(sys::affinity_of(first).unwrap_or_default())
     }
 
@@ -252,6 +256,10 @@ impl Task {
             Action::Kill(target) => {
                 let (processes, group) = self.targets(target, node);
                 tree::signal(&processes, group, Signal::SIGKILL);
+            }
+            Action::Pause(is_paused) => {
+                let (processes, group) = self.targets(Target::All, node);
+                tree::signal(&processes, group, if is_paused { Signal::SIGSTOP } else { Signal::SIGCONT });
             }
             Action::CloseToRanks => table.iter().for_each(|table| table.close()),
             Action::ReleaseRanks => table.iter().for_each(|table| table.release()),

@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use berth_core::job::{Launcher, Stage};
 use berth_core::watch::Fault;
 use berth_topo::CpuSet;
 use nix::sys::signal::{Signal, killpg};
@@ -72,16 +73,17 @@ impl Starter {
                 None => return Ok(Started::default()),
                 launcher => launcher,
             },
-            None => nest::command(launch, node)?,
+            None if launch.stage == Stage::Command => nest::command(launch, node)?,
+            None => None,
         };
         // Where several nodes write to one file, their leader empties it before the others start.
-        let empties = launch.ranks.as_ref().is_none_or(|ranks| {
-            let (lead, is_alone) = (&ranks.layout.lead, ranks.layout.members.len() == 1);
-            ranks.seat.leads()
-                && (is_alone || lead.goes_first || lead.launcher != berth_core::job::Launcher::None)
-        });
+        let empties = launch.is_first()
+            && launch.ranks.as_ref().is_none_or(|ranks| {
+                let (lead, is_alone) = (&ranks.layout.lead, ranks.layout.members.len() == 1);
+                is_alone || lead.goes_first || lead.launcher != Launcher::None
+            });
         let Prepared { command, pipes, faults } =
-            self.preparer.prepare(launch, launcher, || empties && !start.is_abandoned(), node)?;
+            self.preparer.prepare(launch, launcher, empties, || !start.is_abandoned(), node)?;
         let (first, pidfd) = node.spawner.spawn(&command, *tag, start, thread_cpus, &mut self.stack)?;
         Ok(Started { first: Some(first), pidfd, pipes, faults })
     }

@@ -108,7 +108,7 @@ impl Server {
     }
 
     pub(super) fn sites_with_time(&self, step: StepId, tries: Tries, now: Instant) -> Vec<Candidates<'_>> {
-        self.by_allocation(self.jobs[step].class, |peer| {
+        self.by_allocation(self.jobs.class(step, tries), |peer| {
             peer.takes_work() && self.fits(peer, step, tries, now).is_ok()
         })
     }
@@ -155,7 +155,7 @@ impl Server {
                 let free = |offer: &Offer| offer.peer.free(&self.jobs.classes);
                 let at_once = best(by_allocation.iter().filter_map(|candidates| candidates.choose(free)));
                 let Some(choice) = at_once
-                    .or_else(|| self.choose_backfill(step, &by_allocation, now))
+                    .or_else(|| self.choose_backfill((step, tries), &by_allocation, now))
                     .or_else(|| self.choose_reservation(step, tries, &by_allocation, now))
                 else {
                     break;
@@ -229,6 +229,7 @@ impl Server {
                 has_turn: false,
                 guess: None,
                 seat,
+                revision: 0,
             };
             self.send(worker, Outgoing::Loan(loan));
             let profile = &self.peers[&worker].record.profile;
@@ -247,11 +248,12 @@ impl Server {
             verdict: None,
             awaits_leader: false,
             rank_failure: None,
+            leader_waits: false,
             usage: Usage::default(),
         };
         self.enrol_gang(id, record, backfill_until_ms, now);
         self.gangs.with_new_record(id);
-        let class = self.jobs[step].class;
+        let class = self.jobs.class(step, tries);
         self.jobs.classes[class].last_gang = Some(now);
     }
 }

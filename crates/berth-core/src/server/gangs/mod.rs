@@ -20,7 +20,7 @@ use super::records::{AttemptRecord, GangId, GangRecord, Outgoing};
 use crate::gang::{Go, Lead};
 use crate::job::Launcher;
 use crate::protocol::{Ticket, ToWorker};
-use crate::{LoanId, Outcome, StepId, Usage, WorkerId};
+use crate::{JobId, LoanId, Outcome, StepId, Usage, WorkerId};
 
 /// Gangs draw on a `--max-running` as if they were one more worker, which no real one is.
 const ALL_GANGS: WorkerId = WorkerId(0);
@@ -46,14 +46,22 @@ impl Server {
         backfill_until_ms: Option<u64>,
         now: Instant,
     ) {
-        let (class, mut held) = (self.jobs[record.step].class, Resources::default());
+        let (class, mut held) = (self.jobs.class(record.step, record.tries), Resources::default());
         let members = &record.layout.members;
         for (position, member) in members.iter().enumerate() {
             let Some(peer) = self.peers.get_mut(&member.worker) else { continue };
             let need = self.jobs.classes[class].need_of(record.request, member.ranks, peer.capacity());
             held.add(&need);
             let (step, started_ms) = (record.step, record.started_ms);
-            let seat = HeldSeat { gang: id, position, step, need, backfill_until_ms, started_ms };
+            let seat = HeldSeat {
+                gang: id,
+                position,
+                step,
+                tries: record.tries,
+                need,
+                backfill_until_ms,
+                started_ms,
+            };
             peer.seats.extend(record.loans[position].map(|loan| (loan, seat)));
         }
         if let Some((throttle, _)) = self.jobs.classes[class].key.throttle {
@@ -81,7 +89,9 @@ impl Server {
         self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
         let gang = self.gangs.remove(id);
         gang.record.seats().for_each(|(_, worker, loan)| _ = self.peers[&worker].seats.remove(&loan));
-        if let Some((throttle, _)) = self.jobs.classes[self.jobs[gang.record.step].class].key.throttle {
+        if let Some((throttle, _)) =
+            self.jobs.classes[self.jobs.class(gang.record.step, gang.record.tries)].key.throttle
+        {
             self.quotas.shrink(throttle, ALL_GANGS, self.quotas.of(throttle, ALL_GANGS).saturating_sub(1));
         }
         self.jobs.has_new_work = true;
@@ -134,9 +144,19 @@ impl Server {
         }
     }
 
+    fn is_barred(&self, record: &GangRecord) -> bool {
+        !self.jobs.barred(record.step, record.tries, record.index..record.index + 1).is_empty()
+    }
+
+    fn is_cancelled(&self, record: &GangRecord) -> bool {
+        self.jobs[record.step].closed().is_some()
+            || self.jobs.job(record.step.job).standing.cancelled.contains(record.index)
+    }
+
     fn can_still_go(&self, record: &GangRecord, now: Instant) -> bool {
         let mut peers = record.seats().map(|(_, worker, _)| &self.peers[&worker]);
         self.jobs[record.step].closed().is_none()
+            && !self.is_barred(record)
             && peers.all(|peer| peer.takes_work() && self.fits(peer, record.step, record.tries, now).is_ok())
     }
 
@@ -148,7 +168,7 @@ impl Server {
             let seat = self.peers[&worker].seat_mut(loan);
             (seat.started_ms, seat.backfill_until_ms) = (started_ms, None);
         }
-        self.jobs.start(gang.record.step);
+        self.jobs.start(gang.record.step, gang.record.index);
         self.next_commit.add_attempt(gang.attempt_record());
         let record = &mut gang.record;
         record.awaits_leader = record.layout.lead.goes_first;
@@ -222,7 +242,7 @@ impl Server {
                 return self.disband(id);
             }
             gang.record.verdict = Some(outcome);
-            self.jobs.start(gang.record.step);
+            self.jobs.start(gang.record.step, gang.record.index);
             return self.end_gang(id, now);
         }
         peer.has_finished_any = true;
@@ -246,6 +266,23 @@ impl Server {
             self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
         }
         self.release_if_all_hold(id);
+        self.tell_waiting_leader(id);
+    }
+
+    pub(super) fn handle_awaits_others(&mut self, worker: WorkerId, loan: LoanId) {
+        let Some((id, _)) = self.seat(worker, loan) else { return };
+        self.gangs.with_new_record(id).record.leader_waits = true;
+        self.tell_waiting_leader(id);
+    }
+
+    fn tell_waiting_leader(&mut self, id: GangId) {
+        if self.is_time_for_then(&self.gangs[&id]) {
+            self.tell_members(id, |_, loan| ToWorker::Then(loan));
+        }
+    }
+
+    fn is_time_for_then(&self, Gang { record, unended, .. }: &Gang) -> bool {
+        record.leader_waits && *unended == 1 && record.verdict.is_none() && !self.is_cancelled(record)
     }
 
     fn end_gang(&mut self, id: GangId, now: Instant) {
@@ -267,7 +304,7 @@ impl Server {
     /// A member has given its seat back, or never got it.
     pub(super) fn lose_seat(&mut self, worker: WorkerId, loan: LoanId, now: Instant) {
         let record = &self.gangs[&self.peers[&worker].seats[&loan].gang].record;
-        let was_asked_to = record.verdict.is_some() || self.jobs[record.step].closed().is_some();
+        let was_asked_to = record.verdict.is_some() || self.is_cancelled(record);
         let outcome = if was_asked_to { Outcome::Cancelled } else { Outcome::Interrupted };
         self.end_member(worker, loan, outcome, Usage::default(), now)
     }
@@ -286,8 +323,18 @@ impl Server {
     }
 
     pub(super) fn cancel_gangs(&mut self, closed: &BTreeSet<StepId>) {
-        let gangs = self.gangs.iter().take_while(|_| !closed.is_empty());
-        let doomed = gangs.filter(|(_, gang)| closed.contains(&gang.record.step));
+        self.stop_gangs(|_, gang| closed.contains(&gang.record.step));
+    }
+
+    pub(super) fn revise_gangs(&mut self, jobs: &BTreeSet<JobId>) {
+        self.stop_gangs(|server, gang @ Gang { record, .. }| {
+            jobs.contains(&record.step.job)
+                && if gang.is_forming() { server.is_barred(record) } else { server.is_cancelled(record) }
+        });
+    }
+
+    fn stop_gangs(&mut self, is_doomed: impl Fn(&Self, &Gang) -> bool) {
+        let doomed = self.gangs.iter().filter(|(_, gang)| is_doomed(self, gang));
         for (id, is_forming) in doomed.map(|(id, gang)| (*id, gang.is_forming())).collect::<Vec<_>>() {
             match is_forming {
                 true => self.disband(id),
@@ -319,9 +366,8 @@ impl Server {
                     continue;
                 }
                 () if gang.is_forming() => ToWorker::Backfill(loan, gang.backfill_until_ms),
-                () if record.verdict.is_some() || self.jobs[record.step].closed().is_some() => {
-                    ToWorker::Cancel(vec![loan])
-                }
+                () if record.verdict.is_some() || self.is_cancelled(record) => ToWorker::Cancel(vec![loan]),
+                () if self.is_time_for_then(gang) => ToWorker::Then(loan),
                 () if record.awaits_leader && position > 0 => continue,
                 () => ToWorker::Go(loan, self.go_for(record, position)),
             };

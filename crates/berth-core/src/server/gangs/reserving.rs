@@ -34,7 +34,7 @@ impl Server {
         let plain = peer.loans.values().flat_map(|loan| {
             loan.running.values().map(|start| {
                 (
-                    loan.record.step,
+                    (loan.record.step, loan.record.tries),
                     classes[loan.class].need_of(start.request, 1, peer.capacity()),
                     1,
                     start.started_ms,
@@ -43,9 +43,9 @@ impl Server {
         });
         let seats = peer.seats.values().filter_map(|seat| {
             let ranks = self.gangs.get(&seat.gang)?.record.layout.members[seat.position].ranks;
-            Some((seat.step, seat.need.clone(), ranks, seat.started_ms?))
+            Some(((seat.step, seat.tries), seat.need.clone(), ranks, seat.started_ms?))
         });
-        let end = |(step, held, ranks, started_ms): (StepId, Resources, u32, u64)| {
+        let end = |(step, held, ranks, started_ms): ((StepId, Tries), Resources, u32, u64)| {
             let expected_ms = self
                 .expected(peer, step, &held, ranks)
                 .map(|time| started_ms.saturating_add(time.as_millis() as u64));
@@ -103,16 +103,16 @@ impl Server {
         by_allocation.iter().filter_map(of_site).min_by_key(|choice| choice.backfill_until_ms)
     }
 
-    fn ends_in_time(&self, peer: &Peer, step: StepId, need: &Resources, now: Instant) -> bool {
+    fn ends_in_time(&self, peer: &Peer, task: (StepId, Tries), need: &Resources, now: Instant) -> bool {
         let window_ms = peer.backfill_until_ms().unwrap_or(0).saturating_sub(self.epoch.unix_ms(now));
         window_ms > 0
-            && self.expected(peer, step, need, 1).is_some_and(|time| time < Duration::from_millis(window_ms))
+            && self.expected(peer, task, need, 1).is_some_and(|time| time < Duration::from_millis(window_ms))
     }
 
     /// Only a gang of one may go past another: it holds nothing while it waits.
     pub(super) fn choose_backfill(
         &self,
-        step: StepId,
+        task: (StepId, Tries),
         by_allocation: &[Candidates],
         now: Instant,
     ) -> Option<Choice> {
@@ -121,7 +121,7 @@ impl Server {
             .filter(|candidates| candidates.shape.nodes.is_none_or(|nodes| nodes == 1))
             .find_map(|candidates| {
                 let offer = candidates.offers.iter().find(|Offer { peer, need, .. }| {
-                    self.ends_in_time(peer, step, need, now)
+                    self.ends_in_time(peer, task, need, now)
                         && peer.free_but_for(&self.jobs.classes, has_gone).room_for(need)
                             >= candidates.shape.ranks
                 })?;
@@ -144,12 +144,12 @@ impl Server {
         let mut free = peer.free_but_for(&self.jobs.classes, has_gone);
         for &id in ranked {
             let (peer, class) = (&self.peers[&worker], &self.jobs.classes[id]);
-            let Some((step, _)) = self.next_fitting(worker, id, now).filter(|_| class.key.throttle.is_none())
+            let Some(task) = self.next_fitting(worker, id, now).filter(|_| class.key.throttle.is_none())
             else {
                 continue;
             };
             let mut needs = class.needs(peer.capacity());
-            needs.retain(|need| self.ends_in_time(peer, step, need, now));
+            needs.retain(|need| self.ends_in_time(peer, task, need, now));
             let queued = peer.unstarted(id);
             let wanted = free.fill(&needs, queued + class.ready_tasks).saturating_sub(queued);
             self.lend(worker, id, wanted, false, now);
@@ -172,7 +172,7 @@ impl Server {
             with_ranks.map(|id| self.jobs.classes[*id].key.priority).max(self.first_waiting_priority(ranked));
         for id in forming {
             let gang = &self.gangs[&id];
-            let is_outranked = urgent > Some(self.jobs[gang.record.step].terms.priority);
+            let is_outranked = urgent > Some(self.jobs.terms(gang.record.step, gang.record.tries).priority);
             let is_slow = now >= gang.formed + PATIENCE;
             let waits = gang.backfill_until_ms.is_some();
             let should_yield =

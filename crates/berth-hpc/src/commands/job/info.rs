@@ -1,8 +1,10 @@
 //! `berth job info`
 
-use berth_client::json;
+use std::collections::{BTreeMap, BTreeSet};
+
+use berth_client::{Folder, json};
 use berth_core::Counts;
-use berth_core::job::{Bind, Job, Plan, Program, Script, Sink, Step, Template};
+use berth_core::job::{Array, Bind, Job, Plan, Program, Script, Sink, Step, Template};
 use berth_host::script;
 use berth_topo::Size;
 use berth_wire::api::JobSummary;
@@ -12,18 +14,25 @@ use serde_json::{Value, json};
 use crate::error::Result;
 use crate::options::Selection;
 use crate::show::{self, Table};
-use berth_client::Folder;
 
 /// As JSON, one id or `last` gives an object, and anything else an array.
 pub fn info(folder: &mut Folder, selections: &[Selection], json: bool) -> Result<()> {
     let mut objects = Vec::new();
     for (position, summary) in folder.jobs(selections)?.iter().enumerate() {
-        let (job, steps) = folder.steps(summary.id)?;
+        let (job, parts) = folder.steps(summary.id)?;
+        let ids = ids(&parts);
+        let mut steps = wholes(parts);
+        steps.extend(
+            job.pattern
+                .as_ref()
+                .filter(|_| steps.is_empty())
+                .map(|pattern| (0, (pattern.step.clone(), Counts::default()))),
+        );
         if json {
             objects.push(details_object(summary, &job, &steps));
         } else {
             (position > 0).then(|| show::print("")).transpose()?;
-            print_details(summary, &job, &steps)?;
+            print_details(summary, &job, &steps, ids)?;
             for tally in folder.serious_findings(&[summary.id])? {
                 show::print(format_args!(
                     "\n{}\n{}",
@@ -44,8 +53,40 @@ pub fn info(folder: &mut Folder, selections: &[Selection], json: bool) -> Result
     }
 }
 
-fn needs<'a>(step: &Step, steps: &'a [(Step, Counts)]) -> Vec<&'a str> {
-    step.plan.needs.iter().filter_map(|need| steps.get(*need as usize)?.0.name.as_deref()).collect()
+/// Steps as the user has given them, by the position of their first part. Each is its first part that has not been
+/// dropped, with the counts of all.
+pub type Wholes = BTreeMap<u32, (Step, Counts)>;
+
+pub fn wholes(parts: Vec<(Step, Counts)>) -> Wholes {
+    let mut wholes = Wholes::new();
+    for ((step, counts), position) in
+        parts.into_iter().zip(0..).filter(|((step, _), _)| !step.plan.is_dropped)
+    {
+        let head = if step.name.is_none() { 0 } else { step.plan.head.unwrap_or(position) };
+        wholes.entry(head).or_insert((step, Counts::default())).1 += counts;
+    }
+    wholes
+}
+
+/// Of a job that is no workflow.
+fn ids(parts: &[(Step, Counts)]) -> String {
+    let mut arrays: Vec<Array> = Vec::new();
+    for (step, _) in parts.iter().filter(|(step, _)| step.name.is_none() && !step.plan.is_dropped) {
+        match arrays.last_mut().filter(|last| last.last() < Some(step.array.id(0))) {
+            Some(last) => step.array.stretches(0..u64::MAX).for_each(|stretch| last.push(stretch)),
+            None => arrays.push(step.array.clone()),
+        }
+    }
+    console::truncate_str(&Vec::from_iter(arrays.iter().map(Array::to_string)).join(","), 200, "…").into()
+}
+
+fn needs<'a>(step: &Step, steps: &'a Wholes) -> Vec<&'a str> {
+    step.plan.needs.iter().filter_map(|need| steps.get(need)?.0.name.as_deref()).collect()
+}
+
+/// The jobs whose tasks its own follow.
+fn followed(steps: &Wholes) -> BTreeSet<u64> {
+    steps.values().flat_map(|(step, _)| &step.plan.follows).filter_map(|follow| Some(follow.job?.0)).collect()
 }
 
 fn script_state(script: &Script) -> String {
@@ -60,8 +101,8 @@ fn script_state(script: &Script) -> String {
 }
 
 /// Those that are not at their defaults, apart from the request, times and retries.
-fn options(step @ Step { plan, program, .. }: &Step) -> Vec<String> {
-    let text = |template: &Template| show::template(template, step).to_str_lossy().into_owned();
+fn options(Step { plan, program, .. }: &Step) -> Vec<String> {
+    let text = |template: &Template| template.spelled(&program.columns).to_str_lossy().into_owned();
     let sink = |sink: &Sink| sink.file().map(text).or((*sink == Sink::Discard).then(|| "none".into()));
     let valued = [
         ("mem-limit", program.memory_limit_bytes.map(|bytes| Size(bytes).to_string().replace(' ', ""))),
@@ -81,6 +122,10 @@ fn options(step @ Step { plan, program, .. }: &Step) -> Vec<String> {
             "max-requeues",
             (plan.max_requeues != Plan::DEFAULT_MAX_REQUEUES).then(|| plan.max_requeues.to_string()),
         ),
+        ("batch", program.batch.map(|count| count.to_string())),
+        ("before", program.before.as_ref().map(|hook| hook.written.to_str_lossy().into())),
+        ("then", program.then.as_ref().map(|hook| hook.written.to_str_lossy().into())),
+        ("stdin", program.stdin.as_ref().map(text)),
         ("cwd", program.cwd.as_ref().map(text)),
         ("stdout", sink(&program.stdout)),
         ("stderr", sink(&program.stderr)),
@@ -89,18 +134,21 @@ fn options(step @ Step { plan, program, .. }: &Step) -> Vec<String> {
     let variables = program
         .environment
         .iter()
-        .filter(|(name, _)| !name.starts_with(b"BERTH_FIELD_"))
+        .filter(|(name, value)| !name.starts_with(b"BERTH_") || value.as_literal().is_some())
         .map(|(name, _)| ("env", Some(name.to_str_lossy().into())));
-    let valued =
-        valued.into_iter().chain(variables).filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
+    let valued = valued
+        .into_iter()
+        .chain(program.copies.iter().map(|copy| ("template", Some(text(&copy.name)))))
+        .chain(variables)
+        .filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
     valued.chain(program.nests.then(|| "--nest".into())).collect()
 }
 
-fn details_object(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> Value {
+fn details_object(summary: &JobSummary, job: &Job, steps: &Wholes) -> Value {
     let step = |(step, counts): &(Step, Counts)| {
         json!({
             "name": step.name,
-            "command": Value::from_iter(show::command(step).iter().map(|word| word.to_str_lossy())),
+            "command": Value::from_iter(step.program.spelled().iter().map(|word| word.to_str_lossy())),
             "request": show::requests(&step.plan),
             "priority": step.plan.priority,
             "options": options(step),
@@ -112,20 +160,22 @@ fn details_object(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> 
     object["folder"] = job.folder.to_str_lossy().into();
     object["script_changed"] = job.script.as_ref().map(script::has_changed).into();
     object["after"] = job.after.iter().map(|earlier| earlier.0).collect();
-    object["steps"] = steps.iter().map(step).collect();
+    object["after_any"] = job.tolerates.iter().map(|earlier| earlier.0).collect();
+    object["after_each"] = followed(steps).into_iter().collect();
+    object["steps"] = steps.values().map(step).collect();
     object
 }
 
-fn print_details(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> Result<()> {
-    let plain = steps.first().map(|(step, _)| step).filter(|step| step.name.is_none());
+fn print_details(summary: &JobSummary, job: &Job, steps: &Wholes, ids: String) -> Result<()> {
+    let plain = steps.values().next().map(|(step, _)| step).filter(|step| step.name.is_none());
     let of_plain = |text: &dyn Fn(&Step) -> Option<String>| plain.and_then(text).unwrap_or_default();
     let positive = |number: i64| Some(number).filter(|number| *number != 0).map(|number| number.to_string());
     show::fields(&[
         ("job", format!("{} ({})", summary.id, show::safe(&summary.name))),
-        ("state", show::state(summary.counts.state())),
+        ("state", show::job_state(summary)),
         ("tasks", show::counts(&summary.counts)),
-        ("ids", of_plain(&|step| Some(console::truncate_str(&step.array.to_string(), 200, "…").into()))),
-        ("command", of_plain(&|step| Some(show::shell_line(&show::command(step))))),
+        ("ids", ids),
+        ("command", of_plain(&|step| Some(show::shell_line(&step.program.spelled())))),
         ("request", of_plain(&|step| Some(show::requests(&step.plan)))),
         (
             "memory limit",
@@ -139,6 +189,7 @@ fn print_details(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> R
         ("max running", job.limits.max_running.map(show::number).unwrap_or_default()),
         ("max fails", job.limits.max_fails.map(show::number).unwrap_or_default()),
         ("after", job.after.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")),
+        ("after each", Vec::from_iter(followed(steps).iter().map(u64::to_string)).join(",")),
         (
             "options",
             of_plain(&|step| {
@@ -183,9 +234,9 @@ fn print_details(summary: &JobSummary, job: &Job, steps: &[(Step, Counts)]) -> R
             show::counts(counts),
             show::safe(needs(step, steps).join(",")),
             show::requests(&step.plan),
-            show::shell_line(&show::command(step)),
+            show::shell_line(&step.program.spelled()),
         ]
     };
     show::print("")?;
-    Table::new(&["NAME", "TASKS", "NEEDS", "REQUEST", "COMMAND"]).print(steps.iter().map(row).collect())
+    Table::new(&["NAME", "TASKS", "NEEDS", "REQUEST", "COMMAND"]).print(steps.values().map(row).collect())
 }

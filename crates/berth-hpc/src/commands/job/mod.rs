@@ -1,27 +1,28 @@
 //! `berth job`
 
+mod add;
 mod info;
 
 use std::time::Duration;
 
-use berth_client::{Folder, json};
+use berth_client::{Change, Folder, TaskFilter, json};
+use berth_core::job::{Amendment, Intake};
 use berth_core::{Counts, JobId, State};
 use berth_wire::api::JobSummary;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use self::info::info;
+pub use self::info::wholes;
 use crate::error::{Result, SUCCESS, TASK_FAILED, refuse};
 use crate::global::Global;
-use crate::options::{Selection, state_parser};
+use crate::options::{FilterOptions, Selection, TermOptions, state_parser};
+use crate::show::causes::Rerun;
 use crate::show::{self, Listing, Progress};
-
-/// How many failed tasks `job wait` names.
-const FAILURES_NAMED: usize = 5;
 
 #[derive(Args)]
 pub struct Jobs {
-    /// Ids, ranges, `last` or `all`
+    /// Ids, ranges, names, `last` or `all`
     #[arg(required = true)]
     jobs: Vec<Selection>,
 }
@@ -30,7 +31,7 @@ pub struct Jobs {
 pub enum Command {
     /// List jobs
     List {
-        /// Ids, ranges, `last` or `all` [default: all]
+        /// Ids, ranges, names, `last` or `all` [default: all]
         jobs: Vec<Selection>,
         /// Only jobs in these states
         #[arg(long, value_delimiter = ',', value_parser = state_parser())]
@@ -43,7 +44,29 @@ pub enum Command {
     /// Cancel jobs, and end their running tasks
     Cancel(Jobs),
     /// Run again what has not succeeded, and what was skipped because of it
-    Retry(Jobs),
+    Retry {
+        #[command(flatten)]
+        jobs: Jobs,
+        #[command(flatten)]
+        filter: FilterOptions,
+        #[command(flatten)]
+        terms: Box<TermOptions>,
+    },
+    /// Let running tasks go on, and start no others until `job release`
+    Hold(Jobs),
+    /// Let the tasks of held jobs start
+    Release(Jobs),
+    /// Change the priority, limits or requests of the attempts that have not started
+    Set {
+        #[command(flatten)]
+        jobs: Jobs,
+        #[command(flatten)]
+        terms: Box<TermOptions>,
+    },
+    /// Give an open job more tasks, and print their numbers
+    Add(Box<add::Add>),
+    /// Say that open jobs get no more tasks
+    Close(Jobs),
     /// Remove finished jobs, with their output
     Forget(Jobs),
 }
@@ -63,25 +86,31 @@ impl Command {
                     .transpose()?;
                 return Ok(exit_code(&jobs));
             }
-            Self::Cancel(Jobs { jobs }) => {
-                change(global, &jobs, "cancelled", |job| job.counts.unfinished() > 0, cancel)?
+            Self::Cancel(jobs) => jobs.change(global, "cancelled", unfinished, cancel)?,
+            Self::Retry { jobs, filter, terms } => {
+                let (filter, amendment) = (TaskFilter::from(filter), &terms.amendment()?);
+                jobs.change(global, "retrying", has_setbacks, |folder, jobs| {
+                    retry(folder, jobs, filter, amendment)
+                })?
             }
-            Self::Retry(Jobs { jobs }) => change(
-                global,
-                &jobs,
-                "retrying",
-                |job| job.counts.unfinished() == 0 && !job.counts.all_succeeded(),
-                retry,
-            )?,
-            Self::Forget(Jobs { jobs }) => {
-                change(
+            Self::Hold(jobs) => jobs.change(global, "holding", unfinished, each(Change::Hold(None)))?,
+            Self::Release(jobs) => jobs.change(global, "released", held, each(Change::Release(None)))?,
+            Self::Set { jobs, terms } => match terms.amendment()? {
+                nothing if nothing.is_empty() => {
+                    refuse!("give what is to change, such as --priority 5 or --mem 8G")
+                }
+                amendment => jobs.change(
                     global,
-                    &jobs,
-                    "forgot",
-                    |job| job.counts.unfinished() == 0,
-                    |folder, jobs| Ok(folder.forget(ids(jobs))?),
-                )?;
-            }
+                    "changed",
+                    |job| unfinished(job).map_err(Passed::refused),
+                    each(Change::Set(Box::new(amendment))),
+                )?,
+            },
+            Self::Add(add) => add.execute(global)?,
+            Self::Close(jobs) => jobs.change(global, "closed", open, each(Change::Close(true)))?,
+            Self::Forget(jobs) => jobs.change(global, "forgot", finished, |folder, jobs| {
+                Ok(folder.forget(ids(jobs)).map(|()| ids(jobs))?)
+            })?,
         }
         Ok(SUCCESS)
     }
@@ -93,12 +122,12 @@ fn ids(jobs: &[JobSummary]) -> Vec<JobId> {
 
 fn list(folder: &mut Folder, selections: &[Selection], states: &[State], json: bool) -> Result<()> {
     let mut jobs = folder.jobs(if selections.is_empty() { &[Selection::All] } else { selections })?;
-    jobs.retain(|job| states.is_empty() || states.contains(&job.counts.state()));
+    jobs.retain(|job| states.is_empty() || states.contains(&job.state()));
     let row = |job: &JobSummary| {
         vec![
             job.id.to_string(),
             show::safe(&job.name),
-            show::state(job.counts.state()),
+            show::job_state(job),
             show::time(job.submitted_ms),
             show::counts(&job.counts),
         ]
@@ -113,10 +142,10 @@ pub fn wait(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<JobSummary>> {
     let total = |jobs: &[JobSummary]| jobs.iter().map(|job| job.counts).sum::<Counts>();
     let progress = Progress::new(&total(&jobs));
     for position in 0..jobs.len() {
-        let JobSummary { id, counts, .. } = jobs[position];
-        if counts.unfinished() > 0 && progress.is_hidden() {
+        let (id, is_finished) = (jobs[position].id, jobs[position].is_finished());
+        if !is_finished && progress.is_hidden() {
             jobs[position] = folder.wait(id, Duration::MAX)?;
-        } else if counts.unfinished() > 0 {
+        } else if !is_finished {
             let others = [total(&jobs[..position]), total(&jobs[position + 1..])];
             jobs[position] =
                 folder.follow(id, |counts| progress.update(&others.into_iter().chain([counts]).sum()))?;
@@ -124,63 +153,152 @@ pub fn wait(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<JobSummary>> {
     }
     drop(progress);
     folder.serious_findings(ids)?.iter().for_each(show::findings::say);
-    for JobSummary { id, counts, .. } in jobs.iter().filter(|job| !job.counts.all_succeeded()) {
-        let failed =
-            folder.first_tasks(*id, State::Failed, FAILURES_NAMED.min(counts[State::Failed] as usize))?;
-        show::say(&format!("job {id}: {}", show::counts(counts)));
-        show::task::failures(*id, &failed, counts, &format!("berth task list {id} --state failed"));
+    for job @ JobSummary { id, counts, intake, .. } in jobs.iter().filter(|job| !job.has_succeeded()) {
+        let causes = if counts[State::Failed] > 0 { folder.causes(*id)? } else { Vec::new() };
+        let rest = if *intake == Intake::CutShort { ", and it had not got all its tasks" } else { "" };
+        show::say(&format!("job {id}: {}{rest}", show::counts(counts)));
+        show::causes::say(
+            job,
+            &causes,
+            &Rerun::of(folder, *id),
+            &format!("berth task list {id} --state failed"),
+        );
     }
     Ok(jobs)
 }
 
 pub fn exit_code(jobs: &[JobSummary]) -> u8 {
-    if jobs.iter().all(|job| job.counts.all_succeeded()) { SUCCESS } else { TASK_FAILED }
+    if jobs.iter().all(JobSummary::has_succeeded) { SUCCESS } else { TASK_FAILED }
 }
 
-/// Acts on those of the selected jobs that it `applies` to. `all` means just those; of a job that
-/// is named and passed over, the user is told.
-fn change(
-    global: &Global,
-    selections: &[Selection],
-    done: &str,
-    applies: fn(&JobSummary) -> bool,
-    act: fn(&mut Folder, &[JobSummary]) -> Result<()>,
-) -> Result<()> {
-    let folder = &mut global.connect()?;
-    let (jobs, passed): (Vec<_>, Vec<_>) = folder.jobs(selections)?.into_iter().partition(applies);
-    for JobSummary { id, counts, .. } in passed.iter().filter(|_| !selections.contains(&Selection::All)) {
-        if counts.unfinished() > 0 {
-            refuse!("job {id} has not finished; wait for it or cancel it first");
+/// Why a command does not apply to a job. It completes "job 3 …".
+enum Passed {
+    /// The job is as the user wants it.
+    Noted(String),
+    Refused(String),
+}
+
+impl Passed {
+    fn refused(self) -> Self {
+        let (Self::Noted(why) | Self::Refused(why)) = self;
+        Self::Refused(why)
+    }
+}
+
+type Applies = std::result::Result<(), Passed>;
+
+fn unfinished(job: &JobSummary) -> Applies {
+    if job.is_finished() {
+        Err(Passed::Noted(format!("has finished already: {}", show::counts(&job.counts))))
+    } else {
+        Ok(())
+    }
+}
+
+fn finished(job: &JobSummary) -> Applies {
+    if job.is_finished() {
+        Ok(())
+    } else {
+        Err(Passed::Refused("has not finished; wait for it or cancel it first".into()))
+    }
+}
+
+fn has_setbacks(job: &JobSummary) -> Applies {
+    match State::ALL.into_iter().any(|state| state.is_setback() && job.counts[state] > 0) {
+        true => Ok(()),
+        false => unfinished(job)
+            .and(Err(Passed::Refused("has not finished, and none of its tasks has failed".into()))),
+    }
+}
+
+fn held(job: &JobSummary) -> Applies {
+    let why = "is not held; `berth task release` is for tasks that are";
+    unfinished(job).and(if job.is_held { Ok(()) } else { Err(Passed::Noted(why.into())) })
+}
+
+fn open(job: &JobSummary) -> Applies {
+    if job.intake == Intake::Open { Ok(()) } else { Err(Passed::Noted("is not open".into())) }
+}
+
+impl Jobs {
+    /// Acts on those of the selected jobs that it `applies` to, which gives those that have changed. `all` means just
+    /// those; of a job that is named and passed over, the user is told.
+    fn change(
+        self,
+        global: &Global,
+        done: &str,
+        applies: fn(&JobSummary) -> Applies,
+        act: impl FnOnce(&mut Folder, &[JobSummary]) -> Result<Vec<JobId>>,
+    ) -> Result<()> {
+        let (folder, mut jobs) = (&mut global.connect()?, Vec::new());
+        for job in folder.jobs(&self.jobs)? {
+            match applies(&job) {
+                Ok(()) => jobs.push(job),
+                Err(_) if self.jobs.contains(&Selection::All) => {}
+                Err(Passed::Noted(why)) => show::note(&format!("job {} {why}", job.id)),
+                Err(Passed::Refused(why)) => refuse!("job {} {why}", job.id),
+            }
         }
-        show::note(&format!("job {id} has finished already: {}", show::counts(counts)));
+        match &act(folder, &jobs)?[..] {
+            changed if global.json => {
+                show::print(json!({"jobs": Value::from_iter(changed.iter().map(|id| id.0))}))?
+            }
+            [] => {}
+            [id] => show::say(&format!("{done} job {id}")),
+            changed => show::say(&format!("{done} {}", show::count(changed.len() as u64, "job"))),
+        }
+        Ok(())
     }
-    act(folder, &jobs)?;
-    match &jobs[..] {
-        _ if global.json => show::print(json!({"jobs": Value::from_iter(jobs.iter().map(|job| job.id.0))}))?,
-        [] => {}
-        [job] => show::say(&format!("{done} job {}", job.id)),
-        _ => show::say(&format!("{done} {}", show::count(jobs.len() as u64, "job"))),
+}
+
+fn each(change: Change) -> impl FnOnce(&mut Folder, &[JobSummary]) -> Result<Vec<JobId>> {
+    move |folder, jobs| {
+        jobs.iter().map(|job| Ok(folder.change(job.id, change.clone()).map(|_| job.id)?)).collect()
     }
-    Ok(())
 }
 
 /// Gives tasks a moment to die, so that the next command sees the job as cancelled. One that takes
 /// its whole grace, or is on a silent worker, is not waited for.
-fn cancel(folder: &mut Folder, jobs: &[JobSummary]) -> Result<()> {
+fn cancel(folder: &mut Folder, jobs: &[JobSummary]) -> Result<Vec<JobId>> {
     folder.cancel(ids(jobs))?;
     let deadline = std::time::Instant::now() + Duration::from_secs(2);
     for job in jobs {
         folder.wait(job.id, deadline.saturating_duration_since(std::time::Instant::now()))?;
     }
-    Ok(())
+    Ok(ids(jobs))
 }
 
-fn retry(folder: &mut Folder, jobs: &[JobSummary]) -> Result<()> {
-    for job in jobs {
+fn retry(
+    folder: &mut Folder,
+    jobs: &[JobSummary],
+    mut filter: TaskFilter,
+    amendment: &Amendment,
+) -> Result<Vec<JobId>> {
+    folder.check_filter(&ids(jobs), &filter)?;
+    if filter.states.is_empty() && !filter.is_empty() {
+        filter.states.extend(State::ALL.into_iter().filter(|state| state.is_setback()));
+    }
+    let mut retried = Vec::new();
+    for job @ JobSummary { id, .. } in jobs {
         // It may have been opened together with an earlier one.
-        if folder.job(job.id)?.finished_ms == job.finished_ms {
-            folder.retry(job.id)?;
+        let now = folder.job(*id)?;
+        let is_opened = now.finished_ms != job.finished_ms && job.is_finished();
+        if is_opened && (job.counts[State::Skipped] == job.counts.total() || now.is_finished()) {
+            retried.push(*id);
+            continue;
+        }
+        let tasks = (!filter.is_empty())
+            .then(|| folder.filter_tasks(*id, (0..u64::MAX).into(), &filter))
+            .transpose()?;
+        match folder.retry(*id, tasks, amendment)? {
+            Some(0) if !is_opened && filter.is_empty() => {
+                refuse!("the tasks of job {id} follow others that have not succeeded; retry those")
+            }
+            Some(0) if !is_opened => show::warning(&format!(
+                "no task of job {id} that is like that can be retried, so nothing has changed"
+            )),
+            _ => retried.push(*id),
         }
     }
-    Ok(())
+    Ok(retried)
 }

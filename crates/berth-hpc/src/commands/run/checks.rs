@@ -18,7 +18,12 @@ pub(super) fn context(machine: &Machine, folder: &Path) -> WorkerContext {
 }
 
 fn subject(step: &Step) -> String {
-    step.name.as_ref().map_or("tasks ask".into(), |name| format!("task `{name}` asks"))
+    match (&step.name, step.array.last()) {
+        (Some(name), _) => format!("task `{name}` asks"),
+        // Its rows have requests of their own.
+        (None, Some(_)) if step.plan.indexes.start > 0 => format!("task {} asks", step.array.id(0)),
+        (None, _) => "tasks ask".into(),
+    }
 }
 
 /// What can be checked here of a job that may run on other nodes.
@@ -124,11 +129,21 @@ pub(super) fn check_fit(steps: &[Step], machine: &Machine, nodes: usize, if_too_
 }
 
 /// Checks the programs and folders that are the same for every task. A later step's may be made by
-/// an earlier one.
+/// an earlier one, and any by `--before` or `--template`.
 fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: bool) -> Result<()> {
     let inherited = context(machine, Path::new("")).inherited(job);
-    for step @ Step { program, .. } in steps.iter().filter(|step| step.plan.needs.is_empty()) {
-        if program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none()) {
+    let unlike = steps
+        .chunk_by(|a, b| {
+            a.program == b.program && a.name == b.name && a.plan.shape.is_some() == b.plan.shape.is_some()
+        })
+        .map(|alike| &alike[0]);
+    for step @ Step { program, .. } in
+        unlike.chain(job.pattern.iter().map(|pattern| &pattern.step)).filter(|step| step.plan.is_free())
+    {
+        if program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none())
+            || program.before.is_some()
+            || !program.copies.is_empty()
+        {
             continue;
         }
         let id = AttemptId { job: JobId(1), index: step.plan.indexes.start, attempt: 1 };

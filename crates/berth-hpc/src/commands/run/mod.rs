@@ -11,22 +11,25 @@ mod unprinted;
 use std::sync::Arc;
 use std::time::Instant;
 
+use berth_client::{Feed, runs};
+use berth_core::job::Intake;
 use berth_core::{IndexSet, State};
+use berth_instance::{OnSignal, Place, Starting, Workers, succession};
 use berth_server::{Claim, Store};
+use berth_spec::{Draft, JobArgs};
 use berth_worker::surroundings::Surroundings;
 use clap::Args;
 
 use self::checks::Checks;
 use self::dry::DryRun;
 use self::printer::{Mode, Printer};
+use self::setup::Wish;
 use self::summary::{Summary, print_json};
+use self::supervise::Course;
 pub use self::supervise::end_if_reader_stalls;
 use crate::error::{Error, Result, SUCCESS, refuse};
 use crate::global::Global;
 use crate::show;
-use berth_client::runs;
-use berth_instance::{OnSignal, Place, Starting, Workers, succession};
-use berth_spec::{Draft, JobArgs};
 
 #[derive(Args)]
 #[command(override_usage = "berth run [OPTIONS] [-- CMD... | SCRIPT]\n       berth run --dir DIR  (resumes)")]
@@ -37,6 +40,12 @@ pub struct Run {
     /// Print output in the order of tasks, not as they end
     #[arg(long, short)]
     keep_order: bool,
+    /// Start each line of output with its task's entry and a tab
+    #[arg(long)]
+    tag: bool,
+    /// With --dir: run these steps or tasks again, and what depends on them; also `failed` or `all`
+    #[arg(long, value_name = "NAMES|IDS")]
+    rerun: Vec<String>,
     /// Use --dir at once, even if a run on another host may still have it
     #[arg(long)]
     take_over: bool,
@@ -63,35 +72,41 @@ impl Run {
             global.dir.as_deref().map(|dir| berth_client::location::absolute(dir, show::tell)).transpose()?
         };
         let folder = given.clone().map_or_else(runs::new_folder, Ok)?;
-        let resumes = given.is_some() && !self.job.has_command();
-        if resumes && !Store::exists(&folder) {
-            refuse!("{} holds no run to resume; give a command after --", folder.display());
-        } else if resumes && (!self.job.is_empty() || self.dry_run) {
-            refuse!("to resume with other task options, repeat the command and its entries too");
-        }
-        let draft = if resumes { None } else { Some(self.job.draft(&show::submitter())?) };
-        if draft.as_ref().is_some_and(|draft| !draft.after.is_empty()) {
+        let (resumes, submitter) = (given.is_some() && !self.job.has_command(), &show::submitter());
+        let wish = match resumes.then(|| self.job.amendment()).transpose()? {
+            Some(_) if !Store::exists(&folder) => {
+                refuse!("{} holds no run to resume; give a command after --", folder.display())
+            }
+            Some(Some(amendment)) => Wish::Resumed(Box::new(amendment)),
+            Some(None) => refuse!(
+                "to resume with other task options than requests and limits, repeat the command and its entries too"
+            ),
+            None if given.is_none() && !self.rerun.is_empty() => {
+                refuse!("--rerun is for the tasks of an earlier run; give its --dir")
+            }
+            None => Wish::Given(Box::new(self.job.draft(submitter)?)),
+        };
+        let draft = if let Wish::Given(draft) = &wish { Some(&**draft) } else { None };
+        if draft.is_some_and(|draft| !draft.after.is_empty() || !draft.after_any.is_empty()) {
             refuse!(
                 "--after names jobs of a server, and a `run` is its own instance; use `submit` or --workflow"
             );
+        } else if self.dry_run {
+            let (hosts, time) = (
+                nodes.map(|nodes| nodes.names().to_vec()),
+                self.place.time.overrides().within(self.place.machine.end_ms()),
+            );
+            return DryRun { machine: &machine, hosts, time, folder: &folder }
+                .print_run(wish, &self.rerun, global.json)
+                .map(|()| SUCCESS);
         }
-        let draft = match draft {
-            Some(draft) if self.dry_run => {
-                let (hosts, time) = (
-                    nodes.map(|nodes| nodes.names().to_vec()),
-                    self.place.time.overrides().within(self.place.machine.end_ms()),
-                );
-                let dry_run = DryRun { machine: &machine, hosts, time, folder: &folder };
-                return dry_run.print(draft, global.json).map(|()| SUCCESS);
-            }
-            draft => draft,
-        };
         let checks = Checks {
             machine: &machine,
             nodes: nodes.as_ref().map(|nodes| nodes.names().len()),
             has_same_files: self.place.hosts.is_none(),
         };
-        draft.as_ref().map(|draft| checks.run(&draft.job, &draft.steps)).transpose()?;
+        draft.map(|draft| checks.run(&draft.job, &draft.steps)).transpose()?;
+        let feed = draft.map(|draft| Feed::of(draft, submitter)).transpose()?.flatten();
         if given.is_none() && !surroundings.allocations.is_empty() {
             show::note(
                 "with --dir DIR, this job script could be submitted again to go on where time ran out",
@@ -99,7 +114,7 @@ impl Run {
         }
 
         let nodes_must_fit = nodes.is_some();
-        let descriptors = draft.as_ref().map(Draft::named_descriptors).unwrap_or_default();
+        let descriptors = draft.map(Draft::named_descriptors).unwrap_or_default();
         let mut workers = self.place.workers(nodes, machine.clone(), &surroundings, &folder)?;
         match (&mut workers, descriptors.first()) {
             (Workers::Local(config, _), _) => config.passed_on = descriptors,
@@ -116,12 +131,26 @@ impl Run {
         let starting = Starting::begin(workers, OnSignal::StopWorkers(surroundings.clone()))?;
         supervise::end_if_reader_stalls(starting.control())?;
         let store = Store::open(owner)?;
-        let id = setup::install(&store, draft, &checks, surroundings.name())?;
-        let (job, steps) = (store.summary(id)?, store.steps(id)?);
+        let (id, steps, is_wanted) = setup::install(&store, wish, &self.rerun, &checks, surroundings.name())?;
+        let job = store.summary(id)?;
         let (before, total) = (job.counts[State::Succeeded], job.counts.total());
-        if before == total {
-            show::say(&format!("nothing to do: {} succeeded already", show::count(total, "task")));
-            return global.json.then(|| print_json(&job, &folder)).transpose().map(|_| SUCCESS);
+        if job.is_finished() {
+            let cancelled = (total > before).then(|| {
+                format!(
+                    ", and {} cancelled one by one, which --rerun undoes",
+                    show::count(total - before, "task")
+                )
+            });
+            show::say(&format!(
+                "nothing to do: {} succeeded already{}",
+                show::count(before, "task"),
+                cancelled.unwrap_or_default()
+            ));
+            return global
+                .json
+                .then(|| print_json(&job, &folder))
+                .transpose()
+                .map(|_| super::job::exit_code(&[job]));
         } else if before > 0 {
             show::say(&format!(
                 "resuming: {} of {} succeeded already",
@@ -130,7 +159,7 @@ impl Run {
             ));
         }
 
-        let mode = if total == 1 {
+        let mode = if total == 1 && job.intake != Intake::Open {
             Mode::Live
         } else if self.keep_order {
             Mode::InOrder
@@ -138,20 +167,19 @@ impl Run {
             Mode::AsTasksEnd
         };
         let printer = Printer::new(mode, unfinished(&store)?, folder.clone(), given.is_some(), global.json)?;
-        let (instance, ending) = supervise::run(
-            starting,
-            store,
-            job.counts,
-            nodes_must_fit.then_some(steps),
-            given.is_some(),
-            printer,
-        )?;
-        let summary = instance.server.finish(|store| Summary::read(store, id, &ending))?;
+        let unchecked = nodes_must_fit.then_some(steps);
+        let course = Course {
+            job,
+            unchecked,
+            keep_all_output: given.is_some(),
+            is_tagged: self.tag,
+            feed: feed.map(|feed| (feed, is_wanted)),
+        };
+        let (instance, ending) = supervise::run(starting, store, course, printer)?;
+        let summary = instance.server.finish(|store| Summary::read(store, id))?;
 
         let is_closed_pipe = matches!(ending.error, Some(Error::ClosedPipe));
-        if (summary.job.counts.all_succeeded() && ending.error.is_none())
-            || (is_closed_pipe && given.is_none())
-        {
+        if (summary.job.has_succeeded() && ending.error.is_none()) || (is_closed_pipe && given.is_none()) {
             runs::retire(&folder);
         }
         if is_closed_pipe {
@@ -165,11 +193,6 @@ impl Run {
 }
 
 fn unfinished(store: &Store) -> Result<IndexSet> {
-    let mut unfinished = IndexSet::default();
     let jobs = store.load()?.jobs;
-    let unlent = jobs.iter().flat_map(|job| job.unlent());
-    let mut ranges: Vec<_> = unlent.flat_map(|(.., set)| set.ranges().collect::<Vec<_>>()).collect();
-    ranges.sort_by_key(|range| range.start);
-    ranges.into_iter().for_each(|range| unfinished.insert(range));
-    Ok(unfinished)
+    Ok(jobs.iter().flat_map(|job| job.unlent()).flat_map(|(.., set)| Vec::from_iter(set.ranges())).collect())
 }

@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use berth_core::protocol::Stream;
-use berth_core::server::{AttemptRecord, Output};
+use berth_core::server::{Output, Verdict};
 use berth_core::{AttemptId, IndexSet, Outcome, State};
+use berth_server::Committed;
 use tempfile::SpooledTempFile;
 
 use super::unprinted;
@@ -49,6 +50,8 @@ pub struct Printer {
     /// Output of tasks that have ended before their turn, and where in it each task's is.
     early: SpooledTempFile,
     early_parts: BTreeMap<u64, Vec<(Stream, Range<u64>)>>,
+    /// For `--tag`, of the tasks whose output is held.
+    tags: HashMap<u64, Vec<u8>>,
 }
 
 /// One of our own streams.
@@ -121,6 +124,7 @@ impl Printer {
             older: HashMap::new(),
             early,
             early_parts: BTreeMap::new(),
+            tags: HashMap::new(),
         })
     }
 
@@ -132,10 +136,12 @@ impl Printer {
     /// Takes in one commit.
     pub fn take(
         &mut self,
-        output: &[Output],
-        attempts: &[AttemptRecord],
+        Committed { output, attempts, additions, verdicts, .. }: &Committed,
+        tags: Vec<(u64, Vec<u8>)>,
         mut keep: Option<Keep>,
     ) -> Result<()> {
+        self.tags.extend(tags);
+        additions.iter().for_each(|addition| self.unfinished.insert(addition.indexes.clone()));
         output.iter().try_for_each(|piece| self.hold(piece, keep.is_some())).map_err(failed)?;
         let mut kept = Vec::new();
         for attempt in attempts.iter().filter(|attempt| attempt.outcome.is_some()) {
@@ -155,16 +161,28 @@ impl Printer {
                     }
                 }
             }
+            self.tags.remove(&attempt.id.index);
             if attempt.state.is_final() {
                 self.unfinished.remove(attempt.id.index);
                 self.release_before(self.unfinished.first().unwrap_or(u64::MAX)).map_err(failed)?;
             }
         }
+        for (_, Verdict { indexes, state, .. }) in verdicts {
+            if state.is_final() {
+                _ = self.unfinished.take(indexes.clone())
+            } else {
+                self.unfinished.insert(indexes.clone())
+            }
+        }
+        self.release_before(self.unfinished.first().unwrap_or(u64::MAX)).map_err(failed)?;
         if let Some(keep) = keep.filter(|_| !kept.is_empty()) {
             keep(&kept);
         }
         self.flush().map_err(failed)?;
-        if attempts.iter().any(|attempt| attempt.state.is_final()) {
+        if attempts.iter().any(|attempt| attempt.state.is_final())
+            || !additions.is_empty()
+            || !verdicts.is_empty()
+        {
             self.note_unprinted();
         }
         Ok(())
@@ -187,7 +205,9 @@ impl Printer {
     fn hold(&mut self, Output { id, stream, bytes }: &Output, may_be_kept: bool) -> io::Result<()> {
         let (key, is_live) = ((*id, *stream), matches!(self.mode, Mode::Live));
         if is_live {
-            self.own(*stream)?.write_all(bytes)?;
+            let tag = self.tags.get(&id.index).cloned().unwrap_or_default();
+            let own = self.own(*stream)?;
+            show::task::write_tagged(&mut own.writer, &tag, bytes, &mut own.mid_line)?;
             if !may_be_kept {
                 return Ok(());
             }
@@ -226,6 +246,13 @@ impl Printer {
 
     fn print(&mut self, index: u64, stream: Stream, text: &mut SpooledTempFile) -> io::Result<()> {
         text.rewind()?;
+        let mut tagged = self
+            .tags
+            .get(&index)
+            .filter(|_| !matches!(self.mode, Mode::Live))
+            .map(|tag| tagged(text, tag, &self.folder))
+            .transpose()?;
+        let text = tagged.as_mut().unwrap_or(text);
         match self.mode {
             Mode::Live => return Ok(()),
             Mode::InOrder if self.unfinished.first().is_some_and(|first| first < index) => {
@@ -269,6 +296,18 @@ impl Printer {
         unprinted::clear(&self.folder);
         Ok(())
     }
+}
+
+/// In whole lines, so that the next task's tag starts one.
+fn tagged(text: &mut SpooledTempFile, tag: &[u8], folder: &Path) -> io::Result<SpooledTempFile> {
+    let (mut tagged, mut piece, mut mid_line) =
+        (BufWriter::new(SpooledTempFile::new_in(HELD_BYTES, folder)), [0; 8 << 10], false);
+    while let count @ 1.. = text.read(&mut piece)? {
+        show::task::write_tagged(&mut tagged, tag, &piece[..count], &mut mid_line)?;
+    }
+    tagged.write_all(if mid_line { b"\n" } else { b"" })?;
+    let mut tagged = tagged.into_inner().map_err(io::IntoInnerError::into_error)?;
+    tagged.rewind().map(|()| tagged)
 }
 
 fn gather(

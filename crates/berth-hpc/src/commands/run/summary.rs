@@ -4,19 +4,21 @@ use std::io::IsTerminal;
 use std::path::Path;
 use std::time::Duration;
 
-use berth_core::JobId;
+use berth_client::{Folder, json};
+use berth_core::job::Intake;
+use berth_core::{JobId, State};
 use berth_server::Store;
-use berth_wire::api::{JobSummary, Tally, TaskDetails};
+use berth_wire::api::{JobSummary, Tally};
 
 use super::supervise::Ending;
 use crate::error::{Error, OUT_OF_TIME, Result, SUCCESS, TASK_FAILED, stopped_by};
 use crate::show;
-use berth_client::{json, task_files};
+use crate::show::causes::Rerun;
 
 pub struct Summary {
     pub job: JobSummary,
-    failures: Vec<TaskDetails>,
     findings: Vec<Tally>,
+    is_stream_left: bool,
     /// The most time that a task which is left is known to need.
     longest_need: Duration,
     /// The least that any of them asks for.
@@ -30,25 +32,15 @@ pub fn print_json(job: &JobSummary, folder: &Path) -> Result<()> {
 }
 
 impl Summary {
-    pub fn read(
-        store: &mut Store,
-        id: JobId,
-        ending: &Ending,
-    ) -> std::result::Result<Self, berth_server::Error> {
-        let mut failures = ending
-            .failures
-            .iter()
-            .map(|index| store.task(id, *index))
-            .collect::<std::result::Result<Vec<_>, _>>()?;
-        failures.iter_mut().for_each(|task| task_files::add_tail_of_file(id, task));
-        failures.sort_by_key(|task| task.summary.index);
+    pub fn read(store: &mut Store, id: JobId) -> std::result::Result<Self, berth_server::Error> {
         let jobs = store.load()?.jobs;
         let unlent = || jobs.iter().flat_map(|job| job.unlent());
         let shortest_request = unlent().map(|(terms, ..)| terms.timing.request).min().flatten();
         let longest_need = unlent().map(|(_, tries, _)| tries.at_least()).max().unwrap_or_default();
         Ok(Self {
+            is_stream_left: store.standing(id)?.intake != Intake::Closed
+                && store.job(id)?.pattern.is_some_and(|pattern| pattern.is_streamed),
             job: store.summary(id)?,
-            failures,
             findings: store.tallies(id)?,
             longest_need,
             shortest_request,
@@ -56,14 +48,14 @@ impl Summary {
     }
 
     /// `flags` are those that a resume needs again. Gives the exit code.
-    pub fn conclude(mut self, ending: Ending, elapsed: Duration, folder: &Path, flags: &[String]) -> u8 {
+    pub fn conclude(self, ending: Ending, elapsed: Duration, folder: &Path, flags: &[String]) -> u8 {
         let (counts, time, on_terminal) =
             (self.job.counts, show::duration(elapsed), std::io::stderr().is_terminal());
         self.findings.iter().for_each(show::findings::say);
         let code = match (ending.error, ending.signal) {
             (Some(error), _) => show::report(error),
-            _ if counts.all_succeeded() => SUCCESS,
-            _ if counts.unfinished() == 0 => TASK_FAILED,
+            _ if self.job.has_succeeded() => SUCCESS,
+            _ if self.job.is_finished() => TASK_FAILED,
             (None, Some((signal, leave))) => stopped_by(signal, leave),
             _ if ending.out_of_time => OUT_OF_TIME,
             _ => show::report(Error::System("every worker has ended before the job has".into())),
@@ -74,16 +66,25 @@ impl Summary {
             }
             return code;
         }
-        // A single task's errors have just been shown live.
-        self.failures
-            .iter_mut()
-            .filter(|task| counts.total() == 1 && on_terminal && task.step.program.stderr.file().is_none())
-            .for_each(|task| task.stderr_tail.clear());
         let dir = format!("--dir {}", show::shell_word(folder.as_os_str().as_encoded_bytes()));
-        show::task::failures(
-            self.job.id,
-            &self.failures,
-            &counts,
+        let words = ["berth run".into(), dir.clone()]
+            .into_iter()
+            .chain(flags.iter().map(|flag| show::shell_word(flag.as_bytes())));
+        let resume = Vec::from_iter(words).join(" ");
+        // The counts below are due even if the folder cannot be read.
+        let read = || Folder::glance(folder.into())?.causes(self.job.id);
+        let mut causes =
+            (counts[State::Failed] > 0).then(read).and_then(|causes| causes.ok()).unwrap_or_default();
+        // A single task's errors have just been shown live.
+        let shown = causes
+            .iter_mut()
+            .map(|cause| &mut cause.example)
+            .filter(|task| counts.total() == 1 && on_terminal && task.step.program.stderr.file().is_none());
+        shown.for_each(|task| task.stderr_tail.clear());
+        show::causes::say(
+            &self.job,
+            &causes,
+            &Rerun::ByResuming(resume.clone()),
             &format!("berth task list 1 --state failed {dir}"),
         );
         show::say(&format!("{} after {time}", show::counts(&counts)));
@@ -103,10 +104,12 @@ impl Summary {
                 ));
             }
         }
-        let words = ["berth run".into(), dir]
-            .into_iter()
-            .chain(flags.iter().map(|flag| show::shell_word(flag.as_bytes())));
-        show::say(&format!("to run what has not succeeded: {}", words.collect::<Vec<_>>().join(" ")));
+        show::say(&match self.is_stream_left {
+            true => format!(
+                "not all input has been read; to go on, repeat the command with the same input and {dir}"
+            ),
+            false => format!("to run what has not succeeded: {resume}"),
+        });
         code
     }
 }

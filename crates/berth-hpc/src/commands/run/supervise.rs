@@ -1,19 +1,24 @@
 //! A run from its first task to its last. This process is the server, and its main thread prints.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use berth_core::job::Step;
+use berth_client::{Feed, Folder};
+use berth_core::JobId;
+use berth_core::job::{Intake, Step};
 use berth_core::protocol::Leave;
 use berth_core::server::{Commit, Output};
-use berth_core::{Counts, State};
 use berth_instance::{Control, Event, Instance, Settings, Starting};
-use berth_server::{Admission, Committed, Notice, Store};
+use berth_server::{Admission, Committed, Handle, Notice, Store};
+use berth_wire::api::JobSummary;
 use nix::sys::signal::Signal;
 
 use super::checks;
 use super::printer::Printer;
+use super::setup::IsWanted;
 use crate::error::{Error, Result, stopped_by};
 use crate::show::{self, Progress};
 
@@ -21,8 +26,8 @@ use crate::show::{self, Progress};
 const READER_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a run that cannot go on waits for room on a full disk.
 const DISK_PATIENCE: Duration = Duration::from_secs(10);
-/// How many failed tasks are named at the end.
-const FAILURES_NAMED: usize = 10;
+/// How long a run that is over waits to hear how its --stream has ended.
+const FEED_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Ending {
@@ -30,8 +35,33 @@ pub struct Ending {
     pub error: Option<Error>,
     /// Whether some worker left for lack of time.
     pub out_of_time: bool,
-    /// The indexes of the first tasks that failed.
-    pub failures: Vec<u64>,
+}
+
+/// What a run is to do.
+pub struct Course {
+    pub job: JobSummary,
+    /// The steps that must fit on remote workers, until all those have joined.
+    pub unchecked: Option<Vec<Step>>,
+    pub keep_all_output: bool,
+    pub is_tagged: bool,
+    pub feed: Option<(Feed, IsWanted)>,
+}
+
+/// As any client would. It closes the job in the end, also if the input fails.
+fn start_feeding(
+    folder: PathBuf,
+    job: JobId,
+    (feed, mut is_wanted): (Feed, IsWanted),
+    server: Handle,
+) -> Result<Receiver<berth_client::Result<()>>> {
+    let (sender, outcome) = mpsc::channel();
+    std::thread::Builder::new().name("feed".into()).spawn(move || {
+        let fed = Folder::glance(folder).and_then(|folder| folder.telling(show::tell).feed(job, feed, &mut is_wanted));
+        let is_left_open = matches!(&fed, Err(error) if !matches!(error, berth_client::Error::Refused(_) | berth_client::Error::Spec(_)));
+        let _ = sender.send(fed);
+        is_left_open.then(|| server.stop(true));
+    })?;
+    Ok(outcome)
 }
 
 /// When a signal has stopped the run, no task is left, and those whose output has not been printed will run again.
@@ -48,18 +78,27 @@ pub fn end_if_reader_stalls(control: Arc<Control>) -> Result<()> {
 pub fn run(
     starting: Starting,
     store: Store,
-    counts: Counts,
-    unchecked: Option<Vec<Step>>,
-    keep_all_output: bool,
+    mut course: Course,
     printer: Printer,
 ) -> Result<(Instance, Ending)> {
-    let settings = Settings { discard_output: !keep_all_output, admission: Admission::None, listen: None };
+    let settings =
+        Settings { discard_output: !course.keep_all_output, admission: Admission::None, listen: None };
+    let (folder, JobSummary { id, counts, intake, .. }) = (store.folder().to_owned(), course.job.clone());
+    let instance = starting.serve(store, settings)?;
+    let fed = course
+        .feed
+        .take()
+        .map(|feed| start_feeding(folder, id, feed, instance.server.handle()))
+        .transpose()?;
     let mut run = Running {
-        instance: starting.serve(store, settings)?,
-        progress: if counts.total() > 1 { Progress::new(&counts) } else { Progress::hidden() },
+        instance,
+        progress: if counts.total() > 1 || intake == Intake::Open {
+            Progress::new(&counts)
+        } else {
+            Progress::hidden()
+        },
         printer: Some(printer),
-        keep_all_output,
-        unchecked,
+        course,
         notes: BTreeSet::new(),
         stuck_since: None,
         ending: Ending::default(),
@@ -83,7 +122,12 @@ pub fn run(
     drop(progress);
     let (error, signal) =
         (ending.error.or(printer.and_then(|printer| printer.finish().err())), instance.control.signal());
-    Ok((instance, Ending { signal, error, ..ending }))
+    // It says at once why it has closed the job. If something else has ended that, it may wait for its input for ever.
+    let of_input = fed
+        .filter(|_| signal.is_none() && !ending.out_of_time)
+        .and_then(|fed| fed.recv_timeout(FEED_PATIENCE).ok()?.err());
+    let of_input = of_input.filter(|error| !matches!(error, berth_client::Error::Lost(_)));
+    Ok((instance, Ending { signal, error: error.or(of_input.map(Error::from)), ..ending }))
 }
 
 struct Running {
@@ -91,9 +135,7 @@ struct Running {
     progress: Progress,
     /// Gone once it has failed.
     printer: Option<Printer>,
-    keep_all_output: bool,
-    /// The steps that must fit on remote workers, until all those have joined.
-    unchecked: Option<Vec<Step>>,
+    course: Course,
     /// What has been said of launchers and of the disk.
     notes: BTreeSet<String>,
     /// Since when the store cannot be written.
@@ -102,7 +144,10 @@ struct Running {
 }
 
 impl Running {
-    fn committed(&mut self, Committed { jobs, workers, attempts, output, announcements, .. }: &Committed) {
+    fn committed(
+        &mut self,
+        commit @ Committed { jobs, ended, workers, attempts, output, announcements, .. }: &Committed,
+    ) {
         self.stuck_since = None;
         for note in attempts.iter().flat_map(|attempt| &attempt.layout).flat_map(|layout| &layout.lead.notes)
         {
@@ -124,29 +169,36 @@ impl Running {
                 }
             };
             let concerned = printer.is_concerned(output);
-            let mut print =
-                || printer.take(output, attempts, if self.keep_all_output { None } else { Some(&mut keep) });
+            let speakers = BTreeSet::from_iter(
+                output.iter().take_while(|_| self.course.is_tagged).map(|piece| piece.id.index),
+            );
+            let tag = |store: &Store, index| {
+                Ok((index, show::task::tag(&store.task_in_brief(self.course.job.id, index)?.1)))
+            };
+            let tags = |store: &mut Store| {
+                speakers.iter().map(|index| tag(store, *index)).collect::<Result<Vec<_>>>()
+            };
+            let tags =
+                if speakers.is_empty() { Ok(Vec::new()) } else { self.instance.server.with_store(tags) };
+            let print = || {
+                printer.take(commit, tags?, if self.course.keep_all_output { None } else { Some(&mut keep) })
+            };
             if let Err(error) = if concerned { self.progress.aside(print) } else { print() } {
                 (self.printer, self.ending.error) = (None, Some(error));
             }
         }
-        let failed =
-            attempts.iter().filter(|attempt| attempt.state == State::Failed).map(|attempt| attempt.id.index);
-        self.ending.failures.extend(failed.take(FAILURES_NAMED - self.ending.failures.len()));
         self.ending.out_of_time |=
             workers.iter().any(|(_, worker)| worker.leaving.is_some_and(Leave::is_for_time));
 
-        if let Some(steps) = self.unchecked.take_if(|_| self.instance.attendance.is_complete()) {
+        if let Some(steps) = self.course.unchecked.take_if(|_| self.instance.attendance.is_complete()) {
             let misfit =
                 checks::check_fit_on_nodes(&steps, &Vec::from_iter(self.instance.attendance.profiles()))
                     .err();
             self.ending.error = self.ending.error.take().or(misfit);
         }
-        if let Some((_, counts)) = jobs.last() {
-            self.progress.update(counts);
-            if counts.unfinished() == 0 {
-                self.instance.server.handle().stop(true);
-            }
+        jobs.last().into_iter().for_each(|(_, counts)| self.progress.update(counts));
+        if !ended.is_empty() {
+            self.instance.server.handle().stop(true);
         }
     }
 

@@ -78,9 +78,9 @@ impl Top {
     fn first_page(&self, folder: &mut Folder) -> Result<Page> {
         let tasks = self.what.as_ref().map(|what| folder.resolve(what)).transpose()?;
         let is_task = self.what.as_ref().is_some_and(|what| what.task.is_some());
-        let focus = tasks.as_ref().map(|(job, indexes)| {
-            Focus(job.id, (is_task && indexes.end - indexes.start == 1).then_some(indexes.start))
-        });
+        let focus = tasks
+            .as_ref()
+            .map(|(job, indexes)| Focus(job.id, indexes.first().filter(|_| is_task && indexes.len() == 1)));
         let workers = self.worker.as_ref().map(|which| folder.workers(std::slice::from_ref(which)));
         Ok(match (workers.transpose()?.as_deref(), focus) {
             (Some([worker]), _) => {
@@ -91,7 +91,7 @@ impl Top {
             }
             (None, Some(Focus(job, Some(index)))) => Page::Task { job, index, stream: Stream::Stdout },
             (None, Some(Focus(job, None))) => {
-                Page::Tasks { job, state: None, from: tasks.map_or(0, |(_, indexes)| indexes.start) }
+                Page::Tasks { job, state: None, from: tasks.map_or(0, |(_, indexes)| indexes.span().start) }
             }
             (None, None) => Page::Overview,
         })

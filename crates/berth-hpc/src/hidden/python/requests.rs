@@ -83,7 +83,7 @@ impl Ask {
                 let mut submitter = crate::show::submitter();
                 submitter.variables = variables.into_iter().map(|(name, value)| (name.0, value.0)).collect();
                 submitter.pid = nix::unistd::getppid();
-                let draft = arguments.draft(&submitter)?;
+                let draft = arguments.draft_after(refreshed(folder)?, &submitter)?;
                 let Submitted { id, too_large } = refreshed(folder)?.submit(draft)?;
                 json!({"job": id.0, "too_large": too_large})
             }
@@ -105,11 +105,10 @@ impl Ask {
             Self::States { jobs } => {
                 let jobs = folder.jobs_among(&jobs)?;
                 // What has finished is told first, even if the rest never will.
-                if let Some(job) = jobs.first().filter(|_| jobs.iter().all(|job| job.counts.unfinished() > 0))
-                {
+                if let Some(job) = jobs.first().filter(|_| jobs.iter().all(|job| !job.is_finished())) {
                     ensure_served(folder, job)?;
                 }
-                jobs.iter().map(|job| json!([job.id.0, job.counts.state().name()])).collect()
+                jobs.iter().map(|job| json!([job.id.0, job.state().name()])).collect()
             }
             Self::Tasks { job, start, states, within } => {
                 let state = |name: &String| {
@@ -128,13 +127,23 @@ impl Ask {
             Self::Output { what, stderr, cursor } => {
                 let (job, indexes) = folder.resolve(&task_ref(what)?)?;
                 let stream = if stderr { Stream::Stderr } else { Stream::Stdout };
-                let query =
-                    OutputQuery { job: job.id, indexes, stream, order: OutputOrder::ByTask(None), cursor };
+                let query = OutputQuery {
+                    job: job.id,
+                    indexes: indexes.span(),
+                    stream,
+                    order: OutputOrder::ByTask(None),
+                    cursor,
+                };
                 let page = folder.output_page(query)?;
-                let text: String = page.chunks.iter().map(|(_, chunk)| bytes::text(chunk)).collect();
+                let text: String = page
+                    .chunks
+                    .iter()
+                    .filter(|(index, _)| indexes.contains(*index))
+                    .map(|(_, chunk)| bytes::text(chunk))
+                    .collect();
                 json!({"bytes": text, "next": page.has_more.then_some(page.cursor)})
             }
-            Self::Why { what } => json!(why::explain(refreshed(folder)?, &task_ref(what)?)?.2),
+            Self::Why { what } => json!(why::explain(refreshed(folder)?, &task_ref(what)?)?.text),
         })
     }
 }
@@ -148,7 +157,7 @@ fn refreshed(folder: &mut Folder) -> Result<&mut Folder> {
 
 /// With no server, waits for one as `job wait` does, or fails.
 fn ensure_served(folder: &mut Folder, job: &JobSummary) -> Result<()> {
-    if !folder.is_live() && job.counts.unfinished() > 0 {
+    if !folder.is_live() && !job.is_finished() {
         folder.wait(job.id, Duration::ZERO)?;
     }
     Ok(())

@@ -2,14 +2,18 @@
 
 mod place;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use berth_core::gang::Layout;
-use berth_core::job::{Bind, Environment, Invocation, Job, Step, WorkerContext, rank_variables};
+use berth_core::job::{
+    Bind, Environment, Invocation, Job, MAX_TASKS, Step, WorkerContext, rank_variables, select,
+};
 use berth_core::time::Overrides;
-use berth_core::{AttemptId, JobId};
+use berth_core::{AttemptId, IndexSet, JobId};
+use berth_server::Store;
+use berth_spec::{Draft, Stored};
 use berth_topo::affinity::{self, Host, Rank};
 use berth_topo::{Machine, Placement};
 use berth_worker::launchers::{Search, Wiring};
@@ -18,10 +22,12 @@ use serde_json::{Value, json};
 
 use self::place::Placed;
 use super::checks;
-use crate::error::Result;
+use super::setup::{self, EntriesOf, Wish};
+use crate::error::{Result, refuse};
 use crate::show::{self, JsonArray, Table};
-use berth_spec::Draft;
 
+/// Of steps, and of the characters for the tasks of each.
+const MOST_LISTED: usize = 100;
 /// It is written on each node as the task starts.
 const HOSTFILE: &str = "$BERTH_HOSTFILE";
 
@@ -45,8 +51,42 @@ struct Planned<'a> {
 }
 
 impl DryRun<'_> {
+    pub fn print_draft(&self, Draft { job, steps, mut entries, .. }: Draft, json: bool) -> Result<()> {
+        self.print(&job, &steps, &select::live(&steps), &mut entries, json)
+    }
+
+    /// If the folder has a job, it says first what would become of that.
+    pub fn print_run(&self, wish: Wish, rerun: &[String], json: bool) -> Result<()> {
+        let store = Store::exists(self.folder).then(|| Store::open_to_read(self.folder)).transpose()?;
+        let ((store, id), wish) =
+            match (store.as_ref().and_then(|store| Some((store, store.job_of_run().ok()??))), wish) {
+                (Some(found), wish) => (found, wish),
+                (None, Wish::Given(draft)) => return self.print_draft(*draft, json),
+                (None, Wish::Resumed(_)) => {
+                    refuse!("{} holds no run to resume; give a command after --", self.folder.display())
+                }
+            };
+        let ((mut revision, _), end) = (
+            setup::revise(store, id, wish, rerun)?,
+            store.last_step(id)?.map_or(0, |(_, step)| step.plan.indexes.end),
+        );
+        let (to_run, new) = (revision.to_run(), revision.entries.take().map(|spool| (end..MAX_TASKS, spool)));
+        let steps = setup::amended(&revision, &to_run);
+        show::say(&setup::tally_in_words(revision.tally));
+        say_what_would_run(&steps, &to_run);
+        self.print(&revision.job, &steps, &to_run, &mut EntriesOf { store, job: id, new }, json)
+    }
+
     /// Programs are not checked: another machine may have some that this one lacks.
-    pub fn print(&self, Draft { job, steps, entries, .. }: Draft, json: bool) -> Result<()> {
+    fn print(
+        &self,
+        job: &Job,
+        all: &[Step],
+        to_run: &IndexSet,
+        entries: &mut dyn Stored,
+        json: bool,
+    ) -> Result<()> {
+        let steps = Vec::from_iter(all.iter().filter(|step| !step.plan.is_dropped).cloned());
         let hosts = self.hosts.clone().unwrap_or_else(|| {
             match steps.iter().filter_map(|step| step.plan.shape?.nodes).max().unwrap_or(1) {
                 1 => vec![berth_host::identity::host()],
@@ -60,15 +100,12 @@ impl DryRun<'_> {
             ""
         };
         checks::check_fit(&steps, self.machine, hosts.len(), advice)?;
-        let mut placed = place::first_tasks(&job, &steps, self.machine, &hosts, &self.time);
-        entries.drain(|chunks| {
-            for Placed { index, entry, .. } in placed.iter_mut().filter(|placed| placed.entry.is_none()) {
-                *entry = chunks.iter().find_map(|chunk| chunk.get(*index)).map(<[u8]>::to_vec);
-            }
-            Result::Ok(())
-        })?;
+        let mut placed = place::first_tasks(job, all, to_run, self.machine, &hosts, &self.time);
+        for Placed { step, index, entry, .. } in &mut placed {
+            entries.each_entry(step, *index..*index + 1, &mut |_, own| Ok(*entry = Some(own.to_vec())))?;
+        }
         let context = checks::context(self.machine, self.folder);
-        let planned = placed.into_iter().map(|placed| plan(placed, &job, &context));
+        let planned = placed.into_iter().map(|placed| plan(placed, job, &context));
         let planned = planned.collect::<Result<Vec<_>>>()?;
         let notes: BTreeSet<&String> = planned.iter().flat_map(|task| &task.layout.lead.notes).collect();
         notes.into_iter().for_each(|note| show::note(note));
@@ -81,7 +118,12 @@ impl DryRun<'_> {
         }
         print_tables(&planned, hosts.len() > 1)?;
         map.iter().try_for_each(|map| show::print(format_args!("\n{}", map.trim_end())))?;
-        match steps.iter().map(|step| step.plan.count()).sum::<u64>() - planned.len() as u64 {
+        match to_run.len() - planned.len() as u64 {
+            _ if to_run.is_empty() => show::say(if job.pattern.is_some() {
+                "its tasks are yet to come"
+            } else {
+                "no task would run"
+            }),
             _ if planned.is_empty() => show::say("no task fits into the time"),
             0 => {}
             later => show::say(&format!("{} would start as these end", show::count(later, "more task"))),
@@ -118,6 +160,32 @@ impl DryRun<'_> {
         hosts.retain(|host| !host.ranks.is_empty());
         Some(affinity::render(&hosts, columns.into()))
     }
+}
+
+/// By step.
+fn say_what_would_run(steps: &[Step], to_run: &IndexSet) {
+    let mut numbers: BTreeMap<u32, (Option<&String>, IndexSet)> = BTreeMap::new();
+    for (step, position) in steps.iter().zip(0..).filter(|(step, _)| !step.plan.is_dropped) {
+        let head = if step.name.is_some() { step.plan.head.unwrap_or(position) } else { 0 };
+        let (_, all) = numbers.entry(head).or_insert((step.name.as_ref(), IndexSet::default()));
+        for run in to_run.within(step.plan.indexes.clone()).take(MOST_LISTED) {
+            let span = step.number(run.start)..step.number(run.end - 1) + 1;
+            match span.end - span.start == run.end - run.start {
+                true => all.insert(span),
+                false => run
+                    .take(MOST_LISTED)
+                    .for_each(|index| all.insert(step.number(index)..step.number(index) + 1)),
+            }
+        }
+    }
+    for (name, all) in numbers.values().take(MOST_LISTED) {
+        let step = name.map(|name| format!(" `{}`", show::safe(name))).unwrap_or_default();
+        show::say(&format!("would run{step}: {}", console::truncate_str(&all.to_string(), MOST_LISTED, "…")));
+    }
+    numbers
+        .len()
+        .checked_sub(MOST_LISTED + 1)
+        .inspect(|more| show::say(&format!("and {}", show::count(*more as u64 + 1, "more step"))));
 }
 
 fn plan<'a>(
@@ -187,7 +255,7 @@ fn command(Planned { argv, variables, .. }: &Planned) -> String {
     // Values that shell code takes from variables would otherwise not be seen.
     let is_value = |name: &[u8]| {
         name == b"SLURM_HOSTFILE"
-            || (name == b"BERTH_ENTRY" || name.starts_with(b"BERTH_FIELD_"))
+            || (name.starts_with(b"BERTH_ENTRY") || name.starts_with(b"BERTH_FIELD_"))
                 && argv.iter().any(|word| word.contains_str(name))
     };
     let word =

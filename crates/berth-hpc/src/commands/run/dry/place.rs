@@ -1,12 +1,13 @@
 //! Filling idle nodes with a job's first tasks.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
-use berth_core::WorkerId;
 use berth_core::gang::{Layout, Member};
 use berth_core::job::{Job, Step};
 use berth_core::time::{Budget, Outlook, Overrides, TimeNeed};
+use berth_core::{IndexSet, WorkerId};
 use berth_topo::{Machine, Pool, Request, Shape};
 
 pub struct Placed<'a> {
@@ -27,6 +28,7 @@ struct Node<'a> {
 pub fn first_tasks<'a>(
     job: &Job,
     steps: &'a [Step],
+    to_run: &IndexSet,
     machine: &Machine,
     hosts: &[String],
     time: &Overrides,
@@ -41,13 +43,26 @@ pub fn first_tasks<'a>(
     };
     let mut nodes: Vec<Node> =
         hosts.iter().map(|host| Node { host, pool: Pool::new(machine), budget }).collect();
-    let mut ready: Vec<&Step> = steps.iter().filter(|step| step.plan.needs.is_empty()).collect();
+    let heads = steps
+        .iter()
+        .zip(0..)
+        .filter(|(step, _)| !step.plan.is_dropped)
+        .map(|(step, position)| step.plan.head.unwrap_or(position));
+    let unfinished = HashSet::<u32>::from_iter(heads);
+    let mut ready = Vec::from_iter(
+        steps.iter().filter(|step| !step.plan.needs.iter().any(|need| unfinished.contains(need))),
+    );
     ready.sort_by_key(|step| Reverse(step.plan.priority));
     let mut placed = Vec::new();
     for step in ready {
         let of_job = job.limits.max_running.map(|most| most.saturating_sub(placed.len() as u64));
         let most = step.plan.limits.max_running.or(of_job).unwrap_or(u64::MAX);
-        placed.extend(step.plan.indexes.clone().take(most as usize).map_while(|index| {
+        let own = step.plan.follows.iter().filter(|follow| follow.job.is_none());
+        let led = own.flat_map(|follow| {
+            to_run.within(follow.leaders(step.plan.indexes.clone())).map(|leaders| follow.followers(leaders))
+        });
+        let free = IndexSet::from_iter(to_run.within(step.plan.indexes.clone())).without(&led.collect());
+        placed.extend(free.ranges().flatten().take(most as usize).map_while(|index| {
             let (layout, outlook) =
                 step.plan.requests.iter().find_map(|request| place(step, request, &mut nodes, now_ms))?;
             Some(Placed { step, index, layout, outlook, entry: None })

@@ -36,14 +36,15 @@ pub fn table(canvas: &mut Canvas, data: &Data, jobs: &[&JobSummary], selected: O
         Column::Figure("TIME"),
     ];
     let bar_width = canvas.width().saturating_sub(68).clamp(4, 30);
-    canvas.table(&columns, jobs, selected, |JobSummary { id, name, counts, submitted_ms, finished_ms }| {
+    canvas.table(&columns, jobs, selected, |job| {
+        let JobSummary { id, name, counts, submitted_ms, finished_ms, .. } = job;
         let some = |state: State| {
             Some(counts[state]).filter(|count| *count > 0).map(show::number).unwrap_or_default()
         };
         vec![
             id.to_string().into(),
             show::safe(name).into(),
-            styles::state(counts.state()).into(),
+            styles::state(job.state()).into(),
             styles::progress(counts, bar_width),
             format!(
                 "{}/{}",

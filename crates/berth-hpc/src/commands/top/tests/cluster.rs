@@ -111,6 +111,8 @@ impl Cluster {
             counts,
             submitted_ms,
             finished_ms,
+            intake: Default::default(),
+            is_held: false,
         }
     }
 

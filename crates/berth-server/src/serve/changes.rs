@@ -1,0 +1,111 @@
+//! Users' changes to living jobs. They are made one at a time, each with the store's word on the job at hand.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use berth_core::job::{Addition, Amendment, Entries, Plan, Step};
+use berth_core::server::{Change, Server, Unchanged};
+use berth_core::{IndexSet, JobId, WorkerId};
+use berth_wire::api::Response;
+
+use super::{Admission, Shared, off_loop};
+use crate::{Error, Store};
+
+/// How long an answer waits for workers to give back what a change has overtaken. One that is there takes milliseconds.
+const HEEDING_TIME: Duration = Duration::from_secs(10);
+
+fn refused(job: JobId, why: Unchanged) -> Error {
+    Error::Refused(format!("job {job} {why}"))
+}
+
+/// Gives the state machine what the store has read, while nothing is written in between.
+pub(super) async fn with_stored<R: Send + 'static, T>(
+    shared: &Shared,
+    read: impl FnOnce(&mut Store) -> Result<R, Error> + Send + 'static,
+    apply: impl FnOnce(&mut Server, R) -> T,
+) -> Result<T, Error> {
+    let store = shared.lock_store().await;
+    if shared.core().is_committing() {
+        return Err(Error::Unwritable(shared.trouble.borrow().clone().unwrap_or_default()));
+    }
+    let (_store, stored) = off_loop(store, read).await?;
+    stored.map(|stored| shared.tell(|core, _| apply(core, stored)))
+}
+
+/// Returns when the change is on disk, with the workers that still have not heard of it.
+async fn await_effect(shared: &Shared, job: JobId) -> Result<Vec<WorkerId>, Error> {
+    let mut commits = shared.commits.subscribe();
+    shared.settle().await?;
+    let heeded =
+        async { while !shared.core().unheeded_by(job).is_empty() && commits.changed().await.is_ok() {} };
+    let _ = tokio::time::timeout(HEEDING_TIME, heeded).await;
+    Ok(shared.core().unheeded_by(job).into_iter().collect())
+}
+
+pub(super) async fn change(shared: &Shared, job: JobId, change: Change) -> Result<Response, Error> {
+    let count = shared.tell(|core, _| core.change_job(job, &change)).map_err(|why| refused(job, why))?;
+    match change {
+        Change::Close(_) | Change::Release(_) => {
+            shared.settle().await.map(|()| Response::Changed(count, Vec::new()))
+        }
+        _ => Ok(Response::Changed(count, await_effect(shared, job).await?)),
+    }
+}
+
+pub(super) async fn retry(
+    shared: &Shared,
+    job: JobId,
+    tasks: IndexSet,
+    amendment: &Amendment,
+) -> Result<Response, Error> {
+    let _turn = shared.changing.lock().await;
+    loop {
+        let retry = |core: &mut Server, histories| match shared.config.admission {
+            // The run is stopping.
+            Admission::None if !core.has_job(job) => Err(Unchanged::Finished),
+            _ => core.retry(&tasks, amendment, histories),
+        };
+        let retried = with_stored(shared, move |store| store.histories(job), retry).await?;
+        shared.settle().await?;
+        if retried != Err(Unchanged::Unsettled) {
+            return retried
+                .map(|count| Response::Changed(count, Vec::new()))
+                .map_err(|why| refused(job, why));
+        }
+    }
+}
+
+pub(super) async fn add(
+    shared: &Shared,
+    job: JobId,
+    tasks: (Vec<Step>, Vec<Entries>, bool),
+) -> Result<Response, Error> {
+    let _turn = shared.changing.lock().await;
+    if let Some(what) = too_large(shared, tasks.0.iter().map(|step| &step.plan))
+        .filter(|_| shared.config.admission != Admission::All)
+    {
+        return Err(Error::Refused(format!("tasks ask for {what}, and no more workers will come")));
+    }
+    let read = move |store: &mut Store| {
+        let highest_id = store
+            .summary(job)
+            .and_then(|_| store.job(job))?
+            .pattern
+            .and_then(|pattern| pattern.step.array.last());
+        let last = store.last_step(job)?;
+        let highest_id = highest_id.max(last.as_ref().and_then(|(_, step)| step.array.last()));
+        Addition::new(job, last, highest_id, tasks).map_err(Error::Refused)
+    };
+    let add = |core: &mut Server, addition: Addition| {
+        let numbers = addition.numbers.clone();
+        core.add_tasks(addition).map(|counts| Response::Added(numbers, counts))
+    };
+    let added = with_stored(shared, read, add).await?.map_err(|why| refused(job, why))?;
+    shared.settle().await.map(|()| added)
+}
+
+/// What is short, if no worker could ever hold some of these tasks.
+pub(super) fn too_large<'a>(shared: &Shared, plans: impl Iterator<Item = &'a Plan>) -> Option<String> {
+    let requests: BTreeSet<_> = plans.map(|plan| (&plan.requests, plan.shape)).collect();
+    requests.into_iter().find_map(|(requests, shape)| shared.core().too_large(requests, shape))
+}

@@ -1,0 +1,350 @@
+//! The steps of a job that is given again: today's commands over the indexes that tasks have had.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
+
+use berth_core::IndexSet;
+use berth_core::job::{Array, Follow, MAX_STEPS, Outline, Plan, Product, Step, Stretch};
+
+use super::matching::{self, Match, Side};
+use super::{Kept, difference};
+use crate::draft::Draft;
+use crate::error::{Error, Result, refuse};
+use crate::extension::MOST_WRITTEN_OUT;
+use crate::source::Identity;
+use crate::spool::{Spool, Stored};
+use crate::step::Whole;
+
+pub struct Merged {
+    pub steps: Vec<Step>,
+    /// Of the new tasks.
+    pub entries: Spool,
+    /// The old tasks whose command, needs or leaders are others now.
+    pub changed: IndexSet,
+    /// The heads of the steps that have lost tasks, or got some back.
+    pub lost: HashSet<u32>,
+    pub has_other_terms: bool,
+}
+
+/// Tasks that lie in a row both as they are given and in the job, and are alike in all else.
+struct Piece {
+    indexes: Range<u64>,
+    /// The position of the step that gives them.
+    given: usize,
+    origin: Origin,
+    follows: Vec<Follow>,
+}
+
+enum Origin {
+    /// With the first index of their old step.
+    Kept(u64),
+    /// With their ids.
+    New(Array),
+}
+
+struct Merger<'a> {
+    old: &'a [Step],
+    given: &'a [Step],
+    /// Old steps, as their entries read today. By their first index.
+    readable: BTreeMap<u64, Step>,
+    /// From the indexes as given to those in the job, in the order of the former.
+    moves: Vec<(Range<u64>, u64)>,
+    /// The ids of new tasks, by the index of the first.
+    new_ids: BTreeMap<u64, Array>,
+    pieces: Vec<Piece>,
+    end: u64,
+    entries: Spool,
+}
+
+fn position_of(steps: &[Step], index: u64) -> usize {
+    steps.partition_point(|step| step.plan.indexes.end <= index)
+}
+
+pub fn merge(kept: &mut Kept, draft: &mut Draft) -> Result<Merged> {
+    let (old, given) = (&kept.steps, &draft.steps);
+    let mut by_name: HashMap<Option<&str>, Vec<&Step>> = HashMap::new();
+    old.iter().for_each(|step| by_name.entry(step.name.as_deref()).or_default().push(step));
+    let (readable, moves, new_ids, pieces, entries) = Default::default();
+    let mut merger = Merger {
+        old,
+        given,
+        readable,
+        moves,
+        new_ids,
+        pieces,
+        end: old.last().map_or(0, |step| step.plan.indexes.end),
+        entries,
+    };
+    let has_followers = given.iter().any(|step| !step.plan.follows.is_empty());
+    for whole in draft.wholes.iter().filter(|whole| !whole.parts.is_empty()) {
+        let new = &given[whole.parts.clone()];
+        let namesakes = by_name.get(&new[0].name.as_deref()).map_or(&[][..], Vec::as_slice);
+        let readable =
+            Vec::from_iter(namesakes.iter().filter_map(|step| matching::with_columns_of(step, &new[0])));
+        let (all, mut rests) =
+            (new[0].plan.indexes.start..new[new.len() - 1].plan.indexes.end, HashMap::new());
+        let own_id = |step: &Step, index| if whole.inherits { step.array_id(index) } else { 0 };
+        let leaders_id =
+            |step: &Step, index| if whole.inherits { merger.id_of_leader(step, index) } else { 0 };
+        let (theirs, ours) = (
+            Side { steps: &readable, entries: kept.entries, salt: &own_id },
+            Side { steps: new, entries: &mut draft.entries, salt: &leaders_id },
+        );
+        let matches = match whole.identity {
+            Identity::Step => {
+                let only = readable
+                    .iter()
+                    .filter(|step| step.plan.count() == 1)
+                    .min_by_key(|step| step.plan.is_dropped);
+                vec![(all, only.map(|step| step.plan.indexes.start))]
+            }
+            Identity::Id => matching::by_id(&readable, new)?,
+            Identity::Entry if let Some(same) = matching::as_same_sweep(&readable, new) => same,
+            Identity::Entry => {
+                let swept = |step: &&Step| {
+                    step.product
+                        .as_ref()
+                        .is_some_and(|product| product.digest.is_some() || product.factors.len() > 1)
+                };
+                if [&readable[..], new].iter().any(|steps| {
+                    steps.iter().filter(swept).map(|step| step.plan.count()).sum::<u64>() > MOST_WRITTEN_OUT
+                }) {
+                    refuse!(
+                        "a sweep of more than {MOST_WRITTEN_OUT} tasks can be resumed, but not changed; run the new values in another --dir"
+                    );
+                } else if new[0].program.batch.is_some() && !has_followers {
+                    let matches;
+                    (matches, rests) = matching::by_item(theirs, ours)?;
+                    matches
+                } else {
+                    matching::by_entry(theirs, ours, &kept.succeeded)?
+                }
+            }
+        };
+        merger.readable.extend(readable.into_iter().map(|step| (step.plan.indexes.start, step)));
+        let highest_id = namesakes.iter().filter_map(|step| step.array.last()).max();
+        merger.place(whole, matches, highest_id, &rests, &mut draft.entries)?;
+    }
+    merger.finish(draft.job.pattern.as_ref().map(|pattern| (&pattern.step, pattern.varying.is_empty())))
+}
+
+impl Merger<'_> {
+    /// Where a task that is given at this index is in the job, and how many from it on lie in a row there.
+    fn moved(&self, index: u64) -> (u64, u64) {
+        let (run, first) = &self.moves[self.moves.partition_point(|(run, _)| run.end <= index)];
+        (first + (index - run.start), run.end - index)
+    }
+
+    fn id_of_leader(&self, step: &Step, index: u64) -> u64 {
+        let (leader, _) = self.moved(step.plan.follows[0].leaders(index..index + 1).start);
+        match self.old.get(position_of(self.old, leader)) {
+            Some(old) => old.array_id(leader),
+            None => {
+                self.new_ids.range(..=leader).next_back().map_or(0, |(first, ids)| ids.id(leader - first))
+            }
+        }
+    }
+
+    /// Finds the tasks of one step their indexes. `rests` have the entries that differ from those given.
+    fn place(
+        &mut self,
+        whole: &Whole,
+        matches: Vec<Match>,
+        mut highest_id: Option<u64>,
+        rests: &HashMap<u64, Vec<u8>>,
+        entries: &mut Spool,
+    ) -> Result<()> {
+        for (mut run, mut old) in matches {
+            while !run.is_empty() {
+                let given = position_of(self.given, run.start);
+                let (step, first) = (&self.given[given], old.unwrap_or(self.end));
+                let origin = old.and_then(|index| self.readable.range(..=index).next_back());
+                let mut count = (step.plan.indexes.end.min(run.end) - run.start)
+                    .min(origin.map_or(u64::MAX, |(_, step)| step.plan.indexes.end - first));
+                let mut follows = Vec::new();
+                for follow in &step.plan.follows {
+                    let (leader, in_a_row) = self.moved(follow.leaders(run.clone()).start);
+                    follows.push(Follow { shift: leader as i64 - first as i64, ..*follow });
+                    count = count.min(in_a_row);
+                }
+                let origin = match origin {
+                    Some((first, _)) => Origin::Kept(*first),
+                    None => {
+                        let ids = match whole.identity {
+                            Identity::Id => step.part(run.start..run.start + count).array,
+                            _ if whole.inherits => {
+                                let first_id = self.id_of_leader(step, run.start);
+                                count = (1..count)
+                                    .find(|offset| {
+                                        self.id_of_leader(step, run.start + offset) != first_id + offset
+                                    })
+                                    .unwrap_or(count);
+                                Array::consecutive(first_id, count)
+                            }
+                            Identity::Step => Array::consecutive(first + 1, 1),
+                            Identity::Entry => Array::consecutive(highest_id.map_or(1, |id| id + 1), count),
+                        };
+                        entries.each_entry(step, run.start..run.start + count, &mut |index, entry| {
+                            self.entries.push(
+                                first + (index - run.start),
+                                rests.get(&index).map_or(entry, Vec::as_slice),
+                            )
+                        })?;
+                        (highest_id, self.end) = (highest_id.max(ids.last()), first + count);
+                        self.new_ids.insert(first, ids.clone());
+                        Origin::New(ids)
+                    }
+                };
+                self.moves.push((run.start..run.start + count, first));
+                self.pieces.push(Piece { indexes: first..first + count, given, origin, follows });
+                (run.start, old) = (run.start + count, old.map(|old| old + count));
+            }
+        }
+        Ok(())
+    }
+
+    /// In the order of their indexes, and as few as can be.
+    fn joined_pieces(&mut self) -> Vec<Piece> {
+        self.pieces.sort_unstable_by_key(|piece| piece.indexes.start);
+        self.pieces.dedup_by(|next, last| {
+            let is_alike = (last.indexes.end, last.given, &last.follows)
+                == (next.indexes.start, next.given, &next.follows);
+            match (&mut last.origin, &next.origin) {
+                (Origin::Kept(old), Origin::Kept(same)) if is_alike && old == same => {}
+                (Origin::New(ids), Origin::New(more))
+                    if is_alike && ids.last().map(|id| id + 1) == Some(more.id(0)) =>
+                {
+                    more.stretches(0..u64::MAX).for_each(|stretch: Stretch| ids.push(stretch))
+                }
+                _ => return false,
+            }
+            last.indexes.end = next.indexes.end;
+            true
+        });
+        std::mem::take(&mut self.pieces)
+    }
+
+    /// An open job drops nothing. It is given with its pattern, and whether that suits all its tasks.
+    fn finish(mut self, open: Option<(&Step, bool)>) -> Result<Merged> {
+        let (pieces, Self { old, given, .. }) = (self.joined_pieces(), &self);
+        if pieces.len() > MAX_STEPS {
+            refuse!(
+                "the job would fall into more than {MAX_STEPS} runs of tasks that are alike; run it in another --dir"
+            );
+        }
+        let needs_of = |steps: &[Step], plan: &Plan| {
+            let named = plan
+                .needs
+                .iter()
+                .map(|need| (steps[*need as usize].name.clone(), plan.tolerates.contains(need)));
+            std::collections::BTreeSet::from_iter(named)
+        };
+        let (mut parts, mut changed, mut lost, mut has_other_terms) =
+            (Vec::new(), Vec::new(), HashSet::new(), false);
+        let matched = IndexSet::from_iter(pieces.iter().map(|piece| piece.indexes.clone()));
+        for Piece { indexes, given: position, origin, follows } in pieces {
+            let new = &given[position];
+            let plan = Plan { indexes: indexes.clone(), follows, ..new.plan.clone() };
+            let (array, product, entry_bytes) = match origin {
+                Origin::New(ids) => (ids, None, plan.entry_bytes),
+                Origin::Kept(first) => {
+                    let was = self.readable[&first].part(indexes.clone());
+                    if difference(&was.program, &new.program).is_some()
+                        || needs_of(old, &was.plan) != needs_of(given, &plan)
+                        || was.plan.follows != plan.follows
+                    {
+                        changed.push(indexes);
+                    }
+                    lost.extend(was.plan.is_dropped.then(|| new.name.clone()));
+                    let terms = |Step { plan, program, .. }: &Step| {
+                        (
+                            plan.requests.clone(),
+                            plan.shape,
+                            plan.timing,
+                            plan.priority,
+                            plan.retries,
+                            program.memory_limit_bytes,
+                        )
+                    };
+                    has_other_terms |= terms(&was) != terms(new);
+                    (was.array, was.product, was.plan.entry_bytes)
+                }
+            };
+            parts.push((
+                Step {
+                    name: new.name.clone(),
+                    array,
+                    plan: Plan { entry_bytes, ..plan },
+                    program: new.program.clone(),
+                    product,
+                },
+                *given,
+            ));
+        }
+        let first_given: HashMap<_, _> = given.iter().map(|step| (&step.name, step)).collect();
+        for (step, rest) in
+            old.iter().flat_map(|step| matched.gaps(step.plan.indexes.clone()).map(move |rest| (step, rest)))
+        {
+            let (mut part, mut numbering) = (step.part(rest.clone()), *old);
+            match (open.filter(|_| !step.plan.is_dropped), first_given.get(&step.name)) {
+                (Some((pattern, true)), _) if pattern.program.columns == step.program.columns => {
+                    (part.plan, part.program) = (
+                        Plan { indexes: rest, entry_bytes: step.plan.entry_bytes, ..pattern.plan.clone() },
+                        pattern.program.clone(),
+                    )
+                }
+                (Some(_), _) => {}
+                (None, namesake) => {
+                    lost.extend((!step.plan.is_dropped).then(|| step.name.clone()));
+                    part.plan.is_dropped = true;
+                    // All parts of a step have the same needs.
+                    if let Some(new) = namesake {
+                        changed.extend(
+                            (needs_of(old, &step.plan) != needs_of(given, &new.plan)).then_some(rest),
+                        );
+                        (part.plan.needs, part.plan.tolerates, numbering) =
+                            (new.plan.needs.clone(), new.plan.tolerates.clone(), given);
+                    }
+                }
+            }
+            parts.push((part, numbering));
+        }
+        let (steps, heads) = numbered(parts);
+        Outline::of(&steps).map_err(Error::Refused)?;
+        let lost = lost.iter().filter_map(|name| heads.get(name).copied()).collect();
+        Ok(Merged {
+            steps,
+            entries: self.entries,
+            changed: changed.into_iter().collect(),
+            lost,
+            has_other_terms,
+        })
+    }
+}
+
+/// Puts parts in order. Each comes with the steps by whose positions it names its needs. Gives also each name's head.
+fn numbered(mut parts: Vec<(Step, &[Step])>) -> (Vec<Step>, HashMap<Option<String>, u32>) {
+    parts.sort_by_key(|(step, _)| step.plan.indexes.start);
+    let (mut heads, mut counts) = (HashMap::new(), vec![0u64; parts.len()]);
+    for ((step, _), position) in parts.iter().zip(0..) {
+        counts[*heads.entry(step.name.clone()).or_insert(position) as usize] += 1;
+    }
+    // A sweep is no longer as it was given once any part of it has gone, or another has come.
+    let is_whole = |step: &Step| !step.plan.is_dropped && step.product.is_some();
+    let cut: HashSet<u32> =
+        parts.iter().filter(|(step, _)| !is_whole(step)).map(|(step, _)| heads[&step.name]).collect();
+    let steps = parts.into_iter().map(|(mut step, numbering)| {
+        let head = heads[&step.name];
+        step.plan
+            .needs
+            .iter_mut()
+            .chain(&mut step.plan.tolerates)
+            .for_each(|need| *need = heads[&numbering[*need as usize].name]);
+        step.plan.head = (step.name.is_some() && counts[head as usize] > 1).then_some(head);
+        step.product = step
+            .product
+            .map(|product| Product { digest: product.digest.filter(|_| !cut.contains(&head)), ..product });
+        step
+    });
+    (steps.collect(), heads)
+}

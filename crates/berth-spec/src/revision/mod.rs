@@ -1,0 +1,228 @@
+//! Running a job again, with more: what a folder has, against what is given now.
+//!
+//! Every task that the job has had keeps its index and its id. New ones are added at the end, and those that are no
+//! longer given are marked as dropped. The steps are then cut anew, with today's command and options.
+
+mod matching;
+mod merging;
+mod staleness;
+
+use std::collections::{HashMap, HashSet};
+
+use berth_core::IndexSet;
+use berth_core::job::select::{self, live};
+use berth_core::job::{Amendment, Array, Intake, Job, Piece, Program, Standing, Step, Template};
+use xxhash_rust::xxh3::xxh3_128;
+
+use self::merging::Merged;
+use crate::draft::Draft;
+use crate::error::{Result, refuse};
+use crate::spool::{Spool, Stored};
+
+/// The job that a folder has.
+pub struct Kept<'a> {
+    pub job: Job,
+    pub steps: Vec<Step>,
+    pub standing: Standing,
+    /// With those that have been dropped.
+    pub succeeded: IndexSet,
+    pub entries: &'a mut dyn Stored,
+}
+
+/// How many tasks are in the job as before, have come, and have gone.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub kept: u64,
+    pub new: u64,
+    pub dropped: u64,
+    /// Those of the kept that have succeeded, and run again all the same.
+    pub again: u64,
+}
+
+pub struct Revision {
+    pub job: Job,
+    pub steps: Vec<Step>,
+    /// Of the new tasks. None if the job is as it was.
+    pub entries: Option<Spool>,
+    pub standing: Standing,
+    /// The tasks whose success still counts.
+    pub succeeded: IndexSet,
+    pub tally: Tally,
+    /// Whether what `job set` and `job retry` have changed gives way to other options.
+    pub drops_amendments: bool,
+}
+
+/// How a value reaches a shell is no part of the command.
+fn same_words(one: &Program, other: &Program) -> bool {
+    let bare = |Template(pieces): &Template| {
+        let mut template = Template::default();
+        template.extend(pieces.iter().filter(|piece| !matches!(piece, Piece::Export(_))).cloned());
+        template
+    };
+    one.argv.iter().map(bare).eq(other.argv.iter().map(bare))
+}
+
+/// What differs between the work of two steps, if anything does. Requests, variables and paths of output may change freely.
+fn difference(old: &Program, new: &Program) -> Option<&'static str> {
+    let hooks = |program: &Program| {
+        [&program.before, &program.then].map(|hook| hook.as_ref().map(|hook| hook.written.clone()))
+    };
+    let copies = |program: &Program| {
+        Vec::from_iter(program.copies.iter().map(|copy| (copy.name.spelled(&program.columns), copy.digest)))
+    };
+    let stdin = |program: &Program| program.stdin.as_ref().map(|path| path.spelled(&program.columns));
+    let is_same_command = ((old.columns.is_empty() || old.columns == new.columns) && same_words(old, new))
+        || old.spelled() == new.spelled();
+    match () {
+        () if !is_same_command => Some("another command"),
+        () if hooks(old) != hooks(new) => Some("another --before or --then"),
+        () if copies(old) != copies(new) => Some("another text in --template"),
+        () => (stdin(old) != stdin(new)).then_some("another --stdin"),
+    }
+}
+
+/// The tasks that `--rerun` names. Words go between commas, unless those are in brackets.
+fn named(steps: &[Step], rerun: &[String], succeeded: &IndexSet) -> Result<IndexSet> {
+    let mut chosen = IndexSet::default();
+    for text in rerun {
+        let mut is_in_brackets = false;
+        let words = text.split(|c| {
+            is_in_brackets = c == '[' || (is_in_brackets && c != ']');
+            c == ',' && !is_in_brackets
+        });
+        let whole = select::among(steps, text);
+        for word in Vec::from_iter(words).into_iter().filter(|_| whole.is_empty()) {
+            chosen = chosen.union(&match (select::among(steps, word), word) {
+                (found, _) if !found.is_empty() => found,
+                (_, "all") => live(steps),
+                (_, "failed") => live(steps).without(succeeded),
+                _ => refuse!("--rerun {word}: the job has no such step or task; it takes names, numbers such as 3,7-9, `failed` or `all`"),
+            });
+        }
+        chosen = chosen.union(&whole);
+    }
+    Ok(chosen)
+}
+
+impl Kept<'_> {
+    /// With its command and entries as they are.
+    pub fn resume(mut self, amendment: &Amendment, rerun: &[String]) -> Result<Revision> {
+        if self.job.pattern.as_ref().is_some_and(|pattern| pattern.is_streamed)
+            && self.standing.intake != Intake::Closed
+        {
+            refuse!(
+                "this run had not read all of its --stream; repeat its command with the same input, and what has succeeded is passed over"
+            );
+        } else if !amendment.is_empty() {
+            self.standing.amendments.add(amendment, None);
+            self.standing.revision += 1;
+        }
+        let tally = Tally { kept: live(&self.steps).len(), ..Tally::default() };
+        let Self { job, steps, standing, succeeded, .. } = self;
+        Revision {
+            job,
+            steps,
+            entries: None,
+            standing,
+            succeeded: succeeded.clone(),
+            tally,
+            drops_amendments: false,
+        }
+        .settle(&succeeded, rerun, &HashSet::new())
+    }
+
+    /// `folder` is for messages.
+    pub fn revise(mut self, mut draft: Draft, rerun: &[String], folder: &str) -> Result<Revision> {
+        let is_workflow = |steps: &[Step]| steps.first().is_some_and(|step| step.name.is_some());
+        let program_of = |job: &Job, steps: &[Step]| {
+            let step = job
+                .pattern
+                .as_ref()
+                .map(|pattern| &pattern.step)
+                .or(steps.iter().find(|step| !step.plan.is_dropped));
+            step.map(|step| step.program.clone())
+        };
+        let is_other_kind = is_workflow(&self.steps) != is_workflow(&draft.steps);
+        let is_other_script = draft.script_digest.is_some()
+            && draft.script_digest != self.job.script.as_ref().map(|script| script.digest);
+        let of_programs = program_of(&self.job, &self.steps)
+            .zip(program_of(&draft.job, &draft.steps))
+            .and_then(|(old, new)| difference(&old, &new));
+        let refusal = |what: &str| {
+            refuse!(
+                "{folder} holds a different job, with {what}; `berth run --dir {folder}` resumes that. To change it, add --rerun all, or --rerun failed to keep what has succeeded; a new job needs another --dir"
+            )
+        };
+        if is_other_kind {
+            refuse!(
+                "{folder} holds a different job, with another command; `berth run --dir {folder}` resumes that, and a new job needs another --dir"
+            );
+        } else if let Some(what) = of_programs
+            .or(is_other_script.then_some("another command"))
+            .filter(|_| !is_workflow(&self.steps) && rerun.is_empty())
+        {
+            return refusal(what);
+        }
+        let Merged { steps, entries, changed, lost, has_other_terms } =
+            merging::merge(&mut self, &mut draft)?;
+        let (before, now, end) =
+            (live(&self.steps), live(&steps), self.steps.last().map_or(0, |step| step.plan.indexes.end));
+        let kept = now.intersection(&(0..end).into()).len();
+        let tally = Tally { kept, new: now.len() - kept, dropped: before.without(&now).len(), again: 0 };
+        // A plain job's command changes only at the user's word, which also says what that means for the tasks that it has.
+        let changed = if is_workflow(&steps) { changed } else { changed.without(&before) };
+        let drops_amendments = (has_other_terms || draft.job.limits != self.job.limits)
+            && self.standing.amendments != Default::default();
+        let amendments = if drops_amendments { Default::default() } else { self.standing.amendments };
+        let standing =
+            Standing { intake: Standing::at_submission(&draft.job).intake, amendments, ..self.standing };
+        if let Some(pattern) = &mut draft.job.pattern {
+            pattern.step.array = steps
+                .iter()
+                .filter_map(|step| step.array.last())
+                .max()
+                .map(|id| Array::consecutive(id, 1))
+                .unwrap_or_default();
+        }
+        let succeeded = self.succeeded.without(&changed);
+        Revision {
+            job: draft.job,
+            steps,
+            entries: Some(entries),
+            standing,
+            succeeded,
+            tally,
+            drops_amendments,
+        }
+        .settle(&self.succeeded, rerun, &lost)
+    }
+
+    /// For a stream that is read again: says of each entry whether the job lacks it.
+    pub fn lacks(&mut self) -> Result<impl FnMut(&[u8]) -> bool + Send + use<>> {
+        let mut known = HashMap::<u128, u32>::new();
+        for step in self.steps.iter().filter(|step| !step.plan.is_dropped) {
+            self.entries.each_entry(step, step.plan.indexes.clone(), &mut |_, entry| {
+                Ok(*known.entry(xxh3_128(entry)).or_default() += 1)
+            })?;
+        }
+        Ok(move |entry: &[u8]| {
+            known.get_mut(&xxh3_128(entry)).filter(|count| **count > 0).map(|count| *count -= 1).is_none()
+        })
+    }
+}
+
+impl Revision {
+    fn settle(mut self, once_succeeded: &IndexSet, rerun: &[String], lost: &HashSet<u32>) -> Result<Self> {
+        let chosen = named(&self.steps, rerun, &self.succeeded)?;
+        (self.succeeded, self.standing.cancelled) =
+            (self.succeeded.without(&chosen), self.standing.cancelled.without(&chosen));
+        staleness::pass_on(&self.steps, &mut self.succeeded, lost, &self.standing.cancelled);
+        self.tally.again = once_succeeded.without(&self.succeeded).intersection(&live(&self.steps)).len();
+        Ok(self)
+    }
+
+    /// The tasks that wait, once it is stored.
+    pub fn to_run(&self) -> IndexSet {
+        live(&self.steps).without(&self.succeeded).without(&self.standing.cancelled)
+    }
+}
