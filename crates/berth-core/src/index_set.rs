@@ -175,4 +175,34 @@ mod tests {
             assert!(set.ranges().zip(set.ranges().skip(1)).all(|(a, b)| a.end < b.start));
         }
     }
+
+    #[test]
+    fn cuts_and_combines_as_a_plain_set_does() {
+        let random = &mut fastrand::Rng::with_seed(2);
+        let range = |random: &mut fastrand::Rng, longest| {
+            let start = random.u64(0..40);
+            start..start + random.u64(0..longest)
+        };
+        // Equality also shows that the ranges are merged and in order.
+        let set_of =
+            |indexes: &mut dyn Iterator<Item = &u64>| IndexSet::from_iter(indexes.map(|i| *i..i + 1));
+        for _ in 0..3_000 {
+            let [(mut a, plain_a), (b, plain_b)] = [(); 2].map(|()| {
+                let ranges = Vec::from_iter((0..random.u8(0..8)).map(|_| range(random, 7)));
+                (IndexSet::from_iter(ranges.clone()), BTreeSet::from_iter(ranges.into_iter().flatten()))
+            });
+            assert!(a.ranges().flatten().eq(plain_a.iter().copied()));
+            assert_eq!(a.union(&b), set_of(&mut plain_a.union(&plain_b)));
+            assert_eq!(a.intersection(&b), set_of(&mut plain_a.intersection(&plain_b)));
+            assert_eq!(a.without(&b), set_of(&mut plain_a.difference(&plain_b)));
+
+            let bounds = range(random, 25);
+            let plain_bounds = BTreeSet::from_iter(bounds.clone());
+            let inside = set_of(&mut plain_a.intersection(&plain_bounds));
+            assert!(a.within(bounds.clone()).eq(inside.ranges()));
+            assert!(a.gaps(bounds.clone()).eq(set_of(&mut plain_bounds.difference(&plain_a)).ranges()));
+            assert!(a.take(bounds).into_iter().eq(inside.ranges()));
+            assert_eq!(a, set_of(&mut plain_a.difference(&plain_bounds)));
+        }
+    }
 }

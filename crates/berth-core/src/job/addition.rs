@@ -38,6 +38,8 @@ impl Addition {
             if !step.is_sound()
                 || plan.indexes.start != end - first
                 || !plan.is_free()
+                || plan.head.is_some()
+                || plan.is_dropped
                 || product.is_some()
                 || name.is_some()
             {
@@ -93,6 +95,7 @@ impl Addition {
 fn goes_on(last: &Step, next: &Step) -> bool {
     let terms = |plan: &Plan| Plan { entry_bytes: plan.entry_bytes.map(|_| 0), ..plan.terms() };
     last.product.is_none()
+        && last.plan.needs.is_empty()
         && last.array.last().map(|id| id + 1) == Some(next.array.id(0))
         && terms(&last.plan) == terms(&next.plan)
         && last.program == next.program

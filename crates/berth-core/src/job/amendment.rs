@@ -41,7 +41,7 @@ pub struct Amendment {
     pub memory_limit_bytes: Option<u64>,
     #[n(13)]
     pub grace: Option<Duration>,
-    /// Those of the job. Only an amendment of all its tasks has any.
+    /// Those of the job, and so the same for all its tasks.
     #[n(14)]
     pub limits: Limits,
 }
@@ -156,8 +156,11 @@ impl Amendments {
         runs
     }
 
-    /// Lays one more over what these tasks have, or else all.
+    /// Lays one more over what these tasks have, or else all. Its limits are the job's, so they always go to all.
     pub fn add(&mut self, amendment: &Amendment, tasks: Option<&IndexSet>) {
+        if tasks.is_some() && amendment.limits != Limits::default() {
+            self.add(&Amendment { limits: amendment.limits, ..Amendment::default() }, None);
+        }
         let mut rest = tasks.cloned();
         for (number, own) in std::mem::take(&mut self.of_some) {
             let (changed, unchanged) = tasks.map_or((own.clone(), IndexSet::default()), |tasks| {
@@ -192,5 +195,51 @@ impl Amendments {
             self.all.len() - 1
         });
         position as u32 + 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_task_has_what_was_last_said_of_it_and_no_number_changes_its_meaning() {
+        const TASKS: u64 = 24;
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let (mut amendments, mut plain) =
+                (Amendments::default(), vec![Amendment::default(); TASKS as usize]);
+            for _ in 0..10 {
+                let new = Amendment {
+                    priority: random.bool().then(|| random.i32(0..3)),
+                    retries: random.bool().then(|| random.u32(0..3)),
+                    limits: Limits {
+                        max_running: (random.u8(0..4) == 0).then(|| random.u64(1..3)),
+                        max_fails: None,
+                    },
+                    ..Amendment::default()
+                };
+                let some = IndexSet::from_iter((0..TASKS).filter(|_| random.bool()).map(|i| i..i + 1));
+                let (tasks, earlier) = (Some(&some).filter(|_| random.u8(0..3) > 0), amendments.all.clone());
+                amendments.add(&new, tasks);
+                assert!(amendments.all.starts_with(&earlier));
+                for (index, own) in (0..).zip(&mut plain) {
+                    own.limits.max_running = new.limits.max_running.or(own.limits.max_running);
+                    if tasks.is_none_or(|tasks| tasks.contains(index)) {
+                        (own.priority, own.retries) =
+                            (new.priority.or(own.priority), new.retries.or(own.retries));
+                    }
+                    assert_eq!(amendments.of(index).cloned().unwrap_or_default(), *own);
+                }
+
+                let bounds = random.u64(0..TASKS / 2)..random.u64(TASKS / 2..=TASKS);
+                let mut runs = amendments.split(bounds.clone());
+                runs.sort_by_key(|(_, run)| run.start);
+                assert!(runs.iter().flat_map(|(_, run)| run.clone()).eq(bounds));
+                for (number, mut run) in runs {
+                    assert!(run.all(|index| amendments.of(index) == amendments.get(number)));
+                }
+            }
+        }
     }
 }

@@ -206,12 +206,18 @@ impl Server {
                     .collect(),
                 _ => Vec::new(),
             };
-            let mut chosen = Vec::from_iter(setbacks.iter().flat_map(parts));
-            let is_closing = |setback: &Verdict| self.jobs.is_closing(job.id, setback.indexes.clone());
-            if chosen.iter().any(|setback| setback.state != State::Skipped && is_closing(setback)) {
-                return Err(Unchanged::Closing);
+            let (closing, mut chosen) = (self.jobs.closing(job.id), Vec::new());
+            for setback in setbacks.iter().flat_map(parts) {
+                if setback.state != State::Skipped && closing.within(setback.indexes.clone()).next().is_some()
+                {
+                    return Err(Unchanged::Closing);
+                }
+                chosen.extend(
+                    closing
+                        .gaps(setback.indexes.clone())
+                        .map(|indexes| Verdict { indexes, ..setback.clone() }),
+                );
             }
-            chosen.retain(|setback| !is_closing(setback));
             choices.push(chosen);
         }
         let own =
@@ -224,8 +230,7 @@ impl Server {
         for (History { job, setbacks }, chosen) in
             histories.iter().zip(&choices).filter(|(_, chosen)| !chosen.is_empty())
         {
-            let amendment = (job.id == id && !amendment.is_empty()).then_some((amendment, &own));
-            self.jobs.revive(job, setbacks, chosen, amendment);
+            self.jobs.revive(job, setbacks, chosen, (job.id == id).then_some((&own, amendment)));
         }
         let open = Vec::from_iter(
             histories.iter().map(|history| &history.job).filter(|job| self.jobs.get(job.id).is_some()),

@@ -60,3 +60,37 @@ impl Edges {
         runs.map(move |((_, first), (last, _))| start.max(*first)..end.min(*last))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn behaves_as_a_map_from_each_leader_to_its_followers() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut edges, mut plain) = (Edges::default(), BTreeMap::<_, BTreeSet<Followers>>::new());
+        for _ in 0..10_000 {
+            let (job, start) = (JobId(random.u64(1..4)), random.u64(0..30));
+            let leaders = start..start + random.u64(1..12);
+            let known = Vec::from_iter(leaders.clone().filter(|index| plain.contains_key(&(job, *index))));
+            let mut pending = Vec::from_iter(edges.pending(job, leaders.clone()).flatten());
+            pending.sort_unstable();
+            assert_eq!(pending, known);
+            if random.bool() {
+                let followers = (JobId(random.u64(1..3)), random.i64(-1..2));
+                edges.add(job, leaders.clone(), followers);
+                leaders.for_each(|index| _ = plain.entry((job, index)).or_default().insert(followers));
+            } else {
+                let taken = edges.take(job, leaders);
+                assert!(taken.iter().flat_map(|(run, _)| run.clone()).eq(known));
+                for (run, mut followers) in taken {
+                    followers.sort_unstable();
+                    run.for_each(|index| assert!(plain.remove(&(job, index)).unwrap().iter().eq(&followers)));
+                }
+            }
+            assert_eq!(edges.is_empty(), plain.is_empty());
+        }
+    }
+}

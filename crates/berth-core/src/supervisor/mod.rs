@@ -159,14 +159,20 @@ impl Supervisor {
         self.actions.extend(self.paused_since.map(|_| Action::Pause(true)));
     }
 
-    /// The time in between is not the task's. One that is ending is left to that.
+    /// The time in between is not the task's, nor that of what it has left behind. One that is ending is left to that.
     pub fn handle_pause(&mut self, is_paused: bool, now: Instant) {
+        let has_work =
+            self.is_at_work() || matches!(self.phase, Phase::Starting { .. } | Phase::Lingering { .. });
         match self.paused_since {
-            None if is_paused && self.verdict.is_none() && (self.is_at_work() || !self.has_started()) => {
-                self.paused_since = Some(now)
-            }
+            None if is_paused && self.verdict.is_none() && has_work => self.paused_since = Some(now),
             Some(since) if !is_paused => {
-                (self.paused_since, self.started, self.due) = (None, self.started + (now - since), Some(now))
+                let moved = |when: Instant| when.min(since) + (now - since);
+                (self.started, self.since) = (moved(self.started), moved(self.since));
+                self.exit.iter_mut().for_each(|(_, when)| *when = moved(*when));
+                if let Phase::Waiting { until } = &mut self.phase {
+                    *until += now - since;
+                }
+                (self.paused_since, self.due) = (None, Some(now));
             }
             _ => return,
         }
@@ -298,6 +304,8 @@ impl Supervisor {
         let is_empty = census.processes == 0 && !has_first && self.ranks.come == self.ranks.ended;
         let grace = self.terms.grace;
         match self.phase {
+            // Stopped processes would pass for idle ones, and could not use their grace.
+            _ if self.paused_since.is_some() => return self.due = None,
             Phase::Starting { .. } if self.time_limit().is_some_and(is_due) => {
                 return self.handle_end(Outcome::TimedOut, grace, now);
             }

@@ -58,7 +58,9 @@ impl<B: Backlog> Worker<B> {
             return;
         }
         self.leaving = Some(leave);
-        self.go_on(now);
+        if leave >= Leave::Stop {
+            self.end_pause_to_stop(now);
+        }
         if !self.said_left {
             self.report(Event::Leaving(leave), now);
         }

@@ -195,7 +195,7 @@ impl<B: Backlog> Worker<B> {
                 Duration::MAX,
                 now,
             ),
-            ToWorker::Then(loan) => self.handle_then(loan),
+            ToWorker::Then(loan) => self.handle_then(loan, now),
             ToWorker::Pause(is_paused) => self.handle_pause(is_paused, now),
             ToWorker::Ack(report) => self.link.acknowledge(report),
             ToWorker::Resend => self.link.rewind(),

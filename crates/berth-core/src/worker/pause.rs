@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Backlog, Worker};
-use crate::protocol::ToServer;
+use super::{Action, Backlog, Exit, Worker};
+use crate::protocol::{Leave, ToServer};
 
 /// After this, the run is taken to have been killed.
 const LONGEST: Duration = Duration::from_secs(7 * 86_400);
@@ -19,7 +19,7 @@ impl<B: Backlog> Worker<B> {
         self.handle_timeout(now);
         match &mut self.pause {
             Some(pause) => pause.is_over = !is_paused,
-            None if is_paused && self.leaving.is_none() => {
+            None if is_paused && self.leaving < Some(Leave::Stop) && self.abandoned.is_none() => {
                 self.pause = Some(Pause { since: now, is_over: false });
                 self.actions.extend(self.running.keys().map(|ticket| Action::Pause(*ticket, true)));
             }
@@ -32,15 +32,25 @@ impl<B: Backlog> Worker<B> {
         self.link.lease_end().map(|end| self.pause.as_ref().map_or(end, |pause| pause.since + LONGEST))
     }
 
+    fn has_lease(&self, now: Instant) -> bool {
+        self.link.lease_end().is_none_or(|end| now < end)
+    }
+
     pub(super) fn go_on_if_due(&mut self, now: Instant) {
-        if self.pause.as_ref().is_some_and(|pause| pause.is_over)
-            && self.link.lease_end().is_none_or(|end| now < end)
-        {
+        if self.pause.as_ref().is_some_and(|pause| pause.is_over) && self.has_lease(now) {
             self.go_on(now);
         }
     }
 
-    pub(super) fn go_on(&mut self, now: Instant) {
+    /// Without a lease the tasks may be running elsewhere by now, so they get no grace.
+    pub(super) fn end_pause_to_stop(&mut self, now: Instant) {
+        match self.pause {
+            Some(_) if !self.has_lease(now) => self.abandon(Exit::Unreachable, Duration::ZERO, now),
+            _ => self.go_on(now),
+        }
+    }
+
+    fn go_on(&mut self, now: Instant) {
         let Some(Pause { since, .. }) = self.pause.take() else { return };
         self.warnings
             .values_mut()

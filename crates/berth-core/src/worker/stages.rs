@@ -65,7 +65,14 @@ impl<B: Backlog> Worker<B> {
         now: Instant,
     ) -> Option<(Outcome, Usage)> {
         let has_then = self.running.get(&ticket)?.batch.step.program.then.is_some();
-        let Some(stages) = self.stages(ticket) else { return Some((outcome, usage)) };
+        if self.stages(ticket).is_none() {
+            return Some((outcome, usage));
+        }
+        // A process that was frozen must find its lease ended before it starts the next stage.
+        if self.stages(ticket)?.verdict.is_none() {
+            self.handle_timeout(now);
+        }
+        let stages = self.stages(ticket)?;
         let gpu_busy_us =
             stages.used.gpu_busy_us.into_iter().chain(usage.gpu_busy_us).reduce(u64::saturating_add);
         stages.used = Usage {
@@ -111,7 +118,8 @@ impl<B: Backlog> Worker<B> {
     }
 
     /// It may come twice, after a new connection.
-    pub(super) fn handle_then(&mut self, loan: LoanId) {
+    pub(super) fn handle_then(&mut self, loan: LoanId, now: Instant) {
+        self.handle_timeout(now);
         let ticket = self.running.keys().copied().find(|ticket| ticket.loan == loan);
         if let Some(ticket) =
             ticket.filter(|ticket| self.stages(*ticket).is_some_and(|stages| stages.current.is_none()))

@@ -2,31 +2,50 @@
 //! state machines believe.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use berth_core::job::Launcher;
-use berth_core::protocol::ToWorker;
+use berth_core::job::{Launcher, Stage};
+use berth_core::protocol::{Throttle, ToWorker};
 use berth_core::server::{AttemptRecord, Commit};
 use berth_core::worker::{Launch, Ranks};
 use berth_core::*;
 use berth_topo::{Amount, Want};
 
 use crate::disk::Disk;
-use crate::processes;
+use crate::promises::Promises;
 use crate::world::words;
+use crate::{audit, processes, stages};
 
 pub struct Run {
     pub node: u64,
     pub attempt: u32,
+    pub stage: Stage,
     pub end: Option<(Instant, Outcome)>,
+}
+
+impl Run {
+    pub fn has_succeeded(&self) -> bool {
+        matches!(self.end, Some((_, Outcome::Exited(0))))
+    }
+}
+
+/// A task's processes on one node.
+struct Presence {
+    /// Its gang's, if it has ranks.
+    key: Option<u64>,
+    /// The `--max-running` that it was lent under.
+    throttle: Option<(Throttle, u64)>,
+    is_paused: bool,
 }
 
 #[derive(Default)]
 pub struct Checker {
     /// Every process that there ever was, by job and index.
     pub runs: BTreeMap<(JobId, u64), Vec<Run>>,
-    /// Each running task's step, its gang's key if it has ranks, and on how many nodes it is.
-    running: BTreeMap<(JobId, u64), (u32, Option<u64>, u32)>,
+    /// By job, index and node.
+    running: BTreeMap<(JobId, u64, u64), Presence>,
+    pub promises: Promises,
     /// The parts in use of each node's cores and GPUs.
     load: BTreeMap<(u64, String), u64>,
     lost_nodes: BTreeSet<u64>,
@@ -58,66 +77,95 @@ fn check_layout(disk: &Disk, id: AttemptId, Ranks { seat, placements, layout }: 
     assert_eq!(allocations.collect::<BTreeSet<_>>().len(), 1);
 }
 
-impl Checker {
-    pub fn launched(&mut self, disk: &Disk, node: u64, launch: &Launch) {
-        let (AttemptId { job, index, attempt }, position) =
-            (launch.invocation().id, launch.batch.loan.step.position);
-        let key = launch.batch.loan.seat.map(|seat| seat.key);
-        let (_, running_key, nodes) = self.running.entry((job, index)).or_insert((position, key, 0));
-        *nodes += 1;
+/// What a task needs has succeeded on disk, and what it tolerates has ended.
+fn check_order(disk: &Disk, AttemptId { job, index, .. }: AttemptId, launch: &Launch) {
+    let (stored, plan) = (&disk.jobs[&job], &launch.batch.step.plan);
+    let jobs = stored
+        .job
+        .after
+        .iter()
+        .map(|earlier| (*earlier, disk.jobs[earlier].state(), stored.job.tolerates.contains(earlier)));
+    let steps =
+        plan.needs.iter().map(|need| (job, stored.counts_of(*need).state(), plan.tolerates.contains(need)));
+    for (earlier, state, is_tolerated) in jobs.chain(steps) {
+        // A retry may come when the task is on its way already.
+        let has_ended = state.is_final() || disk.revived.contains(&earlier);
         assert!(
-            *nodes == 1 || (key.is_some() && key == *running_key),
-            "task {job}.{index} runs in two places"
+            state == State::Succeeded || (is_tolerated && has_ended),
+            "job {job} starts before what it needs"
         );
+    }
+    for follow in &plan.follows {
+        let state = disk.state_of(follow.job.unwrap_or(job), follow.leaders(index..index + 1).start);
+        assert!(
+            state.is_none_or(|state| state == State::Succeeded),
+            "task {job}.{index} starts before its leader has succeeded"
+        );
+    }
+}
+
+fn throttle_of(disk: &Disk, launch: &Launch) -> Option<(Throttle, u64)> {
+    let (StepId { job, position }, amendment) = (launch.batch.loan.step, launch.batch.loan.tries.amendment);
+    let stored = &disk.jobs[&job];
+    let amended =
+        stored.standing.amendments.get(amendment).and_then(|amendment| amendment.limits.max_running);
+    let step = Some(stored.head_of(position));
+    let own = launch.batch.step.plan.limits.max_running.map(|limit| (Throttle { job, step }, limit));
+    own.or(amended.or(stored.job.limits.max_running).map(|limit| (Throttle { job, step: None }, limit)))
+}
+
+impl Checker {
+    /// Where these tasks of a job run. A paused one on a worker that has been given up must never go on, so it does not count.
+    fn presences(
+        &self,
+        disk: &Disk,
+        job: JobId,
+        indexes: Range<u64>,
+    ) -> impl Iterator<Item = (u64, &Presence)> {
+        let all = self.running.range((job, indexes.start, 0)..(job, indexes.end, 0));
+        all.filter(|((.., node), presence)| !(presence.is_paused && disk.has_given_up(*node)))
+            .map(|((_, index, _), presence)| (*index, presence))
+    }
+
+    pub fn paused(&mut self, disk: &Disk, node: u64, launch: &Launch, is_paused: bool) {
+        let AttemptId { job, index, .. } = launch.invocation().id;
+        assert!(is_paused || !disk.has_given_up(node), "task {job}.{index} goes on without a lease");
+        self.running.get_mut(&(job, index, node)).unwrap().is_paused = is_paused;
+    }
+
+    pub fn launched(&mut self, disk: &Disk, node: u64, launch: &Launch) {
+        let id @ AttemptId { job, index, attempt } = launch.invocation().id;
+        let (key, throttle) = (launch.batch.loan.seat.map(|seat| seat.key), throttle_of(disk, launch));
+        let is_alone =
+            self.presences(disk, job, index..index + 1).all(|(_, other)| key.is_some() && key == other.key);
+        let earlier = self.running.insert((job, index, node), Presence { key, throttle, is_paused: false });
+        assert!(is_alone && earlier.is_none(), "task {job}.{index} runs in two places");
         launch.ranks.iter().for_each(|ranks| check_layout(disk, launch.invocation().id, ranks));
         assert!(
-            disk.attempts_of(job, index).all(|record| !record.state.is_final()),
+            disk.state_of(job, index).is_some_and(|state| !state.is_final()),
             "task {job}.{index} runs after its end"
         );
-        self.runs.entry((job, index)).or_default().push(Run { node, attempt, end: None });
+        let runs = self.runs.entry((job, index)).or_default();
+        stages::check_launch(disk, node, launch, runs);
+        runs.push(Run { node, attempt, stage: launch.stage, end: None });
         for (unit, parts) in units(launch) {
             let load = self.load.entry((node, unit)).or_default();
             *load += parts;
             assert!(*load <= Amount::PARTS, "node {node} is overbooked");
         }
-        self.check_order(disk, job, position);
-        self.check_max_running(disk, job, position);
-    }
-
-    fn check_order(&self, disk: &Disk, job: JobId, position: u32) {
-        let stored = &disk.jobs[&job];
-        let jobs = stored.job.after.iter().map(|earlier| disk.jobs[earlier].counts);
-        let steps = stored.steps[position as usize]
-            .0
-            .plan
-            .needs
-            .iter()
-            .map(|need| stored.steps[*need as usize].1.counts);
-        assert!(
-            jobs.chain(steps).all(|counts| counts.all_succeeded()),
-            "job {job} starts before what it needs"
-        );
-    }
-
-    fn check_max_running(&self, disk: &Disk, job: JobId, position: u32) {
-        let stored = &disk.jobs[&job];
-        let own_limit = |position: u32| stored.steps[position as usize].0.plan.limits.max_running;
-        let counts_too = |other: u32| {
-            if own_limit(position).is_some() { other == position } else { own_limit(other).is_none() }
-        };
-        let running = self
-            .running
-            .range((job, 0)..(job, u64::MAX))
-            .filter(|(_, (other, ..))| counts_too(*other))
-            .count() as u64;
-        let limit = own_limit(position).or(stored.job.limits.max_running);
-        assert!(limit.is_none_or(|limit| running <= limit), "job {job} runs {running} tasks at once");
+        check_order(disk, id, launch);
+        self.promises.check_launch(launch);
+        if let Some((_, limit)) = throttle {
+            let under_it =
+                self.presences(disk, job, 0..u64::MAX).filter(|(_, other)| other.throttle == throttle);
+            let running = BTreeSet::from_iter(under_it.map(|(index, _)| index)).len() as u64;
+            assert!(running <= limit, "job {job} runs {running} tasks at once");
+        }
     }
 
     pub fn ended(&mut self, node: u64, launch: &Launch, outcome: Option<&Outcome>, now: Instant) {
         let AttemptId { job, index, .. } = launch.invocation().id;
-        self.running.get_mut(&(job, index)).unwrap().2 -= 1;
-        self.running.retain(|_, (.., nodes)| *nodes > 0);
+        self.running.remove(&(job, index, node)).unwrap();
         self.runs.get_mut(&(job, index)).unwrap().iter_mut().rfind(|run| run.node == node).unwrap().end =
             outcome.map(|outcome| (now, outcome.clone()));
         units(launch)
@@ -147,7 +195,11 @@ impl Checker {
     }
 
     /// A recorded outcome is that of a real process on that worker, with all of its output, once.
-    pub fn committed(&self, disk: &Disk, commit: &Commit, now: Instant) {
+    pub fn committed(&mut self, disk: &Disk, commit: &Commit, now: Instant) {
+        self.promises.commit_written(disk);
+        // Large jobs are counted only at the end.
+        let small = commit.jobs.iter().filter(|(job, _)| disk.jobs[job].task_count() <= 30);
+        small.for_each(|(job, _)| audit::check_counts(disk, *job));
         for record in commit.attempts.iter().filter(|record| record.usage.is_some()) {
             if record.layout.is_some() {
                 self.check_gang(disk, record);
@@ -157,18 +209,19 @@ impl Checker {
                 continue;
             }
             let (id, node) = (record.id, disk.workers[&record.worker].profile.token);
-            let run = self.runs[&(id.job, id.index)]
-                .iter()
-                .rfind(|run| (run.node, run.attempt) == (node, id.attempt));
-            let (ended, outcome) =
-                run.and_then(|run| run.end.clone()).expect("the recorded attempt never ended");
+            let runs = self.runs[&(id.job, id.index)].iter();
+            let runs = Vec::from_iter(runs.filter(|run| (run.node, run.attempt) == (node, id.attempt)));
+            let last = runs.last().expect("the recorded attempt never started");
+            let (ended, outcome) = last.end.clone().expect("the recorded attempt never ended");
+            let is_cut_short = outcome == Outcome::Exited(0) && !stages::is_last(disk, id, last.stage);
             let was_warned =
                 disk.jobs[&id.job].steps.iter().any(|(step, _)| step.plan.timing.warning.is_some());
             assert!(
-                record.outcome == Some(outcome) || (was_warned && record.outcome == Some(Outcome::CutOff)),
+                (record.outcome == Some(outcome)) != is_cut_short
+                    || (was_warned && record.outcome == Some(Outcome::CutOff)),
                 "{record:?}"
             );
-            assert_eq!(disk.output[&id], words(id).repeat(2));
+            assert_eq!(disk.output[&id], words(id).repeat(2 * runs.len()));
             if self.calm_since.is_some_and(|since| since <= ended) {
                 assert!(
                     now - ended <= Duration::from_millis(100),
@@ -182,7 +235,10 @@ impl Checker {
     /// It ends after its last rank, and succeeds only if its launcher has, or without one every node.
     fn check_gang(&self, disk: &Disk, record: &AttemptRecord) {
         let (id, layout) = (record.id, record.layout.as_ref().unwrap());
-        assert!(!self.running.contains_key(&(id.job, id.index)), "{record:?} has ended but still runs");
+        assert!(
+            self.presences(disk, id.job, id.index..id.index + 1).next().is_none(),
+            "{record:?} has ended but still runs"
+        );
         let mut failed_on = self.launchers.get(&id).into_iter().flat_map(|launcher| &launcher.failed_on);
         if failed_on.any(|node| !self.lost_nodes.contains(node)) {
             assert!(
@@ -198,48 +254,27 @@ impl Checker {
             let run = self.runs[&(id.job, id.index)]
                 .iter()
                 .rfind(|run| (run.node, run.attempt) == (node, id.attempt));
-            assert!(matches!(run.unwrap().end, Some((_, Outcome::Exited(0)))), "{record:?}");
+            let run = run.unwrap();
+            assert!(run.has_succeeded(), "{record:?}");
+            assert!(
+                member.worker != record.worker || stages::is_last(disk, id, run.stage),
+                "a stage is left out: {record:?}"
+            );
         }
     }
 
     /// Once every job has finished.
     pub fn audit(&self, disk: &Disk) {
         assert!(disk.loans.is_empty() && disk.gangs.is_empty() && self.running.is_empty());
-        for (&job, stored) in &disk.jobs {
-            let mut counts = Counts::default();
-            for (step, progress) in &stored.steps {
-                for index in step.plan.indexes.clone() {
-                    let attempts: Vec<_> = disk.attempts_of(job, index).collect();
-                    assert!(attempts.iter().map(|record| record.id.attempt).eq(1..=attempts.len() as u32));
-                    assert!(attempts.iter().rev().skip(1).all(|record| record.state == State::Waiting));
-                    let own = attempts.last().map(|record| record.state).filter(|state| state.is_final());
-                    counts[own.or(progress.closed).expect("a task has no final state")] += 1;
-
-                    let count = |test: fn(&Outcome) -> bool| {
-                        let counted = &attempts[disk.forgiven.get(&(job, index)).copied().unwrap_or(0)..];
-                        counted.iter().filter(|record| test(record.outcome.as_ref().unwrap())).count() as u32
-                    };
-                    let (failures, losses) = (
-                        count(|o| {
-                            matches!(o, Outcome::Exited(1..) | Outcome::TimedOut | Outcome::CouldNotStart(_))
-                        }),
-                        count(|o| matches!(o, Outcome::Lost | Outcome::Interrupted | Outcome::CutOff)),
-                    );
-                    assert_eq!(
-                        own == Some(State::Failed),
-                        failures > step.plan.retries || losses > step.plan.max_requeues
-                    );
-
-                    let runs = self.runs.get(&(job, index)).into_iter().flatten();
-                    for run in runs.filter(|run| !self.lost_nodes.contains(&run.node)) {
-                        let recorded = attempts
-                            .iter()
-                            .any(|record| record.id.attempt == run.attempt && record.usage.is_some());
-                        assert!(recorded, "task {job}.{index} ran on a healthy worker and was forgotten");
-                    }
-                }
+        disk.jobs.keys().for_each(|job| audit::check_finished(disk, *job));
+        for (&(job, index), runs) in &self.runs {
+            for run in runs.iter().filter(|run| !self.lost_nodes.contains(&run.node)) {
+                let record = disk.attempts.get(&AttemptId { job, index, attempt: run.attempt });
+                assert!(
+                    record.is_some_and(|record| record.usage.is_some()),
+                    "task {job}.{index} ran on a healthy worker and was forgotten"
+                );
             }
-            assert_eq!(counts, stored.counts);
         }
     }
 }

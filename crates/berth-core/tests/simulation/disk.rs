@@ -1,8 +1,8 @@
 //! What the store would hold.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use berth_core::job::{Job, Outline, Step};
+use berth_core::job::{Addition, Job, Outline, Standing, Step};
 use berth_core::protocol::{Lend, Loan};
 use berth_core::server::*;
 use berth_core::*;
@@ -11,6 +11,40 @@ pub struct StoredJob {
     pub job: Job,
     pub steps: Vec<(Step, Progress)>,
     pub counts: Counts,
+    pub standing: Standing,
+    pub is_finished: bool,
+    /// No task is in two of them.
+    verdicts: Vec<Verdict>,
+}
+
+impl StoredJob {
+    pub fn state(&self) -> State {
+        self.standing.intake.state(&self.counts)
+    }
+
+    /// With those that have been dropped.
+    pub fn task_count(&self) -> u64 {
+        self.steps.last().map_or(0, |(step, _)| step.plan.indexes.end)
+    }
+
+    pub fn head_of(&self, position: u32) -> u32 {
+        self.steps[position as usize].0.plan.head.unwrap_or(position)
+    }
+
+    /// Over all parts of the step with this head.
+    pub fn counts_of(&self, head: u32) -> Counts {
+        let parts = (0..).zip(&self.steps).filter(|(position, _)| self.head_of(*position) == head);
+        parts.map(|(_, (_, progress))| progress.counts).sum()
+    }
+
+    fn comes_after(&self, earlier: JobId) -> bool {
+        let mut follows = self.steps.iter().flat_map(|(step, _)| &step.plan.follows);
+        self.job.after.contains(&earlier) || follows.any(|follow| follow.job == Some(earlier))
+    }
+}
+
+fn at_first(step: &Step) -> Progress {
+    Progress::at_first(&step.plan, step.plan.indexes.clone())
 }
 
 #[derive(Default)]
@@ -22,67 +56,94 @@ pub struct Disk {
     pub gangs: BTreeMap<GangId, GangRecord>,
     pub attempts: BTreeMap<AttemptId, AttemptRecord>,
     pub output: BTreeMap<AttemptId, Vec<u8>>,
-    /// How many attempts each task had had when its job was last retried.
+    /// How many attempts each task had had when it was last retried.
     pub forgiven: BTreeMap<(JobId, u64), usize>,
+    /// The jobs of which any task has come back from a final state.
+    pub revived: BTreeSet<JobId>,
 }
 
 impl Disk {
     pub fn insert(&mut self, job: Job, steps: Vec<Step>) -> JobId {
         let id = JobId(self.jobs.len() as u64 + 1);
-        let steps: Vec<_> =
-            steps.into_iter().map(|step| (step.clone(), Progress::new(step.plan.indexes.clone()))).collect();
-        let counts = steps.iter().map(|(_, progress)| progress.counts).sum();
-        self.jobs.insert(id, StoredJob { job, steps, counts });
+        let steps = Vec::from_iter(steps.into_iter().map(|step| (step.clone(), at_first(&step))));
+        let (counts, standing) =
+            (steps.iter().map(|(_, progress)| progress.counts).sum(), Standing::at_submission(&job));
+        self.jobs
+            .insert(id, StoredJob { job, steps, counts, standing, is_finished: false, verdicts: Vec::new() });
         id
     }
 
     pub fn open_job(&self, id: JobId) -> OpenJob {
-        let StoredJob { job, steps, .. } = &self.jobs[&id];
-        OpenJob {
-            id,
-            limits: job.limits,
-            after: job.after.iter().map(|earlier| (*earlier, self.jobs[earlier].counts.state())).collect(),
-            outline: Outline::of(steps.iter().map(|(step, _)| step)).unwrap(),
+        let StoredJob { job, steps, standing, counts, .. } = &self.jobs[&id];
+        let mut open = OpenJob {
+            after: job.after.iter().map(|earlier| (*earlier, self.jobs[earlier].state())).collect(),
+            standing: standing.clone(),
             progress: (0..)
                 .zip(steps)
-                .filter(|(_, (step, progress))| *progress != Progress::new(step.plan.indexes.clone()))
+                .filter(|(_, (step, progress))| *progress != at_first(step))
                 .map(|(position, (_, progress))| (position, progress.clone()))
                 .collect(),
-        }
+            ..OpenJob::new(id, job, Outline::of(steps.iter().map(|(step, _)| step)).unwrap())
+        };
+        let failed = |job| (job, self.setbacks(job).into_iter().map(|setback| setback.indexes).collect());
+        open.failed_leaders = open.followed().into_iter().map(failed).collect();
+        assert_eq!(open.counts(), *counts, "the steps of job {id} do not add up");
+        open
     }
 
-    /// Those that have finished without success, and come after none that has.
-    pub fn retriable(&self) -> Vec<JobId> {
-        let is_free =
-            |stored: &StoredJob| stored.job.after.iter().all(|job| self.jobs[job].counts.all_succeeded());
-        let is_over = |stored: &StoredJob| stored.counts.unfinished() == 0 && !stored.counts.all_succeeded();
-        self.jobs.iter().filter(|(_, stored)| is_over(stored) && is_free(stored)).map(|(id, _)| *id).collect()
+    fn setbacks(&self, job: JobId) -> Vec<Verdict> {
+        let id = |index| AttemptId { job, index, attempt: 0 };
+        let ended = self.attempts.range(id(0)..id(u64::MAX)).filter(|(_, record)| record.state.is_setback());
+        let mut all = Vec::from_iter(ended.map(|(id, record)| Verdict {
+            indexes: id.index..id.index + 1,
+            state: record.state,
+            attempts: id.attempt,
+        }));
+        let of_attempts = IndexSet::from_iter(all.iter().map(|setback| setback.indexes.clone()));
+        for verdict in &self.jobs[&job].verdicts {
+            all.extend(
+                of_attempts
+                    .gaps(verdict.indexes.clone())
+                    .map(|indexes| Verdict { indexes, ..verdict.clone() }),
+            );
+        }
+        all
     }
 
-    pub fn reopen(&mut self, job: JobId) {
-        let mut steps = std::mem::take(&mut self.jobs.get_mut(&job).unwrap().steps);
-        for (step, progress) in &mut steps {
-            let mut reopening = Reopening::new(&step.plan, progress.clone(), false);
-            for index in step.plan.indexes.clone() {
-                let Some(AttemptRecord { id, state, .. }) = self.attempts_of(job, index).last().cloned()
-                else {
-                    continue;
-                };
-                let has_succeeded = state == State::Succeeded;
-                reopening.add(index, Past { attempts: id.attempt, has_succeeded, ..Past::default() });
-                if !has_succeeded {
-                    self.attempts.get_mut(&id).unwrap().state = State::Waiting;
-                    self.forgiven.insert((job, index), id.attempt as usize);
-                }
-            }
-            *progress = reopening.finish();
+    /// The job's own, and those of all that come after it. None if the store refuses to retry it.
+    pub fn histories(&self, id: JobId) -> Option<Vec<History>> {
+        let Job { after, tolerates, .. } = &self.jobs[&id].job;
+        if after.iter().any(|earlier| self.jobs[earlier].state().is_setback() && !tolerates.contains(earlier))
+        {
+            return None;
         }
-        let stored = self.jobs.get_mut(&job).unwrap();
-        (stored.counts, stored.steps) = (steps.iter().map(|(_, progress)| progress.counts).sum(), steps);
+        let mut jobs = vec![id];
+        for (later, stored) in self.jobs.range(id..).skip(1) {
+            jobs.extend(jobs.iter().any(|earlier| stored.comes_after(*earlier)).then_some(*later));
+        }
+        Some(
+            jobs.into_iter()
+                .map(|job| History { job: self.open_job(job), setbacks: self.setbacks(job) })
+                .collect(),
+        )
+    }
+
+    /// As its attempts and verdicts have it. None if it has been dropped.
+    pub fn state_of(&self, job: JobId, index: u64) -> Option<State> {
+        let stored = &self.jobs[&job];
+        stored.steps.iter().find(|(step, _)| step.plan.indexes.contains(&index) && !step.plan.is_dropped)?;
+        let own = self.attempts_of(job, index).next_back().map(|record| record.state);
+        let ruled = || Some(stored.verdicts.iter().find(|verdict| verdict.indexes.contains(&index))?.state);
+        Some(own.filter(|state| *state != State::Waiting).or_else(ruled).unwrap_or(State::Waiting))
+    }
+
+    pub fn has_given_up(&self, node: u64) -> bool {
+        let record = self.workers.values().rfind(|record| record.profile.token == node);
+        record.is_some_and(|record| record.end.is_some())
     }
 
     pub fn unfinished(&self) -> Vec<JobId> {
-        self.jobs.iter().filter(|(_, job)| job.counts.unfinished() > 0).map(|(id, _)| *id).collect()
+        self.jobs.iter().filter(|(_, job)| !job.is_finished).map(|(id, _)| *id).collect()
     }
 
     pub fn load(&self) -> Saved {
@@ -120,9 +181,44 @@ impl Disk {
         running.collect()
     }
 
+    fn write_addition(&mut self, Addition { job, position, steps, .. }: &Addition) {
+        let stored = &mut self.jobs.get_mut(job).unwrap().steps;
+        for (step, position) in steps.iter().zip(*position as usize..) {
+            match stored.get_mut(position) {
+                Some((grown, _)) => *grown = step.clone(),
+                None => stored.push((step.clone(), at_first(step))),
+            }
+        }
+    }
+
+    fn write_verdict(&mut self, job: JobId, new: &Verdict) {
+        let verdicts = &mut self.jobs.get_mut(&job).unwrap().verdicts;
+        let overruled = IndexSet::from(new.indexes.clone());
+        for old in std::mem::take(verdicts) {
+            verdicts.extend(
+                overruled.gaps(old.indexes.clone()).map(|indexes| Verdict { indexes, ..old.clone() }),
+            );
+        }
+        if new.state != State::Waiting {
+            return verdicts.push(new.clone());
+        }
+        self.revived.insert(job);
+        for index in new.indexes.clone().filter(|_| new.attempts > 0) {
+            self.attempts.get_mut(&AttemptId { job, index, attempt: new.attempts }).unwrap().state =
+                State::Waiting;
+            self.forgiven.insert((job, index), new.attempts as usize);
+        }
+    }
+
+    /// In the store's order.
     pub fn apply(&mut self, commit: &Commit) {
+        commit.additions.iter().for_each(|addition| self.write_addition(addition));
+        for (id, standing) in &commit.standings {
+            self.jobs.get_mut(id).unwrap().standing = standing.clone();
+        }
         for (id, counts) in &commit.jobs {
-            self.jobs.get_mut(id).unwrap().counts = *counts;
+            let stored = self.jobs.get_mut(id).unwrap();
+            (stored.counts, stored.is_finished) = (*counts, commit.ended.contains(id));
         }
         for (id, progress) in &commit.steps {
             self.jobs.get_mut(&id.job).unwrap().steps[id.position as usize].1 = progress.clone();
@@ -149,6 +245,7 @@ impl Disk {
                 "{attempt:?} has a second outcome"
             );
         }
+        commit.verdicts.iter().for_each(|(job, verdict)| self.write_verdict(*job, verdict));
         for output in &commit.output {
             self.output.entry(output.id).or_default().extend(output.bytes.iter());
         }
@@ -156,12 +253,17 @@ impl Disk {
 
     pub fn lend(&self, loan: Loan) -> Lend {
         let stored = &self.jobs[&loan.step.job];
-        Lend {
-            job: Some(stored.job.clone()),
-            step: stored.steps[loan.step.position as usize].0.clone(),
-            entries: None,
-            loan,
+        let mut step = stored.steps[loan.step.position as usize].0.clone();
+        if loan.tries.amendment > 0 {
+            stored
+                .standing
+                .amendments
+                .get(loan.tries.amendment)
+                .expect("an amendment is not on disk")
+                .apply(&mut step);
         }
+        assert!(loan.indexes.end <= step.plan.indexes.end, "tasks that are lent are not on disk");
+        Lend { job: Some(stored.job.clone()), step, entries: None, loan }
     }
 
     /// The attempts of a task, oldest first.

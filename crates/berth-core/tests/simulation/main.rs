@@ -1,19 +1,26 @@
 //! The shipped state machines in a simulated cluster, where a seed decides everything.
 //!
-//! A run has a stormy phase of crashes, partitions, delays and cancels, then a calm one in which
+//! A run has a stormy phase of crashes, partitions, delays and users' changes, then a calm one in which
 //! every job must finish. `SEED=N` replays one run; `SEEDS=N` runs more than the usual number,
 //! from `FIRST_SEED` on.
 
 mod alloc;
+mod audit;
 mod checks;
 mod disk;
+mod living;
+mod node;
 mod processes;
+mod promises;
 mod ranks;
 mod scale;
 mod scheduling;
+mod stages;
 mod storm;
 mod things;
 mod time;
+mod users;
+mod work;
 mod world;
 
 use std::panic::catch_unwind;

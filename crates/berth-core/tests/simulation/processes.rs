@@ -88,6 +88,8 @@ pub struct Attempt {
     is_closed_to_ranks: bool,
     /// Of ranks that the launcher has not heard of: whether each went well, and whether we had ended it.
     held: Vec<(bool, bool)>,
+    /// By STOP.
+    stopped_since: Option<Instant>,
     truth: Truth,
 }
 
@@ -97,6 +99,7 @@ struct Truth {
     first_code: Option<i32>,
     first_ended: Option<Instant>,
     time_limit: Option<Instant>,
+    paused_since: Option<Instant>,
     was_told_to_end: bool,
     /// It then cannot learn of other nodes' ranks.
     has_lost_server: bool,
@@ -106,6 +109,18 @@ struct Truth {
     has_ended_work: bool,
     has_ended_leftovers: bool,
     has_named_leftovers: bool,
+}
+
+impl Truth {
+    /// The time limit stands still, unless the attempt is ending already.
+    fn pause(&mut self, is_paused: bool, grace: Duration, now: Instant) {
+        if is_paused && self.grace_ends.is_none() {
+            (self.paused_since, self.overdue) = (Some(now), None);
+        } else if let Some(since) = self.paused_since.take() {
+            self.time_limit = self.time_limit.map(|limit| limit.max(since) + (now - since));
+            self.overdue = self.time_limit.map(|limit| limit + grace + CLEAN_UP);
+        }
+    }
 }
 
 fn lower(known: &mut Option<Instant>, new: Instant) {
@@ -121,7 +136,7 @@ impl Attempt {
         mut random: Rng,
         now: Instant,
     ) -> Self {
-        let terms = Terms::new(&launch.batch.step, launch.ranks.as_deref());
+        let terms = Terms::new(&launch);
         // Its folder may hang for ever, which only a time limit gets it out of.
         let hang = if terms.time_limit.is_some() { NEVER } else { s(8) };
         let delay = random
@@ -149,6 +164,7 @@ impl Attempt {
             ranks_to_come,
             is_closed_to_ranks: false,
             held: Vec::new(),
+            stopped_since: None,
             truth,
         }
     }
@@ -175,6 +191,7 @@ impl Attempt {
             .iter()
             .map(|process| process.ends)
             .chain(ranks)
+            .filter(|_| self.stopped_since.is_none())
             .chain(self.starts_at)
             .chain(self.supervisor.due())
             .min()
@@ -189,7 +206,13 @@ impl Attempt {
             .for_each(|process| (process.ends, process.code) = (now + ms(10), 1));
     }
 
+    pub fn pause(&mut self, is_paused: bool, now: Instant) {
+        self.truth.pause(is_paused, self.terms.grace, now);
+        self.supervisor.handle_pause(is_paused, now);
+    }
+
     pub fn end(&mut self, outcome: Outcome, grace: Duration, now: Instant) {
+        self.truth.pause(false, self.terms.grace, now);
         self.truth.was_told_to_end = true;
         self.truth.has_lost_server |= outcome == Outcome::Lost;
         lower(&mut self.truth.grace_ends, now + grace);
@@ -237,8 +260,12 @@ impl Attempt {
                     started => return started,
                 }
             }
-            self.follow(launcher, now);
-            if let Some(position) = self.processes.iter().position(|process| process.ends <= now) {
+            let is_going = self.stopped_since.is_none();
+            if is_going {
+                self.follow(launcher, now);
+            }
+            if let Some(position) = self.processes.iter().position(|process| is_going && process.ends <= now)
+            {
                 let process = self.processes.remove(position);
                 self.bury(process, node, launcher, now);
             } else if self.supervisor.due().is_some_and(|due| due <= now) {
@@ -329,6 +356,7 @@ impl Attempt {
     }
 
     fn signal(&mut self, target: Target, is_kill: bool, now: Instant) {
+        assert!(self.stopped_since.is_none(), "a process that is stopped cannot use its grace");
         let (truth, grace) = (&mut self.truth, self.terms.grace);
         let is_forced = truth.was_told_to_end || truth.time_limit.is_some_and(|limit| limit <= now);
         if !is_kill {
@@ -386,6 +414,12 @@ impl Attempt {
             }
             Action::Term(target) => self.signal(target, false, now),
             Action::Kill(target) => self.signal(target, true, now),
+            Action::Pause(true) => self.stopped_since = Some(now),
+            Action::Pause(false) => {
+                let time = now - self.stopped_since.take().unwrap();
+                self.processes.iter_mut().for_each(|process| process.ends += time);
+                self.truth.first_ended.iter_mut().for_each(|when| *when += time);
+            }
             Action::CloseToRanks => self.is_closed_to_ranks = true,
             Action::ReleaseRanks => {
                 for (went_well, was_ended) in self.held.drain(..) {
@@ -404,6 +438,8 @@ impl Attempt {
             Action::NameLeftovers { .. } => self.truth.has_named_leftovers = true,
             Action::Finish(outcome, wall) => {
                 self.judge(&outcome);
+                let is_overtime = self.truth.time_limit.is_some_and(|limit| limit <= now);
+                assert!(outcome != Outcome::TimedOut || is_overtime, "a pause counts against a time limit");
                 // What waits for us learns that we have gone.
                 launcher.aborts |=
                     self.held.iter().any(|(went_well, _)| !went_well) || !self.ranks_to_come.is_empty();

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use berth_core::job::{Limits, Outline, Plan};
+use berth_core::job::{Outline, Plan};
 use berth_core::protocol::*;
 use berth_core::server::{OpenJob, Outgoing, Saved, Server, Session};
 use berth_core::time::Epoch;
@@ -46,7 +46,7 @@ fn a_crowd_of_reports_is_taken_in_turn_and_seldom_sent_again() {
         server.handle_message(Session(token), ToServer::Hello(Box::new(hello)), now);
     }
     let outline = Outline::of([&step(Plan::new(0..CROWD), s(60), 0)]).unwrap();
-    server.add_jobs(vec![OpenJob::new(JobId(1), Limits::default(), Vec::new(), outline)]);
+    server.add_job(&OpenJob::new(JobId(1), &job(), outline));
 
     let (mut tickets, mut acknowledged) = (vec![None; CROWD as usize], vec![0; CROWD as usize]);
     let (mut senders, mut sent, mut stored) = (Vec::new(), 0, 0);

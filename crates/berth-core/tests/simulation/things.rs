@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_core::AttemptId;
-use berth_core::job::{Array, Job, Plan, Program, Step, Template};
+use berth_core::job::{Array, Hook, Job, Piece, Plan, Program, Step, Template};
 use berth_core::protocol::Profile;
 use berth_topo::{Gpu, GpuToken, Machine, discover};
 
@@ -19,11 +19,25 @@ pub fn job() -> Job {
     Job::new("", b"")
 }
 
-/// A step whose tasks take about `time` and fail with the given chance. Both ride in its name.
+/// A step whose tasks take about `time` and fail with the given chance. Both ride in its command.
 pub fn step(plan: Plan, time: Duration, fail_percent: u8) -> Step {
-    let name = Some(format!("{} {fail_percent}", time.as_millis()));
-    let program = Program { grace: Duration::from_secs(5), ..Program::new(vec![Template::literal("task")]) };
-    Step { name, array: Array::consecutive(1, plan.count()), plan, program }
+    let argv =
+        [time.as_millis().to_string(), fail_percent.to_string()].map(|word| Template::literal(word.as_str()));
+    let program = Program { grace: Duration::from_secs(5), ..Program::new(argv.into()) };
+    Step { name: None, array: Array::consecutive(1, plan.count()), plan, program, product: None }
+}
+
+/// What [`step`] was given.
+pub fn behaviour(step: &Step) -> (Duration, u8) {
+    let number = |position: usize| match &step.program.argv[position].0[..] {
+        [Piece::Text(text)] => std::str::from_utf8(text).unwrap().parse::<u64>().unwrap(),
+        other => panic!("{other:?} is no number"),
+    };
+    (ms(number(0)), number(1) as u8)
+}
+
+pub fn hook() -> Hook {
+    Hook { shell: None, code: Template::literal("hook"), written: Vec::new().into() }
 }
 
 pub fn machine(cores: u64, gpus: u64) -> Machine {
@@ -36,6 +50,7 @@ pub fn machine(cores: u64, gpus: u64) -> Machine {
     topology.gpus.devices = (0..gpus)
         .map(|gpu| Gpu { token: GpuToken(gpu.to_string()), near_cpus: Default::default() })
         .collect();
+    topology.nodes.iter_mut().for_each(|node| node.memory_bytes = 1 << 30);
     Machine::new(topology)
 }
 

@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use berth_core::gang::Lead;
-use berth_core::job::{Job, Launcher, Step};
+use berth_core::job::{Job, Step};
 use berth_core::protocol::*;
 use berth_core::server::{Commit, Outgoing, Server, Session, WorkerEnd};
-use berth_core::time::{Allowance, Epoch, Overrides, Power};
-use berth_core::worker::{Action, Backlog, Launch, Setup, Worker};
+use berth_core::time::{Allowance, Epoch, Overrides};
+use berth_core::worker::{Setup, Worker};
 use berth_core::*;
 
 use crate::checks::Checker;
 use crate::disk::Disk;
-use crate::processes::{Attempt, Report};
+use crate::node::{Node, Reports};
 pub use crate::things::*;
 
 /// How many of a job's tasks have ever been started.
@@ -21,62 +20,7 @@ pub fn started(world: &World, job: JobId) -> usize {
     world.checker.runs.range((job, 0)..(job, u64::MAX)).count()
 }
 
-struct Reports {
-    queue: VecDeque<Vec<u8>>,
-    most: usize,
-}
-
-impl Backlog for Reports {
-    fn push(&mut self, report: Vec<u8>) {
-        self.queue.push_back(report);
-    }
-    fn get(&mut self, position: usize) -> Option<Vec<u8>> {
-        self.queue.get(position).cloned()
-    }
-    fn pop(&mut self) {
-        self.queue.pop_front().unwrap();
-    }
-    fn is_full(&self) -> bool {
-        self.queue.len() >= self.most
-    }
-}
-
-struct Node {
-    machine: Worker<Reports>,
-    attempts: BTreeMap<Ticket, Attempt>,
-    /// When each is ready, or has failed.
-    seatings: Vec<(Instant, Ticket, Result<Option<Lead>, String>)>,
-    session: Option<Session>,
-    redial: Instant,
-    /// Until then the network holds everything to and from it.
-    cut_until: Instant,
-    allocation: Option<String>,
-    /// When it next has something to do by itself. Driving it only then shows a timer that is missing.
-    due: Option<Instant>,
-}
-
-impl Node {
-    fn next_event(&self, checker: &Checker) -> Option<Instant> {
-        let timers = [
-            self.machine.poll_timeout(),
-            self.machine.transmit_due(),
-            self.session.is_none().then_some(self.redial),
-        ];
-        let launcher = |launch: &Launch| {
-            launch.ranks.as_ref().and_then(|_| checker.launchers.get(&launch.invocation().id))
-        };
-        let of_attempts =
-            self.attempts.values().filter_map(|attempt| attempt.next_event(launcher(&attempt.launch)));
-        timers
-            .into_iter()
-            .flatten()
-            .chain(self.seatings.iter().map(|(when, ..)| *when))
-            .chain(of_attempts)
-            .min()
-    }
-}
-
-enum Packet {
+pub enum Packet {
     Up(ToServer),
     Down(ToWorker),
     ResetAtServer,
@@ -97,16 +41,18 @@ pub struct World {
     pub has_quirks: bool,
     /// What the batch system says of each allocation, and how often it has been asked.
     pub allocations: BTreeMap<String, (Option<Allowance>, u32)>,
+    /// How many have been written.
+    pub commits: u64,
     epoch: Epoch,
     committing: Option<(Instant, Commit)>,
     /// By token.
-    nodes: BTreeMap<u64, Node>,
+    pub nodes: BTreeMap<u64, Node>,
     /// For each connection of the living server: its node, and when its last packet arrives.
-    sessions: BTreeMap<Session, (u64, Instant)>,
+    pub sessions: BTreeMap<Session, (u64, Instant)>,
     packets: BTreeMap<(Instant, u64), (Session, Packet)>,
     serial: u64,
     /// Whether another node has yet to see what a launcher has just done.
-    has_launcher_news: bool,
+    pub has_launcher_news: bool,
 }
 
 impl World {
@@ -123,6 +69,7 @@ impl World {
             spread: 0.2,
             has_quirks: false,
             allocations: BTreeMap::new(),
+            commits: 0,
             epoch,
             committing: None,
             nodes: BTreeMap::new(),
@@ -133,7 +80,7 @@ impl World {
         }
     }
 
-    fn next_serial(&mut self) -> u64 {
+    pub fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
     }
@@ -216,16 +163,8 @@ impl World {
     pub fn submit(&mut self, job: Job, steps: Vec<Step>) -> JobId {
         self.finish_commit();
         let id = self.disk.insert(job, steps);
-        self.server.iter_mut().for_each(|server| server.add_jobs(vec![self.disk.open_job(id)]));
+        self.server.iter_mut().for_each(|server| server.add_job(&self.disk.open_job(id)));
         id
-    }
-
-    pub fn retry_some_job(&mut self) {
-        self.finish_commit();
-        if let Some(id) = self.random.choice(self.disk.retriable()) {
-            self.disk.reopen(id);
-            self.server.iter_mut().for_each(|server| server.add_jobs(vec![self.disk.open_job(id)]));
-        }
     }
 
     pub fn crash_server(&mut self) {
@@ -233,6 +172,7 @@ impl World {
             self.write(&commit);
         }
         self.server = None;
+        self.checker.promises.server_crashed();
         self.sessions.keys().copied().collect::<Vec<_>>().into_iter().for_each(|session| self.reset(session));
         self.sessions.clear();
     }
@@ -277,7 +217,7 @@ impl World {
     }
 
     /// A connection keeps its packets in order.
-    fn post(&mut self, session: Session, packet: Packet) {
+    pub fn post(&mut self, session: Session, packet: Packet) {
         let (delay, serial) = (ms(self.random.u64(0..=self.latency_ms)), self.next_serial());
         let Some((token, last)) = self.sessions.get_mut(&session) else { return };
         *last =
@@ -287,10 +227,11 @@ impl World {
 
     fn write(&mut self, commit: &Commit) {
         self.disk.apply(commit);
+        self.commits += 1;
         self.checker.committed(&self.disk, commit, self.now);
     }
 
-    fn finish_commit(&mut self) {
+    pub fn finish_commit(&mut self) {
         let Some((_, commit)) = self.committing.take() else { return };
         self.write(&commit);
         self.server.as_mut().unwrap().handle_committed();
@@ -337,153 +278,12 @@ impl World {
             self.finish_commit();
         }
         let Some(server) = &mut self.server else { return };
+        self.checker.promises.acknowledge(&self.disk, server);
         server.handle_timeout(self.now);
         if let Some(commit) = server.poll_commit(self.now) {
+            self.checker.promises.commit_begun();
             self.committing = Some((self.now + ms(self.random.u64(1..=self.latency_ms)), commit));
         }
-    }
-
-    fn drive_node(&mut self, token: u64) {
-        let (now, session) = (self.now, Session(self.next_serial()));
-        let node = self.nodes.get_mut(&token).unwrap();
-        if node.session.is_none() && node.redial <= now {
-            node.redial = now + ms(300);
-            if self.server.is_some() && node.cut_until <= now {
-                node.session = Some(session);
-                self.sessions.insert(session, (token, now));
-                node.machine.handle_connected(berth_core::protocol::VERSION);
-            }
-        }
-        for (_, ticket, ready) in node.seatings.extract_if(.., |(when, ..)| *when <= now) {
-            node.machine.handle_seated(ticket, ready, now);
-        }
-        while self.supervise(token) | self.act(token) {}
-        let node = self.nodes.get_mut(&token).unwrap();
-        let (session, exit) = (node.session, node.machine.poll_exit());
-        let frames: Vec<Vec<u8>> = std::iter::from_fn(|| node.machine.poll_transmit(now)).collect();
-        // Past its last call a worker goes anyway, and its driver kills what is still ending.
-        assert!(
-            exit.is_none() || node.attempts.values().all(Attempt::was_told_to_end),
-            "a worker left its processes behind"
-        );
-        node.due = node.next_event(&self.checker);
-        for frame in frames {
-            self.post(session.unwrap(), Packet::Up(minicbor::decode(&frame).unwrap()));
-        }
-        if exit.is_some() {
-            self.drop_connection(token);
-            self.crash_worker(token, false);
-        }
-    }
-
-    /// Says whether the worker has been told anything.
-    fn supervise(&mut self, token: u64) -> bool {
-        let (now, node, mut has_news) = (self.now, self.nodes.get_mut(&token).unwrap(), false);
-        for ticket in Vec::from_iter(node.attempts.keys().copied()) {
-            let (attempt, unused) = (node.attempts.get_mut(&ticket).unwrap(), &mut Default::default());
-            let (id, lead) = (
-                attempt.launch.invocation().id,
-                attempt.launch.ranks.as_ref().map(|ranks| (ranks.seat, &ranks.layout.lead)),
-            );
-            let goes_first = lead.is_some_and(|(seat, lead)| seat.leads() && lead.goes_first);
-            let launcher =
-                if lead.is_some() { self.checker.launchers.entry(id).or_default() } else { unused };
-            let known = launcher.summary();
-            let report = attempt.advance(token, launcher, now);
-            self.has_launcher_news |= launcher.summary() != known;
-            has_news |= report.is_some();
-            match report {
-                Some(Report::Started) if goes_first => node.machine.handle_opened(ticket, now),
-                Some(Report::RanksGone) => node.machine.handle_ranks_gone(ticket, now),
-                Some(Report::Finished(outcome, wall)) => {
-                    self.checker.ended(
-                        token,
-                        &node.attempts.remove(&ticket).unwrap().launch,
-                        Some(&outcome),
-                        now,
-                    );
-                    node.machine.handle_output(ticket, Stream::Stdout, words(id), now);
-                    let wall_us = wall.as_micros() as u64;
-                    node.machine.handle_end(
-                        ticket,
-                        outcome,
-                        Usage { wall_us, cpu_us: wall_us, ..Usage::default() },
-                        now,
-                    );
-                }
-                Some(Report::Started) | None => {}
-            }
-        }
-        has_news
-    }
-
-    /// Carries out what the worker wants, and says whether there was anything.
-    fn act(&mut self, token: u64) -> bool {
-        let (now, node, mut has_acted) = (self.now, self.nodes.get_mut(&token).unwrap(), false);
-        while let Some(action) = node.machine.poll_action(now) {
-            has_acted = true;
-            match action {
-                Action::Launch(launch) => {
-                    self.checker.launched(&self.disk, token, &launch);
-                    let (time, fail_percent) =
-                        launch.batch.step.name.as_ref().unwrap().split_once(' ').unwrap();
-                    let time = ms(time.parse().unwrap())
-                        .mul_f64(1.0 + self.spread * (2.0 * self.random.f64() - 1.0));
-                    let fails = self.random.u8(0..100) < fail_percent.parse().unwrap();
-                    node.machine.handle_output(
-                        launch.ticket,
-                        Stream::Stdout,
-                        words(launch.invocation().id),
-                        now,
-                    );
-                    node.attempts.insert(
-                        launch.ticket,
-                        Attempt::new(launch, time, fails, self.has_quirks, self.random.fork(), now),
-                    );
-                }
-                Action::Seat(batch) => {
-                    let launcher = batch.step.program.launcher.kind.unwrap_or(Launcher::None);
-                    let goes_first = self.has_quirks && launcher == Launcher::None && self.random.bool();
-                    let lead = batch.loan.seat.unwrap().leads().then(|| Lead {
-                        launcher,
-                        goes_first,
-                        ..Lead::default()
-                    });
-                    match if self.has_quirks { self.random.u8(0..60) } else { u8::MAX } {
-                        0 => {
-                            node.seatings.push((now + ms(5), batch.first_ticket(), Err("no launcher".into())))
-                        }
-                        // It hangs.
-                        1 => {}
-                        2..10 => node.seatings.push((
-                            now + ms(self.random.u64(0..2_000)),
-                            batch.first_ticket(),
-                            Ok(lead),
-                        )),
-                        _ => assert!(node.machine.handle_seated(batch.first_ticket(), Ok(lead), now)),
-                    }
-                }
-                Action::Unseat(_) | Action::TellOfShortage(..) => {}
-                Action::ReadAllowance => {
-                    let (allowance, asked) =
-                        self.allocations.get_mut(node.allocation.as_ref().unwrap()).unwrap();
-                    *asked += 1;
-                    node.machine.handle_allowance(*allowance, now);
-                }
-                Action::MeasurePower => node.machine.handle_power(Power::new(10.0).unwrap(), now),
-                Action::Warn { ticket, .. } => node.attempts.get_mut(&ticket).unwrap().warn(now),
-                Action::End { ticket, outcome, grace } => {
-                    node.attempts.get_mut(&ticket).unwrap().end(outcome, grace, now)
-                }
-                // It may have finished by itself in this same moment.
-                Action::AllRanksGone(ticket) => node
-                    .attempts
-                    .get_mut(&ticket)
-                    .into_iter()
-                    .for_each(|attempt| attempt.supervisor.handle_all_ranks_gone(now)),
-            }
-        }
-        has_acted
     }
 
     /// Runs until `done` holds or `most` has passed, and tells which.

@@ -31,6 +31,8 @@ pub(super) struct Job {
     wholes: BTreeMap<u32, (Vec<u32>, Counts)>,
     /// By a step's position and an amendment's number.
     amended: BTreeMap<(u32, u32), (Arc<Plan>, ClassId)>,
+    /// Whether its `--max-fails` has closed it since it was last revised.
+    has_failed_out: bool,
     pub wall_us: RunningMean,
 }
 
@@ -187,7 +189,7 @@ impl Jobs {
         self.counts += counts;
         let (dependents, tolerates, standing) =
             (Dependents::of(outline), job.tolerates.clone(), standing.clone());
-        let (after, amended, wall_us) = Default::default();
+        let (after, amended, has_failed_out, wall_us) = Default::default();
         self.open.insert(
             *id,
             Job {
@@ -200,6 +202,7 @@ impl Jobs {
                 tolerates,
                 wholes,
                 amended,
+                has_failed_out,
                 wall_us,
             },
         );
@@ -368,14 +371,15 @@ impl Jobs {
     fn enforce_max_fails(&mut self, id: StepId) {
         let job = &self.open[&id.job];
         let (head, is_closed) = (job.head_of(id.position), self[id].closed().is_some());
-        let has_passed = |limits: Limits, counts: Counts| {
-            limits.max_fails.is_some_and(|most| {
-                counts[State::Failed] - 1 == most || (counts[State::Failed] > most && !is_closed)
-            })
+        let excess = |limits: Limits, counts: Counts| {
+            limits.max_fails.map_or(0, |most| counts[State::Failed].saturating_sub(most))
         };
-        if has_passed(job.limits(), job.counts) {
+        let of_step = excess(self[id].terms.limits, job.counts_of(head));
+        // Workers stop by themselves at such a failure, so it must close the job even if its own step is closed.
+        if excess(job.limits(), job.counts) > 0 && !job.has_failed_out {
+            self.job_mut(id.job).has_failed_out = true;
             self.close_job(id.job, State::Cancelled);
-        } else if has_passed(self[id].terms.limits, job.counts_of(head)) {
+        } else if of_step == 1 || (of_step > 1 && !is_closed) {
             let parts = job.wholes.get(&head).map_or(vec![head], |(parts, _)| parts.clone());
             parts.into_iter().for_each(|position| self.close(StepId { position, ..id }, State::Cancelled));
         }

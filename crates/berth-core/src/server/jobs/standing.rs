@@ -14,9 +14,10 @@ use crate::{Counts, IndexSet, JobId, State, StepId, Tries};
 impl Jobs {
     /// `tasks` are those that the change bears on.
     pub fn revise(&mut self, id: JobId, tasks: &IndexSet, change: impl FnOnce(&mut Standing)) {
-        let standing = &mut self.job_mut(id).standing;
-        change(standing);
-        standing.revision += 1;
+        let job = self.job_mut(id);
+        change(&mut job.standing);
+        job.standing.revision += 1;
+        job.has_failed_out = false;
         self.changed_standings.insert(id);
         self.revised.insert(id);
         tasks.ranges().for_each(|run| self.reconsider(id, run));
@@ -76,21 +77,21 @@ impl Jobs {
         self.unwritten.verdicts.iter().filter(move |(job, _)| *job == id).map(|(_, verdict)| verdict)
     }
 
-    /// Whether any of these tasks is of a step that has been cancelled and still has tasks on loan.
-    pub fn is_closing(&self, id: JobId, indexes: Range<u64>) -> bool {
-        let is_closing = |step: &StepState| step.closed().is_some() && step.counts().unfinished() > 0;
-        self.open.get(&id).is_some_and(|job| {
-            job.steps_with(indexes).iter().any(|(position, _)| is_closing(&job.steps[*position as usize]))
-        })
+    /// The tasks of the steps that have been cancelled and still have some on loan.
+    pub fn closing(&self, id: JobId) -> IndexSet {
+        let steps = self.open.get(&id).into_iter().flat_map(|job| &job.steps);
+        let closing = steps.filter(|step| step.closed().is_some() && step.counts().unfinished() > 0);
+        closing.map(|step| step.indexes.clone()).collect()
     }
 
     /// Makes the `chosen` of a job's `setbacks` wait again, with their retries renewed. It must be linked anew.
+    /// Those of them that the user has `named` are amended and released. The others stay held if they were.
     pub fn revive(
         &mut self,
         stored: &OpenJob,
         setbacks: &[Verdict],
         chosen: &[Verdict],
-        amendment: Option<(&Amendment, &IndexSet)>,
+        named: Option<(&IndexSet, &Amendment)>,
     ) {
         let job = stored.id;
         if !self.open.contains_key(&job) {
@@ -98,11 +99,13 @@ impl Jobs {
         }
         let tasks = IndexSet::from_iter(chosen.iter().map(|setback| setback.indexes.clone()));
         self.revise(job, &IndexSet::default(), |standing| {
-            (standing.cancelled, standing.held) =
-                (standing.cancelled.without(&tasks), standing.held.without(&tasks));
-            amendment
-                .into_iter()
-                .for_each(|(amendment, tasks)| standing.amendments.add(amendment, Some(tasks)));
+            standing.cancelled = standing.cancelled.without(&tasks);
+            if let Some((named, amendment)) = named {
+                standing.held = standing.held.without(named);
+                if !amendment.is_empty() {
+                    standing.amendments.add(amendment, Some(named));
+                }
+            }
         });
         let mut reopened = Vec::new();
         for (position, _) in Vec::from_iter(tasks.ranges().flat_map(|run| self.open[&job].steps_with(run))) {

@@ -117,7 +117,7 @@ fn workers_started_by_hand_and_max_running_count() {
     site.run_for(s(1));
     site.submit(timed(12, 100), s(100));
     site.finish_within(s(310));
-    assert_eq!(sizes(&site), []);
+    assert!(sizes(&site).is_empty());
 
     site.submit(
         Plan { limits: Limits { max_running: Some(10), max_fails: None }, ..Plan::new(0..1_000) },
