@@ -95,10 +95,10 @@ fn cpu_us_per_task(server: &Server, tasks: u64, mean_ms: u64) -> Result<f64> {
 }
 
 /// Each thread gives the number of times that it lost its connection.
-struct Crowd(Vec<JoinHandle<Result<u64>>>);
+pub struct Crowd(Vec<JoinHandle<Result<u64>>>);
 
 impl Crowd {
-    fn gather(server: &Server, count: u64) -> Result<Self> {
+    pub fn gather(server: &Server, count: u64) -> Result<Self> {
         let (machine, access) = (fake_worker::machine(SHAPE)?, server.access()?);
         let epoch = fake_worker::epoch()?;
         let join = move |token| {
@@ -116,7 +116,7 @@ impl Crowd {
         Ok(Self(threads))
     }
 
-    fn disperse(self, server: &Server) -> Result<u64> {
+    pub fn disperse(self, server: &Server) -> Result<u64> {
         server.run("worker stop all")?;
         self.0.into_iter().map(|thread| thread.join().map_err(|_| "a worker has panicked")?).sum()
     }

@@ -9,6 +9,7 @@ mod placement;
 mod pressure;
 mod samples;
 mod submit;
+mod sweeps;
 mod table;
 mod workspace;
 
@@ -53,6 +54,8 @@ enum Part {
     Submit,
     /// A workflow file of a million tasks
     Graph,
+    /// A huge sweep, a pipeline, a table that grows, and one with many requests
+    Sweeps,
     /// The choice of cores on a large machine
     Placement,
     /// 10,000 simulated workers
@@ -73,6 +76,7 @@ fn run(options: Options) -> Result<()> {
             Part::Chain => launch::chain(workspace, table),
             Part::Submit => submit::among_many(workspace, table),
             Part::Graph => submit::graph(workspace, table),
+            Part::Sweeps => sweeps::measure(workspace, table),
             Part::Placement => placement::measure(workspace, table),
             Part::Cluster => cluster::measure(workspace, table),
             Part::Pressure => pressure::chatter(workspace, table),

@@ -52,7 +52,15 @@ impl Workspace {
     }
 
     pub fn server(&self) -> Result<Server<'_>> {
-        let server = Server { workspace: self, folder: self.folder()? };
+        let folder = self.folder()?;
+        let mut server = self.server_in(folder.path())?;
+        server.own_folder = Some(folder);
+        Ok(server)
+    }
+
+    /// The folder outlasts it.
+    pub fn server_in(&self, folder: &Path) -> Result<Server<'_>> {
+        let server = Server { workspace: self, folder: folder.into(), own_folder: None };
         server.run("server start --detach")?;
         Ok(server)
     }
@@ -60,13 +68,14 @@ impl Workspace {
 
 pub struct Server<'a> {
     workspace: &'a Workspace,
-    folder: TempDir,
+    folder: PathBuf,
+    own_folder: Option<TempDir>,
 }
 
 impl Server<'_> {
     pub fn berth(&self, words: &str) -> Command {
         let mut command = self.workspace.berth(words);
-        command.env("BERTH_DIR", self.folder.path());
+        command.env("BERTH_DIR", &self.folder);
         command
     }
 
@@ -75,7 +84,7 @@ impl Server<'_> {
     }
 
     pub fn access(&self) -> Result<Access> {
-        Ok(Access::read(self.folder.path())?)
+        Ok(Access::read(&self.folder)?)
     }
 
     pub fn client(&self) -> Result<Client> {

@@ -74,7 +74,17 @@ impl Outline {
 
     /// Once all steps are there, finds what would keep them from ever finishing.
     pub fn check(&self) -> Result<(), String> {
-        if self.needs.iter().any(|need| *need as usize >= self.steps.len()) {
+        let is_head = |need: &u32| {
+            (*need as usize) < self.steps.len()
+                && self.plan(*need as usize).head.is_none_or(|head| head == *need)
+        };
+        let has_leaders = |position| {
+            let mut own = self.plan(position).follows.iter().filter(|follow| follow.job.is_none());
+            own.all(|follow| {
+                follow.shift != 0 && follow.leaders(self.indexes(position)).end <= self.task_count()
+            })
+        };
+        if !self.needs.iter().all(is_head) || !(0..self.steps.len()).all(has_leaders) {
             Err("one of its tasks needs a task that it does not have".into())
         } else {
             // All parts of a step have the same needs, so their head speaks for them.
