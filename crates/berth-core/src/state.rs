@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use crate::job::Plan;
+use crate::job::{Intake, Plan};
 use crate::{Outcome, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -182,5 +182,16 @@ impl Tries {
             }
         };
         (if again { State::Waiting } else { State::Failed }, self)
+    }
+}
+
+impl Intake {
+    /// The state of a job as a whole.
+    pub fn state(self, counts: &Counts) -> State {
+        match (self, counts.state()) {
+            (Self::Open, state) if state.is_final() => State::Waiting,
+            (Self::CutShort, State::Succeeded) => State::Cancelled,
+            (_, state) => state,
+        }
     }
 }

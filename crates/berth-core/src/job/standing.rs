@@ -5,7 +5,7 @@ use minicbor::{Decode, Encode};
 use super::amendment::Amendments;
 use super::step::Limits;
 use super::submission::Job;
-use crate::{Counts, IndexSet, State};
+use crate::IndexSet;
 
 /// Whether more tasks may come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
@@ -19,17 +19,6 @@ pub enum Intake {
     /// It was cancelled while it was open, or its input failed. So it has not succeeded, even if all its tasks have.
     #[n(2)]
     CutShort,
-}
-
-impl Intake {
-    /// The state of a job as a whole.
-    pub fn state(self, counts: &Counts) -> State {
-        match (self, counts.state()) {
-            (Self::Open, state) if state.is_final() => State::Waiting,
-            (Self::CutShort, State::Succeeded) => State::Cancelled,
-            (_, state) => state,
-        }
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]

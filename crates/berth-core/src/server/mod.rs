@@ -61,8 +61,7 @@ pub struct Server {
     rounds: Rounds,
     next_commit: NextCommit,
     epoch: Epoch,
-    /// None if it has never been.
-    is_paused: Option<bool>,
+    is_paused: bool,
 }
 
 impl Server {
@@ -79,7 +78,7 @@ impl Server {
             rounds: Rounds::new(now),
             next_commit: NextCommit::new(now),
             epoch,
-            is_paused: None,
+            is_paused: false,
         };
         saved.jobs.iter().for_each(|job| server.jobs.add(job));
         saved
@@ -161,7 +160,7 @@ impl Server {
         }
         self.replace_silent_timekeepers();
         let silent = self.peers.iter().filter(|(_, peer)| {
-            self.is_paused != Some(true) && peer.presumed_dead().is_some_and(|when| when <= now)
+            !self.is_paused && peer.presumed_dead().is_some_and(|when| when <= now)
         });
         for worker in silent.map(|(worker, _)| *worker).collect::<Vec<_>>() {
             self.end_worker(worker, WorkerEnd::LeaseEnded, now);

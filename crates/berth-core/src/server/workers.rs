@@ -76,7 +76,9 @@ impl Server {
                 self.jobs.revised.insert(step.job);
             }
         }
-        self.tell_of_pause(worker);
+        if self.is_paused {
+            self.tell_of_pause(worker);
+        }
         self.catch_up_seats(worker, hello.last_loan, &hello.seats, now);
         leaving.into_iter().for_each(|leave| self.send(worker, Outgoing::Message(ToWorker::Leave(leave))));
         self.jobs.propagate();
@@ -136,7 +138,7 @@ impl Server {
     /// Stops all tasks, or lets them go on. In between the server itself may be stopped, so no lease ends. Gives the
     /// workers that are told.
     pub fn pause(&mut self, is_paused: bool, now: Instant) -> usize {
-        self.is_paused = Some(is_paused);
+        self.is_paused = is_paused;
         self.peers.values_mut().for_each(|peer| peer.last_heard = now);
         Vec::from_iter(self.peers.keys().copied())
             .into_iter()
@@ -146,9 +148,8 @@ impl Server {
 
     fn tell_of_pause(&mut self, worker: WorkerId) -> bool {
         let peer = &self.peers[&worker];
-        let word =
-            self.is_paused.filter(|_| peer.session.is_some() && peer.record.profile.protocol >= Some(3));
-        word.map(|is_paused| self.send(worker, Outgoing::Message(ToWorker::Pause(is_paused)))).is_some()
+        let listens = peer.session.is_some() && peer.record.profile.protocol >= Some(3);
+        listens.then(|| self.send(worker, Outgoing::Message(ToWorker::Pause(self.is_paused)))).is_some()
     }
 
     pub fn worker_of(&self, session: Session) -> Option<WorkerId> {

@@ -149,6 +149,8 @@ impl<B: Backlog> Worker<B> {
     /// Nothing from an earlier connection may be handled after this.
     pub fn handle_connected(&mut self, protocol: u16) {
         self.server_protocol = protocol;
+        // This may be a new server, which knows of no pause. One that does says so again.
+        self.pause.iter_mut().for_each(|pause| pause.is_over = true);
         self.link.seats = self.seats.iter().map(|held| held.ticket().loan).collect();
         self.link.set_connected(true);
     }

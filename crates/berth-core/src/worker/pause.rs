@@ -11,7 +11,7 @@ const LONGEST: Duration = Duration::from_secs(7 * 86_400);
 
 pub(super) struct Pause {
     since: Instant,
-    is_over: bool,
+    pub is_over: bool,
 }
 
 impl<B: Backlog> Worker<B> {
