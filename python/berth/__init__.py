@@ -9,8 +9,10 @@ from ._errors import CallError, Error, JobError, RemoteTraceback, ServerError, U
 from ._executor import Executor
 from ._future import Future
 from ._graph import Graph
-from ._job import Job, State, Task
+from ._job import Job
 from ._local import local
+from ._options import State
+from ._task import Task, Tasks
 
 __all__ = [
     "CallError",
@@ -25,6 +27,7 @@ __all__ = [
     "ServerError",
     "State",
     "Task",
+    "Tasks",
     "UsageError",
     "local",
 ]

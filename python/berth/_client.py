@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,9 +12,10 @@ from ._errors import UsageError
 from ._graph import Graph
 from ._inputs import Inputs
 from ._job import Job
-from ._link import Link, as_text
+from ._link import Link, invocation
 from ._options import File, JobOptions, Word, command_words, flags, is_collection
 from ._process import log
+from ._stream import Stream
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -51,14 +53,15 @@ class Client:
         """Queues a job, as `berth submit` would here and now, and returns when it is on disk.
 
         Give a command as a list of words, a `Graph`, a `script` with `#BERTH` lines, or one of `shell`,
-        `commands` and `workflow`. Options are the command line's, with `_` for `-`.
+        `commands` and `workflow`. Options are the command line's, with `_` for `-`. With `stream`,
+        tasks start while entries are still being made, and it returns when those have ended.
         """
         return self._submit(command, script, options)
 
     def _submit(
         self, command: Iterable[Word] | Graph | None, script: File | None, options: Mapping[str, Any]
     ) -> Job:
-        with Inputs() as inputs:
+        with Inputs() as inputs, contextlib.ExitStack() as stack:
             # Absolute, or it could be taken for a flag or for a program on the path.
             words = [] if script is None else [os.path.abspath(script)]
             if isinstance(command, Graph):
@@ -67,18 +70,19 @@ class Client:
                 words += flags({"name": "graph", "workflow": command._write(inputs)})
             elif is_collection(options.get("commands")):
                 words += flags({"name": "commands"})
-            words += flags(inputs.with_files(options))
+            stream = stack.enter_context(Stream(self._link, options)) if options.get("stream") else None
+            words += flags(inputs.with_files(stream.options if stream else options))
             if command is not None and not isinstance(command, Graph):
                 words += ["--", *command_words(command)]
-            submitted = self._link.ask(
-                "submit",
-                words=[as_text(word) for word in words],
-                cwd=as_text(os.getcwd()),
-                variables=[(as_text(name), as_text(value)) for name, value in os.environ.copy().items()],
-            )
-        job = Job(self._link, submitted["job"])
-        if submitted["too_large"]:
-            self._too_large(job, submitted["too_large"])
+            if stream:
+                submitted = stream.submit(words)
+            else:
+                submitted = self._link.ask("submit", invocation=invocation(words), streams=False)
+            job = Job(self._link, submitted["job"])
+            if submitted["too_large"]:
+                self._too_large(job, submitted["too_large"])
+            if stream:
+                stream.feed(job)
         return job
 
     def _too_large(self, job: Job, what: str) -> None:
@@ -88,7 +92,7 @@ class Client:
             log.warning("tasks ask for %s; job %d waits until a worker has that", what, job.id)
 
     def job(self, id: int | str) -> Job:
-        """The job with this id, or `"last"`."""
+        """The job with this id or name, or `"last"`. A name means the unfinished job, else the newest."""
         jobs = self.jobs(str(id))
         if len(jobs) != 1:
             raise UsageError(f"`{id}` stands for {len(jobs)} jobs")

@@ -146,7 +146,7 @@ def _laid_over(base: dict[str, Any], options: CallOptions) -> dict[str, Any]:
     for key, value in options.items():
         if key in NOT_FOR_CALLS:
             raise UsageError(f"a call is one task that runs a function, so it takes no `{key}`")
-        if key in ("after", "env", "resource", "launcher_arg"):
+        if key in ("after", "after_any", "env", "resource", "launcher_arg", "template"):
             laid[key] = [*base.get(key, []), *([] if value is None else values(key, value))]
         else:
             # They are used again for every call, and a generator could be read only once.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ._errors import UsageError
-from ._inputs import WRITERS, Inputs
+from ._inputs import LISTS, Inputs
 from ._options import Request, TaskOptions, Word, command_words, given, is_collection
 
 if TYPE_CHECKING:
@@ -27,17 +27,23 @@ class Graph:
         command: Iterable[Word] | None = None,
         *,
         needs: str | Iterable[str] = (),
+        needs_each: str | Iterable[str] = (),
+        needs_any: str | Iterable[str] = (),
         alternatives: Iterable[Request] = (),
         **options: Unpack[TaskOptions],
     ) -> str:
         """Adds a task or an array, and returns its name, for the `needs` of others.
 
+        With `needs_each` task i waits for task i of an earlier array; `needs_any` takes any outcome.
         `alternatives` are requests to use where there is no room for its own, such as `{"cores": 16}`.
         """
         if name in self._tasks:
             raise UsageError(f"the graph already has a task named `{name}`")
-        sources = {key: _kept(value) for key, value in options.items() if key in WRITERS}
-        table: dict[str, Any] = {"name": name, "needs": [needs] if isinstance(needs, str) else list(needs)}
+        sources = {key: _kept(value) for key, value in options.items() if key in (*LISTS, "null")}
+        table: dict[str, Any] = {"name": name}
+        for key, others in (("needs", needs), ("needs-each", needs_each), ("needs-any", needs_any)):
+            if names := [others] if isinstance(others, str) else list(others):
+                table[key] = names
         table.update(given({key: value for key, value in options.items() if key not in sources}))
         if command is not None:
             table["command"] = command_words(command)

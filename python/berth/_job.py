@@ -3,56 +3,26 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from ._errors import JobError
+from ._errors import JobError, UsageError
 from ._events import rest
-from ._link import Link, as_bytes
+from ._inputs import Inputs
+from ._link import Link, as_bytes, as_text, invocation
+from ._options import ByName, Numbered, Sources, State, Terms, Word, flags, is_collection, word
+from ._rows import rows
+from ._task import END, FINAL, Task, Tasks, change, page
 
-State = Literal["waiting", "running", "succeeded", "failed", "cancelled", "skipped"]
-FINAL: tuple[State, ...] = ("succeeded", "failed", "cancelled", "skipped")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # As many as fit in a page of 2,000 tasks. What lies beyond them is found by a later look.
 RANGES_PER_PAGE = 1000
 
 
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """A task as it was when it was read, with its last attempt. The fields of `berth task list --json`."""
-
-    job: Job
-    task: int
-    name: str | None
-    state: State
-    attempts: int
-    outcome: str | None
-    exit_code: int | None
-    signal: int | None
-    error: str | None
-    worker: int | None
-    host: str | None
-    nodes: int | None
-    cpus: list[int]
-    gpus: list[str]
-    started_at: float | None
-    wall_s: float | None
-    cpu_s: float | None
-    max_rss_bytes: int | None
-
-    def output(self, *, stderr: bool = False) -> str:
-        return self.job.output(self.task, stderr=stderr)
-
-    def why(self) -> str:
-        return self.job.why(self.task)
-
-
-TASK_FIELDS = [field.name for field in dataclasses.fields(Task) if field.name != "job"]
-
-
-class Job:
+class Job(Numbered):
     """A job on the server. Every property asks anew.
 
     Where a method takes a `task`, that is its number, or in a graph also `NAME` or `NAME[ID]`.
@@ -89,6 +59,15 @@ class Job:
         """How many tasks are in each state."""
         return dict(self._summary()["counts"])
 
+    @property
+    def open(self) -> bool:
+        """Whether it takes more tasks. Until it is closed it does not finish."""
+        return bool(self._summary()["open"])
+
+    @property
+    def held(self) -> bool:
+        return bool(self._summary()["held"])
+
     def wait(self, timeout: float | None = None, *, check: bool = False) -> Job:
         """Returns the job once it has finished, or raises `TimeoutError` after `timeout` seconds.
 
@@ -103,23 +82,27 @@ class Job:
         return self
 
     def results(self, timeout: float | None = None) -> Iterator[Task]:
-        """Yields each task once, as it finishes in any state. `timeout` is for all of them together."""
+        """Yields each task once, as it finishes in any state. `timeout` is for all of them together.
+
+        For an open job it goes on until that is closed. `rows` gives a table.
+        """
         deadline, seen = None if timeout is None else time.monotonic() + timeout, 0
-        unseen = _Ranges(sum(self._summary(deadline, awaited=True)["counts"].values()))
+        unseen = _Ranges(END)
         with self._link.listen(lambda job, _: job == self.id) as listener:
             while True:
-                counts = self._summary(deadline, awaited=True)["counts"]
+                summary = self._summary(deadline, awaited=True)
+                counts = summary["counts"]
                 finished, look_s = sum(counts[state] for state in FINAL), 0.0
                 start: int | None = 0
                 while seen < finished and start is not None and (ranges := unseen.since(start)):
                     began = time.monotonic()
-                    tasks, start = self._page(ranges[0][0], FINAL, ranges, deadline)
+                    tasks, start = page(self, ranges[0][0], FINAL, ranges, deadline)
                     look_s += 0 if tasks else time.monotonic() - began
                     for index, task in tasks:
                         unseen.remove(index)
                         seen += 1
                         yield task
-                if not unseen.since(0):
+                if seen >= sum(counts.values()) and not summary["open"]:
                     return
                 rest(look_s)
                 listener.wait_until(deadline, f"job {self.id}")
@@ -128,21 +111,45 @@ class Job:
         """Yields its tasks in order, as they are now: all, or those in one of these states."""
         start: int | None = 0
         while start is not None:
-            tasks, start = self._page(start, states)
+            tasks, start = page(self, start, states, None)
             yield from (task for _, task in tasks)
 
-    def _page(
+    def task(self, task: int | str) -> Task:
+        """One task, as it is now."""
+        if len(tasks := self.select(task)) != 1:
+            raise UsageError(f"`{task}` stands for {len(tasks)} tasks")
+        return next(iter(tasks))
+
+    def select(
         self,
-        start: int,
-        states: Iterable[State],
-        within: list[tuple[int, int]] | None = None,
-        deadline: float | None = None,
-    ) -> tuple[list[tuple[int, Task]], int | None]:
-        page = self._link.ask("tasks", deadline, job=self.id, start=start, states=list(states), within=within)
-        tasks = [
-            (index, Task(self, *(task[field] for field in TASK_FIELDS))) for index, task in page["tasks"]
-        ]
-        return tasks, page["next"]
+        tasks: int | str | Iterable[int | Task] | None = None,
+        *,
+        state: State | Iterable[State] | None = None,
+        outcome: str | Iterable[str] | None = None,
+        where: ByName | None = None,
+    ) -> Tasks:
+        """The tasks that are named, as in `"1-10,20"`, or else all, if they now pass every filter.
+
+        `where` compares parameters as text. Of a list, any one will do.
+        """
+        if tasks is None or isinstance(tasks, str):
+            named = tasks
+        elif not (named := ",".join(map(self._number, tasks if isinstance(tasks, Iterable) else [tasks]))):
+            return Tasks(self, [])
+        words = [as_text(each) for each in flags({"state": state, "outcome": outcome, "where": where})]
+        return Tasks(self, self._link.ask("choose", job=self.id, tasks=named, words=words))
+
+    def _number(self, task: int | Task) -> str:
+        if isinstance(task, Task) and task.job != self:
+            raise UsageError(f"task {task.job.id}.{task.task} is not of job {self.id}")
+        return word(task.task if isinstance(task, Task) else task)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """A flat dict for each task, in order and as it is now, which `pandas.DataFrame` takes.
+
+        The keys are the columns of `berth results --csv`: parameters, results, state and times.
+        """
+        return rows(self.tasks())
 
     def output(self, task: int | str | None = None, *, stderr: bool = False) -> str:
         """What one task, or else all in order, has written so far. Bytes that are not UTF-8 are replaced."""
@@ -164,6 +171,58 @@ class Job:
     def cancel(self) -> None:
         """Cancels waiting tasks, and has running ones ended. `wait` returns when they are gone."""
         self._link.ask("cancel", jobs=[self.id])
+
+    def add(self, *entries: Word | Mapping[str, Word], **sources: Unpack[Sources]) -> Tasks:
+        """Gives an open job more tasks: one for each entry or dict of parameters, or those of a source."""
+        options: dict[str, Any] = {key: value for key, value in sources.items() if value is not None}
+        if entries:
+            key = "table" if isinstance(entries[0], Mapping) else "each_line"
+            if key in options:
+                raise UsageError(f"give only one of entries and {key}")
+            if key == "each_line" and is_collection(entries[0]):
+                raise TypeError("each entry is an argument of its own; write add(*entries)")
+            options[key] = entries
+        with Inputs() as inputs:
+            words = flags(inputs.with_files(options))
+            # As `add(*points)` is when there are none.
+            if not words:
+                return Tasks(self, [])
+            return Tasks(self, self._link.ask("add", job=self.id, invocation=invocation(words)))
+
+    def close(self) -> None:
+        """Says that an open job gets no more tasks, so that it can finish."""
+        change(self, "close")
+
+    def hold(self) -> None:
+        """Running tasks go on, and no other starts until `release`."""
+        change(self, "hold")
+
+    def release(self) -> None:
+        """Undoes `hold`. Tasks that are held on their own stay so."""
+        change(self, "release")
+
+    def set(self, **terms: Unpack[Terms]) -> None:
+        """Changes the priority, limits or requests of the attempts that have not started."""
+        change(self, "set", None, terms)
+
+    def retry(
+        self,
+        *,
+        state: State | Iterable[State] | None = None,
+        outcome: str | Iterable[str] | None = None,
+        where: ByName | None = None,
+        **terms: Unpack[Terms],
+    ) -> int:
+        """Runs again what has ended without success and passes the filters, and what was skipped for it.
+
+        `terms` are new requests and limits for those. Says how many tasks run again.
+        """
+        if state is None and outcome is None and where is None:
+            return change(self, "retry", None, terms)
+        setbacks = [each for each in FINAL if each != "succeeded"]
+        return self.select(state=setbacks if state is None else state, outcome=outcome, where=where).retry(
+            **terms
+        )
 
     def _name_of(self, task: int | str | None) -> str:
         return str(self.id) if task is None else f"{self.id}.{task}"

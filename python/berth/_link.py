@@ -30,6 +30,15 @@ def as_bytes(text: str) -> bytes:
     return text.encode("latin-1")
 
 
+def invocation(words: list[str]) -> dict[str, Any]:
+    """A command line, with the folder and the variables of this moment."""
+    return {
+        "words": [as_text(word) for word in words],
+        "cwd": as_text(os.getcwd()),
+        "variables": [(as_text(name), as_text(value)) for name, value in os.environ.copy().items()],
+    }
+
+
 class Link:
     """Safe to share among threads. After a fork, or an interrupted request, it connects anew."""
 

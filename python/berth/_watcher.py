@@ -16,7 +16,9 @@ from ._client import Client
 from ._errors import CallError, UsageError
 from ._events import POLL_S, Listener, rest
 from ._future import Future, has_no_value
-from ._job import FINAL, Job, State
+from ._job import Job
+from ._options import State
+from ._task import FINAL
 
 
 class Watcher:

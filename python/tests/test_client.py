@@ -41,12 +41,12 @@ def test_a_task_has_the_fields_of_the_command_line(client):
     [task] = client.submit(["true"]).wait().tasks()
     [listed] = json.loads(cli("task", "list", "--json", "--dir", client.dir))
     fields = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
-    assert {**fields, "job": task.job.id} == listed
+    assert {**fields, "job": task.job.id} == {**listed, "result": {}, "result_error": None}
 
 
 def test_the_typed_options_are_those_of_the_command_line():
     listed = set(re.findall(r"^ +(?:-\w, )?--([a-z-]+)", cli("run", "--help"), re.MULTILINE))
-    of_the_command = {"dry-run", "keep-order", "take-over", "dir", "last-run", "json", "help"}
+    of_the_command = {"dry-run", "keep-order", "take-over", "rerun", "tag", "dir", "last-run", "json", "help"}
     typed = {*_options.JobOptions.__annotations__, *_options.WorkerOptions.__annotations__} - {"cpus"}
     assert {key.replace("_", "-") for key in typed} == listed - of_the_command
 

@@ -4,6 +4,7 @@
 //! The module ships with this binary, so what passes between them is no public format.
 
 mod bytes;
+mod changes;
 pub mod events;
 mod requests;
 mod standing;

@@ -1,23 +1,48 @@
 //! What the Python module can ask. No request waits for a task, so all its threads can share one
-//! connection, and each answer is at most a page.
+//! connection, and each answer is at most a page. Only a stream takes a connection of its own.
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use berth_core::protocol::Stream;
-use berth_core::{JobId, State};
-use berth_wire::api::{JobSummary, OutputOrder, OutputQuery};
+use berth_core::{IndexSet, JobId, State};
+use berth_wire::api::{Extra, JobSummary, OutputOrder, OutputQuery, TaskSummary};
+use clap::Args;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::bytes::{self, Word};
+use super::changes::{self, Verb};
 use crate::commands::why;
-use crate::error::{Error, Result};
-use crate::options::{Selection, TaskRef, from_words};
+use crate::error::{Error, Result, refuse};
+use crate::options::{FilterOptions, Selection, TaskRef, from_words};
 use berth_client::Folder;
-use berth_client::{Submitted, json};
-use berth_spec::JobArgs;
+use berth_client::{Feed, Submitted, TaskFilter, json};
+use berth_spec::{JobArgs, Submitter};
+
+/// Indexes of tasks, each range without its end.
+type Ranges = Vec<(u64, u64)>;
+
+/// A command line, with the folder and the variables that Python has at this moment.
+#[derive(Deserialize)]
+pub struct Invocation {
+    words: Vec<Word>,
+    cwd: Word,
+    variables: Vec<(Word, Word)>,
+}
+
+impl Invocation {
+    fn enter<T: Args + Default>(self) -> Result<(T, Submitter)> {
+        let Self { words, cwd: Word(cwd), variables } = self;
+        std::env::set_current_dir(&cwd)
+            .map_err(|error| Error::Usage(format!("cannot enter {}: {error}", cwd.display())))?;
+        let mut submitter = crate::show::submitter();
+        submitter.variables = variables.into_iter().map(|(name, value)| (name.0, value.0)).collect();
+        submitter.pid = nix::unistd::getppid();
+        Ok((parsed(words)?, submitter))
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(tag = "ask", rename_all = "snake_case")]
@@ -26,11 +51,33 @@ pub enum Ask {
     Folder,
     /// How many workers take work.
     Workers,
-    /// As `berth submit WORDS` would, in that folder and with those variables.
+    /// As `berth submit` would. If it `streams`, a second answer follows when the input has ended.
     Submit {
+        invocation: Invocation,
+        streams: bool,
+    },
+    /// As `berth job add` would. Gives the new tasks' ranges.
+    Add {
+        job: u64,
+        invocation: Invocation,
+    },
+    /// `words` are the options of `berth job set`.
+    Change {
+        job: u64,
+        verb: Verb,
+        within: Option<Ranges>,
         words: Vec<Word>,
-        cwd: Word,
-        variables: Vec<(Word, Word)>,
+    },
+    /// The ranges of the tasks that are named, or else of all, if they pass the filter that `words` give.
+    Choose {
+        job: u64,
+        tasks: Option<String>,
+        words: Vec<Word>,
+    },
+    /// The first index of these whose task has not finished. It is awaited.
+    Unfinished {
+        job: u64,
+        within: Ranges,
     },
     Cancel {
         jobs: Vec<u64>,
@@ -53,7 +100,7 @@ pub enum Ask {
         job: u64,
         start: u64,
         states: Vec<String>,
-        within: Option<Vec<(u64, u64)>>,
+        within: Option<Ranges>,
     },
     /// `what` is `JOB[.TASK]`, here and below.
     Output {
@@ -76,16 +123,43 @@ impl Ask {
                 Err(berth_client::Error::Lost(_)) => json!(refreshed(folder)?.status()?.workers),
                 status => json!(status?.workers),
             },
-            Self::Submit { words, cwd: Word(cwd), variables } => {
-                std::env::set_current_dir(&cwd)
-                    .map_err(|error| Error::Usage(format!("cannot enter {}: {error}", cwd.display())))?;
-                let arguments: JobArgs = from_words(&Vec::from_iter(words.into_iter().map(|word| word.0)))?;
-                let mut submitter = crate::show::submitter();
-                submitter.variables = variables.into_iter().map(|(name, value)| (name.0, value.0)).collect();
-                submitter.pid = nix::unistd::getppid();
+            Self::Submit { invocation, streams } => {
+                let (arguments, submitter): (JobArgs, _) = invocation.enter()?;
                 let draft = arguments.draft_after(refreshed(folder)?, &submitter)?;
+                if draft.stream.is_some() != streams {
+                    refuse!(
+                        "a job whose lines are streamed takes stream=True, also if its script has --stream"
+                    );
+                }
+                let feed = Feed::of(&draft, &submitter)?;
                 let Submitted { id, too_large } = refreshed(folder)?.submit(draft)?;
-                json!({"job": id.0, "too_large": too_large})
+                let submitted = json!({"job": id.0, "too_large": too_large});
+                let Some(feed) = feed else { return Ok(submitted) };
+                crate::show::print(super::success(submitted))?;
+                folder.feed(id, feed, &mut |_| true).map(|()| Value::Null)?
+            }
+            Self::Add { job, invocation } => {
+                let (inputs, submitter) = invocation.enter()?;
+                ranges_of(&changes::add(folder, JobId(job), &inputs, &submitter)?)
+            }
+            Self::Change { job, verb, within, words } => {
+                json!(verb.apply(folder, JobId(job), within.map(indexes_in), &parsed(words)?)?)
+            }
+            Self::Choose { job, tasks, words } => {
+                let (job, filter) =
+                    (folder.job(JobId(job))?, TaskFilter::from(parsed::<FilterOptions>(words)?));
+                folder.check_filter(&[job.id], &filter)?;
+                let named = folder.select(&job, tasks.as_deref())?;
+                ranges_of(&folder.filter_tasks(job.id, named, &filter)?)
+            }
+            Self::Unfinished { job, within } => {
+                let filter = TaskFilter::in_states(&[State::Waiting, State::Running]);
+                let first = folder.first_indexes(JobId(job), &indexes_in(within), &filter, 1)?.pop();
+                if first.is_some() {
+                    let job = folder.job(JobId(job))?;
+                    ensure_served(folder, &job)?;
+                }
+                json!(first)
             }
             Self::Cancel { jobs } => {
                 let jobs = jobs.into_iter().map(JobId).collect();
@@ -115,13 +189,12 @@ impl Ask {
                     State::from_name(name).ok_or_else(|| Error::Usage(format!("`{name}` is not a state")))
                 };
                 let states: Vec<State> = states.iter().map(state).collect::<Result<_>>()?;
-                let (mut tasks, next) = folder.task_page(JobId(job), start, &states)?;
-                if let Some(ranges) = within {
-                    tasks.retain(|task| {
-                        ranges.iter().any(|(start, end)| (*start..*end).contains(&task.index))
-                    });
+                let (mut tasks, next) =
+                    folder.task_page_with(JobId(job), start, &states, Some(Extra::Results))?;
+                if let Some(indexes) = within.map(indexes_in) {
+                    tasks.retain(|task| indexes.contains(task.index));
                 }
-                let tasks = tasks.iter().map(|task| json!([task.index, json::Task::of(JobId(job), task)]));
+                let tasks = tasks.iter().map(|task| described(JobId(job), task));
                 json!({"tasks": Value::from_iter(tasks), "next": next})
             }
             Self::Output { what, stderr, cursor } => {
@@ -146,6 +219,29 @@ impl Ask {
             Self::Why { what } => json!(why::explain(refreshed(folder)?, &task_ref(what)?)?.text),
         })
     }
+}
+
+fn parsed<T: Args + Default>(words: Vec<Word>) -> Result<T> {
+    Ok(from_words(&Vec::from_iter(words.into_iter().map(|word| word.0)))?)
+}
+
+fn indexes_in(ranges: Ranges) -> IndexSet {
+    ranges.into_iter().map(|(start, end)| start..end).collect()
+}
+
+fn ranges_of(indexes: &IndexSet) -> Value {
+    indexes.within(0..u64::MAX).map(|range| json!([range.start, range.end])).collect()
+}
+
+/// Parameters and results go as pairs, which keep their order. A result stays JSON text, which keeps its digits.
+fn described(job: JobId, task: &TaskSummary) -> Value {
+    let json::Row { result, result_error, .. } = json::Row::of(job, task);
+    let pairs = task.parameters.iter().map(|(name, value)| json!([bytes::text(name), bytes::text(value)]));
+    let mut fields = json!(json::Task::of(job, task));
+    fields["params"] = pairs.collect();
+    fields["result"] = result.0.iter().map(|(name, value)| json!([name, value.get()])).collect();
+    fields["result_error"] = json!(result_error);
+    json!([task.index, fields])
 }
 
 /// The server may have been restarted since the last request. A change is never sent twice, so a
