@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
+use serde_json::json;
 
 use crate::support::*;
 
@@ -105,6 +106,63 @@ fn in_tmux_it_follows_keys_sizes_and_a_restart_and_restores_the_terminal() {
     let pid = sh.await_pids("pid", 1)[0];
     drop(tmux);
     until("it has ended with its terminal", || !is_alive(pid));
+}
+
+#[test]
+fn keys_change_the_jobs_and_tasks_of_a_server() {
+    let sh = Shell::new();
+    let Some(tmux) = Tmux::start(&sh) else { return };
+    let _server = sh.server();
+    sh.out("berth submit --name scan --open --sweep t=1,2,3 --shell 'echo twice=$(({t}*2)) >$BERTH_RESULT'");
+    tmux.press("'berth top' Enter").shows("● live");
+    tmux.press("2").shows("waiting,open");
+    tmux.press("h").shows("waiting,open,held");
+    sh.out("berth job release 1");
+    tmux.await_screen("a release from elsewhere", |screen| !screen.contains(",held"));
+    tmux.press("u").shows("release job 1: it is not held");
+
+    // The new job takes the first row.
+    sh.out("berth submit --name other --cores 64 -- true");
+    tmux.shows("other");
+    tmux.press("m '-j q' Enter").shows("invalid value 'q'");
+    tmux.press("C-u 'j' BSpace").press("-l -- '--priority 7'").press("Enter").shows("changed job 1");
+    assert!(sh.out("berth job info 1 --json").replace(' ', "").contains("\"priority\":7"));
+
+    tmux.press("Enter").shows("t=3");
+    tmux.press("h").shows("waiting,held");
+    tmux.press("j x").shows("Cancel task 1.2?");
+    tmux.press("y").shows("cancelled task 1.2");
+    let _worker = sh.worker(FOUR);
+    sh.await_count(1, "succeeded", 1);
+    assert_eq!(sh.tasks(1, "state"), json!(["waiting", "cancelled", "succeeded"]));
+    tmux.press("r").shows("retrying task 1.2");
+    tmux.press("k u").shows("released task 1.1");
+    sh.await_count(1, "succeeded", 3);
+    tmux.press("End Enter").shows("Result     twice=6");
+    tmux.shows("Params     t=3");
+    tmux.press("x y").shows("cancel task 1.3: it has ended already");
+
+    tmux.press("2").shows("other");
+    tmux.press("x y").shows("cancelled job 2");
+    sh.await_count(2, "cancelled", 1);
+}
+
+#[test]
+fn keys_change_a_run_in_another_terminal() {
+    let sh = Shell::new();
+    let Some(tmux) = Tmux::start(&sh) else { return };
+    let run = sh.start(&format!(
+        "berth run {FOUR} --array 1-2 --shell 'echo {{task}} $BERTH_CPUS >>started; test {{task}} = 2 || test -e mended || exit 1; {GATE}'"
+    ));
+    sh.await_lines("started", 2);
+    tmux.press("'berth top 1' Enter").shows("1 failed, 1 running");
+    sh.write("mended", "");
+    tmux.press("R").press("-l -- '--cores 2'").press("Enter").shows("retrying task 1.1");
+    let again = sh.await_lines("started", 3).remove(2);
+    assert!(again.starts_with("1 ") && again.contains(','), "{again}");
+    tmux.press("j x y").shows("1 cancelled, 1 running");
+    sh.write("go", "");
+    run.finish().exits(1);
 }
 
 #[test]

@@ -119,7 +119,9 @@ impl Lists {
         };
         let filter = Filter { jobs: Vec::new(), topics: vec![Topic::Progress, Topic::Ends] };
         let changes = changes.map_or_else(|| folder.subscribe(filter), Ok)?;
-        if let Some(first) = first_changed {
+        // A job is held, released or closed without an event.
+        let unfinished = self.jobs.iter().find(|job| !job.is_finished()).map(|job| job.id);
+        if let Some(first) = first_changed.into_iter().chain(unfinished).min() {
             self.jobs.truncate(self.jobs.partition_point(|job| job.id < first));
             self.jobs.extend(folder.jobs_in(first.0..u64::MAX)?);
         }
@@ -138,6 +140,10 @@ impl Lists {
 impl Source {
     pub fn new(path: PathBuf) -> Self {
         Self { path, folder: None, last_page: None, lists: Lists::default() }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.path.clone()
     }
 
     pub fn name(&self) -> String {

@@ -1,12 +1,16 @@
 //! `berth top`
 //!
 //! A [`view::View`] is where the user is, and keys change it. [`data`] fetches what its page needs,
-//! and [`draw`] makes a screen of the two. Only [`terminal`] knows that there is one.
+//! and [`draw`] makes a screen of the two. Only [`terminal`] knows that there is one. Keys that change a job
+//! go through a [`dialog`] and become an [`order`].
 
 mod data;
+mod dialog;
 mod draw;
+mod order;
 mod pace;
 mod page;
+mod selection;
 mod terminal;
 #[cfg(test)]
 mod tests;

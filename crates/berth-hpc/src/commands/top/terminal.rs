@@ -1,4 +1,4 @@
-//! The dashboard on a terminal. Fetching has a thread of its own, so keys work while a server hangs.
+//! The dashboard on a terminal. Fetching and changing each have a thread, so keys work while a server hangs.
 
 use std::io;
 use std::mem::ManuallyDrop;
@@ -16,6 +16,7 @@ use ratatui::style::Color;
 
 use super::data::{Data, Source};
 use super::draw;
+use super::order::Order;
 use super::page::Page;
 use super::view::View;
 use crate::error::{Error, Result, SUCCESS, stopped_by};
@@ -37,6 +38,7 @@ enum Event {
     Key(KeyEvent),
     Resized,
     Fetched(Result<Box<Data>>),
+    CarriedOut(Result<String>),
     Stopped(Signal),
 }
 
@@ -72,6 +74,10 @@ fn converse(mut view: View, source: Source, stops: Stops) -> Result<u8> {
         (mpsc::sync_channel(MOST_EVENTS), mpsc::sync_channel(MOST_EVENTS));
     let (mut data, mut wanted) = (None::<Box<Data>>, view.page());
     let nothing = Data::empty(Page::Help, source.name());
+    let ((orders, given), path) = (mpsc::channel::<Order>(), source.path());
+    spawn(&sender, move |sender| {
+        given.iter().for_each(|order| _ = sender.send(Event::CarriedOut(order.carry_out(&path))))
+    })?;
     spawn(&sender, move |sender| fetch(source, wanted, &pages, sender))?;
     spawn(&sender, move |sender| _ = stops.wait().map(|signal| sender.send(Event::Stopped(signal))))?;
     spawn(&sender, read_keys)?;
@@ -93,8 +99,18 @@ fn converse(mut view: View, source: Source, stops: Stops) -> Result<u8> {
         })?;
         match events.recv_timeout(REFRESH) {
             Ok(Event::Key(KeyEvent { code, modifiers, .. })) => {
+                let is_asked = view.dialog.question().is_some();
                 match (code, modifiers == KeyModifiers::CONTROL) {
-                    (KeyCode::Char('q'), _) | (KeyCode::Char('c'), true) => return Ok(SUCCESS),
+                    (KeyCode::Char('c'), true) if is_asked => _ = view.dialog.answer(KeyCode::Esc),
+                    (KeyCode::Char('c'), true) => return Ok(SUCCESS),
+                    (KeyCode::Char('q'), _) if !is_asked => {
+                        if view.dialog.lets_leave() {
+                            return Ok(SUCCESS);
+                        }
+                    }
+                    (KeyCode::Char('u'), true) => view.dialog.clear_typed(),
+                    // Some terminals send this for Backspace.
+                    (KeyCode::Char('h'), true) => _ = view.dialog.answer(KeyCode::Backspace),
                     (KeyCode::Char('l'), true) => repaint(&mut screen)?,
                     (KeyCode::Char('z'), true) => {
                         restore();
@@ -103,7 +119,11 @@ fn converse(mut view: View, source: Source, stops: Stops) -> Result<u8> {
                         repaint(&mut screen)?;
                     }
                     (_, true) => {}
-                    (_, false) => view.press(code, data.as_deref().unwrap_or(&nothing)),
+                    (_, false) => {
+                        if let Some(order) = view.press(code, data.as_deref().unwrap_or(&nothing)) {
+                            orders.send(order).map_err(io::Error::other)?;
+                        }
+                    }
                 }
             }
             Ok(Event::Fetched(Ok(new))) => {
@@ -111,6 +131,11 @@ fn converse(mut view: View, source: Source, stops: Stops) -> Result<u8> {
                 (data, trouble, heard) = (Some(new), None, Instant::now());
             }
             Ok(Event::Fetched(Err(Error::Usage(why) | Error::System(why)))) => trouble = Some(why),
+            Ok(Event::CarriedOut(outcome)) => {
+                view.dialog.hear(outcome);
+                // The effect is fetched at once.
+                _ = wishes.try_send(wanted);
+            }
             Ok(Event::Stopped(signal)) => return Ok(stopped_by(signal, Leave::Stop)),
             Ok(Event::Resized | Event::Fetched(Err(Error::ClosedPipe))) | Err(_) => {}
         }

@@ -6,7 +6,10 @@ use berth_core::watch::{Focus, TaskUse};
 use ratatui::crossterm::event::KeyCode;
 
 use super::data::Data;
+use super::dialog::Dialog;
+use super::order::Order;
 use super::page::{Class, Node, Page};
+use super::selection::Selection;
 
 /// The rows that Page Up and Page Down move.
 const LEAP: isize = 10;
@@ -16,14 +19,21 @@ const MOST_STEPS: usize = 64;
 const FILTERS: [Option<State>; 5] =
     [None, Some(State::Running), Some(State::Failed), Some(State::Waiting), Some(State::Succeeded)];
 
-#[derive(Clone, Copy)]
 struct Place {
     page: Page,
     /// The selected row of a list, or how far a text is scrolled.
     row: usize,
+    selection: Selection,
+}
+
+impl Place {
+    fn new(page: Page) -> Self {
+        Self { page, row: 0, selection: Selection::default() }
+    }
 }
 
 pub struct View {
+    pub dialog: Dialog,
     here: Place,
     way_back: Vec<Place>,
     /// In a list of tasks, where its earlier parts began.
@@ -32,7 +42,12 @@ pub struct View {
 
 impl View {
     pub fn new(page: Page) -> Self {
-        Self { here: Place { page, row: 0 }, way_back: Vec::new(), earlier_parts: Vec::new() }
+        Self {
+            dialog: Dialog::default(),
+            here: Place::new(page),
+            way_back: Vec::new(),
+            earlier_parts: Vec::new(),
+        }
     }
 
     pub fn page(&self) -> Page {
@@ -54,12 +69,42 @@ impl View {
         }
     }
 
-    pub fn press(&mut self, key: KeyCode, data: &Data) {
+    /// Before each drawing, so that keys act on what the user has seen.
+    pub fn settle(&mut self, data: &Data) {
+        let Place { page, row, selection } = &mut self.here;
+        if page.is_like(data.page) {
+            selection.settle(*page, data, row);
+        }
+    }
+
+    /// Whoever carries out the order tells [`Dialog::hear`] of the outcome.
+    pub fn press(&mut self, key: KeyCode, data: &Data) -> Option<Order> {
+        self.dialog.forget_outcome();
+        if self.dialog.question().is_some() {
+            return self.dialog.answer(key);
+        } else if !Dialog::is_own_key(key) {
+            self.navigate(key, data);
+        } else if self.here.page.is_like(data.page) {
+            match self.here.selection.target() {
+                Ok(target) => return self.dialog.begin(key, target),
+                Err(why) => self.dialog.refuse(why),
+            }
+        } else {
+            self.dialog.refuse("this page is not there yet, so nothing is selected".into());
+        }
+        None
+    }
+
+    fn start_at(&mut self, page: Page) {
+        *self = Self { dialog: std::mem::take(&mut self.dialog), ..Self::new(page) };
+    }
+
+    fn navigate(&mut self, key: KeyCode, data: &Data) {
         match key {
-            KeyCode::Char('1') => *self = Self::new(Page::Overview),
-            KeyCode::Char('2') => *self = Self::new(Page::Jobs),
-            KeyCode::Char('3') => *self = Self::new(Page::Workers),
-            KeyCode::Tab => *self = Self::new([Page::Jobs, Page::Workers, Page::Overview][self.tab()]),
+            KeyCode::Char('1') => self.start_at(Page::Overview),
+            KeyCode::Char('2') => self.start_at(Page::Jobs),
+            KeyCode::Char('3') => self.start_at(Page::Workers),
+            KeyCode::Tab => self.start_at([Page::Jobs, Page::Workers, Page::Overview][self.tab()]),
             KeyCode::Esc | KeyCode::Backspace => self.go_back(),
             KeyCode::Char('?') if self.here.page == Page::Help => self.go_back(),
             KeyCode::Char('?') => self.open(Page::Help),
@@ -89,8 +134,9 @@ impl View {
     }
 
     fn open(&mut self, page: Page) {
+        self.here.selection.choose();
         self.way_back.drain(..self.way_back.len().saturating_sub(MOST_STEPS));
-        self.way_back.push(std::mem::replace(&mut self.here, Place { page, row: 0 }));
+        self.way_back.push(std::mem::replace(&mut self.here, Place::new(page)));
         self.earlier_parts.retain(|_| !matches!(page, Page::Tasks { .. }));
     }
 
@@ -101,11 +147,12 @@ impl View {
             Page::Worker(_) => Page::Workers,
             _ => Page::Overview,
         };
-        self.here = self.way_back.pop().unwrap_or(Place { page: above, row: 0 });
+        self.here = self.way_back.pop().unwrap_or(Place::new(above));
     }
 
     fn step(&mut self, rows: isize, data: &Data) {
-        let Place { page, row } = &mut self.here;
+        let Place { page, row, selection } = &mut self.here;
+        *selection = Selection::chosen();
         match page {
             Page::Tasks { from, .. } if rows < 0 && *row == 0 && *from > 0 => {
                 let earlier = self.earlier_parts.pop();
@@ -172,6 +219,7 @@ impl View {
                 let position = FILTERS.iter().position(|filter| filter == state).unwrap_or(0);
                 (*state, *from, self.here.row) = (FILTERS[(position + 1) % FILTERS.len()], 0, 0);
                 self.earlier_parts.clear();
+                self.here.selection = Selection::default();
             }
             (KeyCode::Char('e'), Page::Task { stream, .. }) => *stream = Stream::BOTH[1 - *stream as usize],
             (KeyCode::Char('c'), Page::Worker(node)) => {
@@ -200,6 +248,6 @@ impl View {
         let row = data
             .classes(node)
             .and_then(|classes| classes.tasks.iter().position(|other| Some(*other) == task));
-        self.here = Place { page: Page::Worker(node), row: row.unwrap_or(0) };
+        self.here = Place { row: row.unwrap_or(0), ..Place::new(Page::Worker(node)) };
     }
 }

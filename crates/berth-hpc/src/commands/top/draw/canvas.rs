@@ -61,10 +61,12 @@ impl<'a> Canvas<'a> {
         usize::from(self.buffer.area.height >= ROOMY_LINES)
     }
 
-    pub fn last_line(&mut self, line: Line) {
-        let height = self.area.height.min(1);
-        self.area.height -= height;
-        line.render(Rect { y: self.area.bottom(), height, ..self.area }, self.buffer);
+    pub fn last_lines(&mut self, lines: Vec<Line>) {
+        for line in lines.into_iter().rev() {
+            let height = self.area.height.min(1);
+            self.area.height -= height;
+            line.render(Rect { y: self.area.bottom(), height, ..self.area }, self.buffer);
+        }
         self.area.height = self.area.height.saturating_sub(self.gap_lines() as u16);
     }
 

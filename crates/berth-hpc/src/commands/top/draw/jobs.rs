@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use berth_client::json;
 use berth_core::protocol::Stream;
 use berth_core::{JobId, State};
 use berth_topo::{GpuToken, Size};
@@ -16,6 +17,11 @@ use crate::commands::top::data::Data;
 use crate::commands::top::view::View;
 use crate::show::task;
 use crate::show::{self, findings};
+
+/// On a narrower screen, parameters take the place of a task's CPUs and CPU time.
+const WIDE_COLUMNS: usize = 110;
+/// Of a task's parameters, and of its result.
+const MOST_FIELD_LINES: usize = 3;
 
 pub fn list(canvas: &mut Canvas, view: &mut View, data: &Data) {
     match &data.jobs[..] {
@@ -44,7 +50,7 @@ pub fn table(canvas: &mut Canvas, data: &Data, jobs: &[&JobSummary], selected: O
         vec![
             id.to_string().into(),
             show::safe(name).into(),
-            styles::state(job.state()).into(),
+            styles::job_state(job),
             styles::progress(counts, bar_width),
             format!(
                 "{}/{}",
@@ -67,16 +73,21 @@ fn wall(attempt: &Attempt, data: &Data) -> String {
 
 pub fn tasks(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, state: Option<State>) {
     let Some(job) = data.job(id) else { return canvas.line(format!("There is no job {id}.")) };
-    canvas.line(vec![format!("Job {id}").bold(), format!("  {}", show::safe(&job.name)).into()]);
+    let title = [format!("Job {id}").bold(), format!("  {}  ", show::safe(&job.name)).into()];
+    canvas.line(Line::from_iter(title.into_iter().chain(styles::job_state(job))));
     canvas.line(styles::counts(&job.counts));
     let filter = state.map_or("All tasks".into(), |state| format!("Only {} tasks", state.name()));
     canvas.heading(filter.bold(), if data.more_tasks.is_some() { "more follow" } else { "" });
+    let has_parameters = data.tasks.iter().any(|task| !task.parameters.is_empty());
+    let has_cpus = !has_parameters || canvas.width() >= WIDE_COLUMNS;
+    let is_shown = [true, true, has_parameters, true, true, has_cpus, true, has_cpus, true];
     let columns = [
         Column::Text("TASK", 24),
         Column::Text("STATE", usize::MAX),
+        Column::Rest("PARAMS"),
         Column::Text("EXIT", usize::MAX),
         Column::Text("HOST", 16),
-        Column::Rest("CPUS"),
+        if has_parameters { Column::Text("CPUS", 16) } else { Column::Rest("CPUS") },
         Column::Figure("WALL"),
         Column::Figure("CPU"),
         Column::Figure("MEMORY"),
@@ -93,18 +104,38 @@ pub fn tasks(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, state
                 last.usage.map(|usage| Size(usage.max_rss_bytes).to_string()).unwrap_or_default(),
             ]
         });
-        [name.into(), styles::state(task.state).into()]
-            .into_iter()
-            .chain(tried.unwrap_or_default().map(Line::from))
-            .collect()
+        let own = [name.into(), styles::task_state(task), task::parameters(task).into()];
+        only(&is_shown, own.into_iter().chain(tried.unwrap_or_default().map(Line::from)))
     };
-    canvas.table(&columns, &data.tasks, Some(view.row_among(data.tasks.len())), row);
+    canvas.table(&only(&is_shown, columns), &data.tasks, Some(view.row_among(data.tasks.len())), row);
+}
+
+fn only<T>(is_shown: &[bool], all: impl IntoIterator<Item = T>) -> Vec<T> {
+    all.into_iter().zip(is_shown).filter_map(|(item, is_shown)| is_shown.then_some(item)).collect()
+}
+
+/// Nothing for an empty text.
+fn long_field(canvas: &mut Canvas, name: &str, text: &str) {
+    let lines = wrapped(text, canvas.width().saturating_sub(13));
+    for (position, line) in lines.iter().enumerate().take(if text.is_empty() { 0 } else { MOST_FIELD_LINES })
+    {
+        let more =
+            if position + 1 == MOST_FIELD_LINES && lines.len() > MOST_FIELD_LINES { " …" } else { "" };
+        canvas.field(if position == 0 { name } else { "" }, format!("{line}{more}"));
+    }
 }
 
 pub fn task(canvas: &mut Canvas, view: &mut View, data: &Data, id: JobId, stream: Stream) {
     let Some(task) = &data.task else { return };
     let title = format!("Task {id}.{}  ", task::label(task)).bold();
-    canvas.line(vec![title, styles::state(task.summary.state), format!("  {}", task::fate(task)).into()]);
+    let fate = format!("  {}", task::fate(task)).into();
+    canvas.line(Line::from_iter([title].into_iter().chain(styles::task_state(&task.summary)).chain([fate])));
+    if !task.step.program.columns.is_empty() {
+        long_field(canvas, "Params", &task::parameters(&task.summary));
+    }
+    let row = json::Row::of(id, &task.summary);
+    let values = Vec::from_iter(row.result.0.iter().map(|(name, value)| format!("{name}={value}")));
+    long_field(canvas, "Result", &show::safe(values.join(" ")));
     canvas.field(
         "Command",
         show::shell_line(&crate::commands::task::invocation(id, task, Path::new(&data.folder)).0),

@@ -3,6 +3,7 @@
 mod canvas;
 mod chart;
 mod cpus;
+mod dialog;
 mod jobs;
 mod overview;
 mod styles;
@@ -31,6 +32,12 @@ Enter, Esc     open what is selected; go back
 a              the affinity map of what is shown
 q              quit
 
+To change the selected job or task
+x              cancel it, after a y
+h, u           hold it; release it
+r, R           retry it; with options, such as --mem 8G
+m              modify its job, with the options of `berth job set`
+
 In a job or a task
 s              only running, failed, waiting or succeeded tasks
 e              stderr or stdout
@@ -52,7 +59,10 @@ pub fn frame(buffer: &mut Buffer, view: &mut View, data: &Data, trouble: Option<
     let mut canvas = Canvas::new(buffer, area);
     header(&mut canvas, view, data);
     canvas.line(trouble.map(|why| Line::from(show::safe(why)).fg(BAD).bold()).unwrap_or_default());
-    canvas.last_line(keys(view.page()));
+    view.settle(data);
+    let question = view.dialog.question().map(|question| dialog::question(question, data, canvas.width()));
+    canvas.last_lines(question.map_or_else(|| keys(view.page()), |question| vec![question]));
+    view.dialog.status().into_iter().for_each(|status| dialog::status(&mut canvas, status));
     match view.page() {
         page if !page.is_like(data.page) || data.now_ms == 0 => canvas.line("…"),
         Page::Overview => overview::draw(&mut canvas, view, data),
@@ -92,7 +102,7 @@ fn header(canvas: &mut Canvas, view: &View, data: &Data) {
     canvas.ends(left, Line::from(vec![folder.fg(GREY), state]));
 }
 
-fn keys(page: Page) -> Line<'static> {
+fn keys(page: Page) -> Vec<Line<'static>> {
     let own: &[(&str, &str)] = match page {
         Page::Overview => &[("↑↓", "findings"), ("enter", "open"), ("tab", "next page")],
         Page::Jobs | Page::Workers => &[("↑↓", "select"), ("enter", "open"), ("tab", "next page")],
@@ -110,8 +120,21 @@ fn keys(page: Page) -> Line<'static> {
         ],
         Page::Affinity { .. } | Page::Help => &[("↑↓", "scroll"), ("esc", "back")],
     };
-    let all = own.iter().chain(&[("?", "help"), ("q", "quit")]);
-    all.flat_map(|(key, what)| [key.fg(ACCENT).bold(), format!(" {what}  ").fg(GREY)]).collect()
+    let line = |keys: &[(&'static str, &str)]| {
+        Line::from_iter(
+            keys.iter().flat_map(|(key, what)| [key.fg(ACCENT).bold(), format!(" {what}  ").fg(GREY)]),
+        )
+    };
+    let changes = [
+        ("x", "cancel"),
+        ("h", "hold"),
+        ("u", "release"),
+        ("r", "retry"),
+        ("R", "retry with"),
+        ("m", "modify job"),
+    ];
+    let changes = matches!(page, Page::Jobs | Page::Tasks { .. } | Page::Task { .. }).then(|| line(&changes));
+    changes.into_iter().chain([line(&[own, &[("?", "help"), ("q", "quit")]].concat())]).collect()
 }
 
 fn scrolled(canvas: &mut Canvas, view: &mut View, text: &str) {

@@ -3,7 +3,9 @@
 
 use std::time::Duration;
 
+use berth_core::job::Intake;
 use berth_core::{Counts, State};
+use berth_wire::api::{JobSummary, TaskSummary};
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 
@@ -76,6 +78,16 @@ fn colour(state: State) -> Color {
         State::Failed => BAD,
         State::Cancelled | State::Skipped => WARNING,
     }
+}
+
+pub fn job_state(job: &JobSummary) -> Line<'static> {
+    let open = (job.intake == Intake::Open).then(|| ",open".fg(ACCENT));
+    let held = (job.is_held && !job.is_finished()).then(|| ",held".fg(WARNING));
+    [state(job.state())].into_iter().chain(open).chain(held).collect()
+}
+
+pub fn task_state(task: &TaskSummary) -> Line<'static> {
+    [state(task.state)].into_iter().chain(task.is_held.then(|| ",held".fg(WARNING))).collect()
 }
 
 pub fn state(state: State) -> Span<'static> {

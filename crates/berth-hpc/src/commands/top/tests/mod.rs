@@ -1,5 +1,6 @@
 //! Screens, as text. After a change that is meant, `INSTA_UPDATE=always cargo test` stores the new ones.
 
+mod changes;
 mod cluster;
 
 use berth_core::WorkerId;
@@ -22,6 +23,7 @@ fn key(symbol: char) -> KeyCode {
     match symbol {
         '⏎' => KeyCode::Enter,
         '⎋' => KeyCode::Esc,
+        '⌫' => KeyCode::Backspace,
         '⇥' => KeyCode::Tab,
         '←' => KeyCode::Left,
         '→' => KeyCode::Right,
@@ -127,7 +129,7 @@ fn no_keys_no_size_and_no_name_breaks_a_screen() {
     let hostile = "\x1b]0;title\x07\x1b[2J\u{9b}31m\u{202e}漢字\r\n\t";
     let cluster = Cluster { workers: 3, text: Some(hostile), ..Cluster::busy() };
     let (mut random, keys) =
-        (fastrand::Rng::with_seed(7), Vec::from_iter("123⇥⏎⏎⏎⏎⎋←→⇲⇱⇟jjkccffsewa?".chars()));
+        (fastrand::Rng::with_seed(7), Vec::from_iter("123⇥⏎⏎⏎⏎⎋←→⇲⇱⇟jjkccffsewa?xhurRm⎋⎋⌫".chars()));
     let (mut view, mut data) = (View::new(WORKER), cluster.fetch(WORKER));
     for _ in 0..600 {
         let size = if random.bool() {
