@@ -47,7 +47,9 @@ impl Addition {
             } else if plan.count() > MAX_TASKS - end {
                 return Err(format!("a job can have at most {MAX_TASKS} tasks"));
             } else if !has_own_ids {
-                step.array = Array::consecutive(highest_id.map_or(1, |id| id + 1), plan.count());
+                // A job's ids start at 1, unless its first tasks count from 0.
+                let next = highest_id.map_or(step.array.id(0).min(1), |id| id + 1);
+                step.array = Array::consecutive(next, plan.count());
             } else if let Some(highest) = highest_id.filter(|highest| *highest >= step.array.id(0)) {
                 return Err(format!(
                     "job {job} has ids up to {highest}, and those that are added must be higher"

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use berth_core::{IndexSet, JobId};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Parser, ValueEnum};
 
@@ -9,6 +10,7 @@ use crate::cli::{self, Cli};
 use crate::error::{Error, Result, refuse};
 use crate::global::Global;
 use crate::options::{self, Selection};
+use crate::show;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Mode {
@@ -49,7 +51,11 @@ impl Words {
         self.then(selections.iter().map(|selection| match selection {
             Selection::All => "all".into(),
             Selection::Last => "last".into(),
-            ids => ids.to_string(),
+            // Joined into one range, an id that names no job would be passed over in silence.
+            Selection::Ids(ranges) => {
+                Vec::from_iter(ranges.iter().map(|ids| IndexSet::from(ids.clone()).to_string())).join(",")
+            }
+            Selection::Name(name) => name.clone(),
         }))
     }
 }
@@ -59,6 +65,15 @@ impl Context {
     pub fn act(&self, words: Words) -> Result<u8> {
         let words = Words::of("berth").with("dir", &self.global.dir).then(words.0);
         cli::execute(Cli::try_parse_from(words.0).map_err(options::in_one_line)?)
+    }
+
+    /// People get the sentence.
+    pub fn print_id(&self, id: JobId, sentence: String) -> Result<()> {
+        show::print(match self.mode {
+            Mode::Cli => sentence,
+            Mode::Json => serde_json::json!({"id": id.0}).to_string(),
+            Mode::Quiet => id.to_string(),
+        })
     }
 
     /// For commands that are run for their output. Berth's is for people, and no program should be

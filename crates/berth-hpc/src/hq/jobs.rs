@@ -1,11 +1,13 @@
 //! `hq job`, and the forms in which programs read jobs.
 
-use berth_core::State;
+use berth_core::IndexSet;
+use berth_core::job::Intake;
 use berth_wire::api::JobSummary;
 use clap::Subcommand;
 use serde_json::{Value, json};
 
 use super::context::{Context, Mode, Words};
+use super::open::Open;
 use super::status::Status;
 use super::submit::Submit;
 use super::{ids, tasks};
@@ -16,7 +18,14 @@ use crate::show;
 #[derive(Subcommand)]
 pub enum Command {
     Submit(Box<Submit>),
-    /// List the jobs that wait or run
+    /// Make an empty job, to which `submit --job` adds tasks
+    Open(Open),
+    /// Say that open jobs get no more tasks
+    Close {
+        #[arg(value_parser = ids::selection)]
+        jobs: Selection,
+    },
+    /// List the jobs that wait, run or are open
     List {
         /// Also those that have ended
         #[arg(long, conflicts_with = "filter")]
@@ -54,6 +63,7 @@ fn object(job: &JobSummary) -> Value {
         "id": job.id.0,
         "name": job.name,
         "task_count": job.counts.total(),
+        "is_open": job.intake == Intake::Open,
         "task_stats": Value::from_iter(Status::IN_USE.iter().map(count)),
     })
 }
@@ -65,20 +75,20 @@ fn details(job: &JobSummary) -> Value {
 }
 
 /// It needs a server, also where Berth's own would read the store: scripts poll it to wait for one.
-fn list(context: &Context, wanted: &[Status]) -> Result<u8> {
+fn list(context: &Context, is_wanted: impl Fn(&JobSummary) -> bool) -> Result<u8> {
     let folder = &mut context.global.connect()?;
-    if context.mode == Mode::Cli && wanted.iter().any(|status| Status::IN_USE.contains(status)) {
-        let states = wanted.iter().flat_map(|status| status.states()).map(State::name);
-        return context.act(Words::of("job list").with("state", states));
-    }
-    let status = |job: &JobSummary| Status::of(job.state());
     let mut jobs = folder.jobs(&[Selection::All])?;
-    jobs.retain(|job| wanted.contains(&status(job)));
-    let line = |job: &JobSummary| format!("{} {}", job.id, status(job).name().to_uppercase());
+    jobs.retain(is_wanted);
+    let line = |job: &JobSummary| format!("{} {}", job.id, Status::of_job(job).name().to_uppercase());
     match context.mode {
         Mode::Json => show::print(Value::from_iter(jobs.iter().map(object)))?,
-        _ if jobs.is_empty() => {}
-        _ => show::print(jobs.iter().map(line).collect::<Vec<_>>().join("\n"))?,
+        Mode::Cli if jobs.is_empty() => show::say("no jobs"),
+        Mode::Cli => {
+            let ids = IndexSet::from_iter(jobs.iter().map(|job| job.id.0..job.id.0 + 1));
+            return context.act(Words::of("job list").selecting(&[Selection::Ids(ids.ranges().collect())]));
+        }
+        Mode::Quiet if jobs.is_empty() => {}
+        Mode::Quiet => show::print(jobs.iter().map(line).collect::<Vec<_>>().join("\n"))?,
     }
     Ok(SUCCESS)
 }
@@ -102,11 +112,11 @@ impl Command {
     pub(super) fn execute(self, context: &Context) -> Result<u8> {
         match self {
             Self::Submit(submit) => submit.execute(context),
-            Self::List { all: true, .. } => list(context, &Status::IN_USE),
-            Self::List { filter, .. } if filter.is_empty() => {
-                list(context, &[Status::Waiting, Status::Running])
-            }
-            Self::List { filter, .. } => list(context, &filter),
+            Self::Open(open) => open.execute(context),
+            Self::Close { jobs } => context.act(Words::of("job close").selecting(&[jobs])),
+            Self::List { all: true, .. } => list(context, |_| true),
+            Self::List { filter, .. } if filter.is_empty() => list(context, |job| !job.is_finished()),
+            Self::List { filter, .. } => list(context, |job| filter.contains(&Status::of_job(job))),
             Self::Info { jobs } if context.mode == Mode::Json => {
                 let jobs = context.global.connect()?.jobs(&[jobs])?;
                 show::print(Value::from_iter(jobs.iter().map(details))).map(|()| SUCCESS)

@@ -8,6 +8,7 @@ mod context;
 mod entries;
 mod ids;
 mod jobs;
+mod open;
 mod paths;
 mod resources;
 mod status;
@@ -45,7 +46,7 @@ struct Hq {
 enum Command {
     /// Submit a job
     Submit(Box<submit::Submit>),
-    /// List, await and cancel jobs
+    /// Open, close, list, await and cancel jobs
     #[command(subcommand)]
     Job(jobs::Command),
     /// List tasks

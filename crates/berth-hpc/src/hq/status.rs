@@ -1,6 +1,8 @@
 //! The states of jobs and tasks, by HyperQueue's names.
 
 use berth_core::State;
+use berth_core::job::Intake;
+use berth_wire::api::JobSummary;
 use clap::ValueEnum;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -10,8 +12,9 @@ pub enum Status {
     Finished,
     Failed,
     Canceled,
-    /// No job or task is ever in these two.
+    /// No job or task ever is.
     Aborted,
+    /// An open job whose tasks have all succeeded.
     Opened,
 }
 
@@ -26,6 +29,15 @@ impl Status {
             State::Succeeded => Self::Finished,
             State::Failed => Self::Failed,
             State::Cancelled | State::Skipped => Self::Canceled,
+        }
+    }
+
+    /// An open job with nothing to do goes by its tasks so far.
+    pub fn of_job(job: &JobSummary) -> Self {
+        match job.intake {
+            Intake::Open if job.counts[State::Succeeded] == job.counts.total() => Self::Opened,
+            Intake::Open => Self::of(Intake::Closed.state(&job.counts)),
+            Intake::Closed | Intake::CutShort => Self::of(job.state()),
         }
     }
 

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use berth_core::job::{Array, Sink, Step, Template, Value};
+use berth_core::JobId;
+use berth_core::job::{Array, Job, Sink, Step, Template, Value};
 use clap::{Args, ValueEnum};
-use serde_json::json;
 
-use super::context::{Context, Mode, Words, refusal, unsupported};
-use super::{entries, ids, paths, resources};
+use super::context::{Context, Words, refusal, unsupported};
+use super::{entries, ids, open, paths, resources};
 use crate::commands::{job, submit};
 use crate::error::{Result, SUCCESS, refuse};
 use crate::options;
@@ -26,6 +26,9 @@ pub struct Submit {
     command: Vec<OsString>,
     #[command(flatten)]
     options: Options,
+    /// Add the tasks to this job, which `job open` has made
+    #[arg(long, value_name = "ID")]
+    job: Option<u64>,
     /// Wait until the job has ended
     #[arg(long, visible_alias = "progress")]
     wait: bool,
@@ -210,9 +213,17 @@ impl Options {
     }
 }
 
+/// Those of the task that submits this job, if one does.
+pub fn drop_own_variables(job: &mut Job) {
+    job.environment.retain(|(name, _)| {
+        !["HQ_ENTRY", "HQ_PIN", "HQ_RESOURCE_"].iter().any(|start| name.starts_with(start.as_bytes()))
+    });
+}
+
 impl Submit {
-    fn draft(self) -> Result<Draft> {
-        let Self { mut command, mut options, directives, .. } = self;
+    /// Also tells whether the user has given the tasks' ids.
+    fn draft(self) -> Result<(Draft, bool)> {
+        let Self { mut command, mut options, directives, job, .. } = self;
         let (path, submitter) = (Path::new(&command[0]), &show::submitter());
         let is_script = match directives {
             Directives::Auto => path.extension().is_some_and(|extension| extension == "sh") && path.is_file(),
@@ -230,35 +241,41 @@ impl Submit {
             options = options.over(&written);
             command.remove(0);
         }
+        if job.is_some() && [options.name.take(), options.max_fails.take()] != [None, None] {
+            show::note("--name and --max-fails are ignored with --job; give them to `hq job open`");
+        }
         let mut draft = JobArgs::new(script, command, options.translated()?).draft(submitter)?;
-        // Of the task that submits this job, if one does.
-        draft.job.environment.retain(|(name, _)| {
-            !["HQ_ENTRY", "HQ_PIN", "HQ_RESOURCE_"].iter().any(|start| name.starts_with(start.as_bytes()))
-        });
+        drop_own_variables(&mut draft.job);
         for step in &mut draft.steps {
             options.adapt(step, &draft.job.folder)?;
             step.note_protocol(draft.job.script.as_ref().is_some_and(|script| script.text.is_some()));
         }
-        Ok(draft)
+        Ok((draft, options.array.is_some()))
     }
 
     pub(super) fn execute(self, context: &Context) -> Result<u8> {
-        let (waits, draft) = (self.wait, self.draft()?);
+        let (waits, open_job) = (self.wait, self.job.map(JobId));
+        if waits && open_job.is_some() {
+            refuse!(
+                "{}; use `hq job close`, then `hq job wait`",
+                unsupported("--wait or --progress with --job")
+            );
+        }
+        let (draft, has_own_ids) = self.draft()?;
         let is_captured = draft
             .steps
             .iter()
             .any(|step| [&step.program.stdout, &step.program.stderr].contains(&&Sink::Capture));
         let folder = &mut context.global.connect()?;
-        let id = submit::queue_and_warn(folder, draft)?;
+        let id = match open_job {
+            Some(id) => open::add(folder, id, draft, has_own_ids).map(|()| id)?,
+            None => submit::queue_and_warn(folder, draft)?,
+        };
         if is_captured {
             let dir = berth_client::location::flag(&folder.path);
             show::note(&format!("--stream writes no files here; `berth log {id}{dir}` prints the output"));
         }
-        show::print(match context.mode {
-            Mode::Cli => format!("Job submitted successfully, job ID: {id}"),
-            Mode::Json => json!({"id": id.0}).to_string(),
-            Mode::Quiet => id.to_string(),
-        })?;
+        context.print_id(id, format!("Job submitted successfully, job ID: {id}"))?;
         if waits { job::wait(folder, &[id]).map(|jobs| job::exit_code(&jobs)) } else { Ok(SUCCESS) }
     }
 }

@@ -117,7 +117,7 @@ fn the_command_line_wins_over_the_leading_directives() {
     assert_eq!(ran.says("line 6 is ignored").stdout, "{\"id\":1}\n");
     assert_eq!(sh.lines("job-1/0.stdout"), ["0,1 1 2 --name"]);
     let stats = json!({"waiting": 0, "running": 0, "finished": 1, "failed": 0, "canceled": 0});
-    let job = json!({"id": 1, "name": "a b", "task_count": 1, "task_stats": stats});
+    let job = json!({"id": 1, "name": "a b", "task_count": 1, "is_open": false, "task_stats": stats});
     assert_eq!(sh.json("./hq job list --filter finished --output-mode=json"), json!([job]));
     assert_eq!(sh.json("./hq job info 1 --output-mode json")[0]["info"], job);
     assert_eq!(sh.json("HQ_OUTPUT_MODE=json ./hq job list"), json!([]));
@@ -252,13 +252,72 @@ fn aiida_adds_lists_and_removes_a_queue() {
 }
 
 #[test]
+fn each_submit_to_an_open_job_brings_its_own_command_folder_and_requests() {
+    let sh = linked();
+    let (server, _worker) = (sh.server(), sh.worker(FOUR));
+    assert_eq!(sh.out("./hq job open --name loop"), "Job 1 is open.\n");
+    assert_eq!(sh.out("./hq --output-mode quiet job list"), "1 OPENED\n");
+    sh.out("./hq submit --job 1 -- sh -c 'echo first $HQ_TASK_ID'");
+    sh.await_count(1, "succeeded", 1);
+    sh.out("mkdir sub");
+    sh.write("lines", "a\nb\n")
+        .write("sub/job.sh", "#!/bin/sh\n#HQ --cpus 2\necho $HQ_CPUS ${PWD##*/} $HQ_TASK_ID\n");
+    sh.run("./hq submit --job 1 --name other --each-line lines -- sh -c 'echo $HQ_ENTRY'")
+        .exits(0)
+        .says("ignored");
+    sh.await_count(1, "succeeded", 3);
+
+    server.stop_with(Signal::SIGKILL);
+    let _server = sh.server();
+    assert_eq!(sh.json("cd sub; ../hq --output-mode json submit --job 1 job.sh"), json!({"id": 1}));
+    sh.await_count(1, "succeeded", 4);
+    sh.out("./hq submit --job 1 --array 10-12:2 -- sh -c 'echo $HQ_TASK_ID ${HQ_ENTRY-none}'");
+    sh.refuses("./hq submit --job 1 --array 12-13 true", "must be higher");
+    sh.await_count(1, "succeeded", 6);
+    let job = &sh.json("./hq --output-mode json job list --filter opened")[0];
+    assert_eq!(
+        [&job["name"], &job["is_open"], &job["task_count"]],
+        [&json!("loop"), &json!(true), &json!(6)]
+    );
+    assert!(sh.out("./hq job list").contains("loop") && sh.out("./hq job info 1").contains("loop"));
+
+    sh.out("./hq job close loop && ./hq job wait 1");
+    assert_eq!(sh.out("./hq job task-ids 1"), "0-3,10,12\n");
+    assert_eq!(sh.out("./hq job cat 1 stdout"), "first 0\na\nb\n0,1 sub 3\n10 none\n12 none\n");
+    assert_eq!(sh.lines("sub/job-1/3.stdout"), ["0,1 sub 3"]);
+    assert_eq!(sh.json("./hq --output-mode json job info 1")[0]["info"]["is_open"], false);
+    sh.refuses("./hq submit --job 1 true", "job 1 is not open");
+}
+
+#[test]
+fn an_open_job_numbers_simultaneous_submits_and_refuses_what_it_cannot_run() {
+    let sh = linked();
+    let (_server, _worker) = (sh.server(), sh.worker(FOUR));
+    assert_eq!(sh.out("./hq --output-mode quiet job open --max-fails 0"), "1\n");
+    sh.out("for i in 1 2 3 4; do ./hq submit --job 1 echo $i & done; wait");
+    sh.await_count(1, "succeeded", 4);
+    assert_eq!(sh.out("./hq job task-ids 1; ./hq job cat 1 stdout | sort"), "0-3\n1\n2\n3\n4\n");
+
+    sh.write("dos.sh", "#!/bin/sh\r\ntrue\r\n").out("berth submit --open -- echo {}");
+    sh.refuses("./hq submit --job 1 dos.sh", "piped or needs mending");
+    sh.refuses("berth job add 1 -- a", "no command of its own");
+    sh.refuses("./hq submit --job 2 true", "berth job add 2");
+    sh.refuses("./hq submit --job 3 true", "no job 3");
+
+    sh.out("./hq submit --job 1 false");
+    sh.run("./hq job wait 1").exits(1);
+    sh.out("./hq job open && ./hq job close 3 && ./hq job wait 3");
+}
+
+#[test]
 fn everything_else_is_refused_by_name() {
     let sh = linked();
     let _server = sh.server();
     sh.write("nodes.sh", "#!/bin/sh\n#HQ --cpus 2\n#HQ --nodes 2\n");
     let refusals = [
         ("dashboard", "does not support `dashboard`"),
-        ("job open", "does not support `open`"),
+        ("job summary", "does not support `summary`"),
+        ("submit --job 1 --wait true", "does not support --wait or --progress with --job"),
         ("submit --nodes 2 true", "does not support `--nodes`"),
         ("submit nodes.sh", "nodes.sh line 3: this `hq` is Berth, which does not support `--nodes`"),
         ("submit --stdout '%{SERVER_UID}' true", "does not support %{SERVER_UID}"),
