@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ._client import Client
-from ._errors import UsageError
-from ._job import Job
 from ._options import File, WorkerOptions, flags
 from ._process import Process, log, value
 
@@ -65,11 +63,6 @@ class _Local(Client):
             if joined:
                 deadline = min(deadline, now + STRAGGLER_PATIENCE_S)
             time.sleep(JOINING_POLL_S)
-
-    def _too_large(self, job: Job, what: str) -> None:
-        # No other worker will ever come.
-        job.cancel()
-        raise UsageError(f"tasks ask for {what}")
 
     def close(self) -> None:
         try:

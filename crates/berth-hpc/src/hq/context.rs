@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use berth_core::{IndexSet, JobId};
+use berth_core::JobId;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Parser, ValueEnum};
 
@@ -51,10 +51,7 @@ impl Words {
         self.then(selections.iter().map(|selection| match selection {
             Selection::All => "all".into(),
             Selection::Last => "last".into(),
-            // Joined into one range, an id that names no job would be passed over in silence.
-            Selection::Ids(ranges) => {
-                Vec::from_iter(ranges.iter().map(|ids| IndexSet::from(ids.clone()).to_string())).join(",")
-            }
+            ids @ Selection::Ids(_) => ids.to_string(),
             Selection::Name(name) => name.clone(),
         }))
     }

@@ -57,7 +57,12 @@ impl FromStr for TaskRef {
 impl std::fmt::Display for Selection {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Ids(ranges) => IndexSet::from_iter(ranges.iter().cloned()).fmt(f),
+            // Joined into one range, an id that names no job would be passed over in silence.
+            Self::Ids(ranges) => {
+                Vec::from_iter(ranges.iter().map(|ids| IndexSet::from(ids.clone()).to_string()))
+                    .join(",")
+                    .fmt(f)
+            }
             Self::Name(name) => write!(f, "named `{name}`"),
             Self::Last | Self::All => f.write_str("yet"),
         }
