@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
+use std::rc::Rc;
 
 use berth_core::job::{
     Amendment, Bind, Job, LauncherWishes, Outline, Pattern, Script, Step, Template, describes_a_place,
@@ -21,7 +22,7 @@ use crate::script::{Launch, ScriptFile};
 use crate::source::Identity;
 use crate::spool::Spool;
 use crate::step::{Builder, Built, Making, Origin, Whole};
-use crate::submitter::Submitter;
+use crate::submitter::{Remark, Submitter};
 use crate::workflow::MAX_NAME_BYTES;
 use crate::{directives, habits, program, workflow};
 
@@ -53,6 +54,8 @@ pub struct Draft {
     pub(crate) wholes: Vec<Whole>,
     /// Of a script that has no file by which to know it.
     pub(crate) script_digest: Option<u64>,
+    /// Hears what a comparison with a folder's job finds.
+    pub(crate) tell: Rc<dyn Fn(&Remark)>,
 }
 
 impl JobArgs {
@@ -184,6 +187,7 @@ impl JobArgs {
             stream,
             wholes,
             script_digest,
+            tell: submitter.tell.clone(),
         })
     }
 }

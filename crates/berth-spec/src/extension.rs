@@ -1,16 +1,16 @@
 //! More tasks for an open job: new entries under the command that it was submitted with.
 
-use berth_core::job::{Array, Entries, Job, Pattern, Plan, Step, Template, Value, reordered};
+use berth_core::job::{Array, Entries, Job, Pattern, Plan, Step, reordered};
 use bstr::ByteSlice;
 
 use crate::error::{Result, refuse};
 use crate::options::Inputs;
 use crate::outputs::{check_files_differ, check_own_files};
-use crate::placeholders::Written;
+use crate::placeholders::{Written, uses_entry};
 use crate::source::{Identity, Reader, Tasks};
 use crate::spool::{Spool, Stored, pages};
 use crate::submitter::Submitter;
-use crate::{parameters, parts};
+use crate::{lines, parameters, parts};
 
 /// A sweep that is added to a job, or changed, is written out row by row.
 pub const MOST_WRITTEN_OUT: u64 = 20_000_000;
@@ -36,9 +36,12 @@ impl Extension {
         let Some(Pattern { step: pattern, varying, .. }) = job.pattern.as_deref() else {
             refuse!("the job is not open; only one that was submitted with --open takes more tasks");
         };
+        if pattern.program.argv.is_empty() {
+            refuse!("the job has no command of its own; give it tasks with `hq submit --job`");
+        }
         let own = Vec::from_iter(pattern.program.columns.iter().map(|name| name.to_vec()));
         let texts = pattern.program.templates().chain(&job.texts).chain(varying.iter().map(|(_, text)| text));
-        let uses_entry = texts.flat_map(Template::values).any(|value| value.bare() == Value::Entry);
+        let uses_entry = pattern.plan.entry_bytes.is_some() && uses_entry(texts);
         let written = &Written {
             names: own.iter().filter(|name| !name.is_empty()).cloned().collect(),
             uses_entry,
@@ -61,7 +64,12 @@ impl Extension {
         let mut count = 0;
         given.each_entry(&as_given, as_given.plan.indexes.clone(), &mut |_, entry| {
             let entry = if order.is_sorted() { entry.into() } else { reordered(entry, &order) };
-            if is_wanted(&entry) {
+            // In other input, the same entries fall into other batches.
+            let wanted = match pattern.program.batch {
+                Some(_) => lines::thinned(&as_given.program, &entry, &mut *is_wanted),
+                None => is_wanted(&entry).then_some(entry),
+            };
+            if let Some(entry) = wanted {
                 entries.push(count, &entry)?;
                 count += 1;
             }

@@ -10,6 +10,7 @@ mod draft;
 mod earlier;
 mod error;
 mod extension;
+mod files;
 mod habits;
 mod input;
 mod lines;

@@ -1,15 +1,14 @@
 //! The sources whose entries have one field: lines, names that end in NUL, and files that match a pattern.
 
-use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use berth_core::job::FIELD_SEPARATOR;
+use berth_core::job::{FIELD_SEPARATOR, Program};
 
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 use crate::input::{Input, MAX_ENTRY_BYTES, has_outer_space};
 use crate::options::{Inputs, Source};
-use crate::paths;
 use crate::submitter::Submitter;
+use crate::{files, paths};
 
 enum Kind {
     Lines(Input),
@@ -57,7 +56,9 @@ impl Lines {
             }
             None if *null && source.listed.is_none() => refuse!("--null is for --each-line and --commands"),
             None if source.each_file.is_empty() => return Ok(None),
-            None => ("--each-file".into(), Kind::Files(matches(&source.each_file, submitter)?.into_iter())),
+            None => {
+                ("--each-file".into(), Kind::Files(files::matches(&source.each_file, submitter)?.into_iter()))
+            }
         };
         Ok(Some(Self { name, kind, batch: batch.unwrap_or(1), ahead: None, said: Vec::new() }))
     }
@@ -112,31 +113,16 @@ impl Lines {
     }
 }
 
-/// As a shell finds them: `*` matches no leading dot, and a last `**` matches files too.
-fn matches(patterns: &[String], submitter: &Submitter) -> Result<Vec<Vec<u8>>> {
-    let (mut all, options) =
-        (Vec::new(), glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() });
-    for written in patterns {
-        let mut pattern = paths::of_file(Path::new(written), submitter)?.to_string_lossy().into_owned();
-        pattern += if Path::new(&pattern).ends_with("**") && !pattern.ends_with('/') { "/*" } else { "" };
-        let flawed = |why: &dyn std::fmt::Display| Error::Refused(format!("--each-file {written}: {why}"));
-        let before = all.len();
-        for path in glob::glob_with(&pattern, options).map_err(|error| flawed(&error.msg))? {
-            all.push(
-                path.map_err(|error| {
-                    flawed(&format!("cannot read {}: {}", error.path().display(), error.error()))
-                })?
-                .into_os_string()
-                .into_vec(),
-            );
-        }
-        if all.len() == before {
-            let advice =
-                if written.contains('{') { "; for {a,b}, give --each-file once for each" } else { "" };
-            refuse!("--each-file {written} matches no file{advice}");
-        }
-    }
-    all.sort_unstable();
-    all.dedup();
-    Ok(all)
+/// Each entry of a batch with the batch's swept values, as it would be in a batch of its own.
+pub fn singly<'a>(program: &Program, batch: &'a [u8]) -> impl Iterator<Item = (&'a [u8], Vec<u8>)> + use<'a> {
+    let swept = &batch[program.fields(batch)[0].len()..];
+    program.items(batch).map(move |item| (item, [item, swept].concat()))
+}
+
+/// What is left of a batch with only those entries that `stays` picks, each given as by [`singly`].
+pub fn thinned(program: &Program, batch: &[u8], mut stays: impl FnMut(&[u8]) -> bool) -> Option<Vec<u8>> {
+    let left =
+        Vec::from_iter(singly(program, batch).filter(|(_, single)| stays(single)).map(|(item, _)| item));
+    let swept = &batch[program.fields(batch)[0].len()..];
+    (!left.is_empty()).then(|| [&bstr::join([FIELD_SEPARATOR], left)[..], swept].concat())
 }

@@ -2,6 +2,7 @@
 //! on the other's input.
 
 use std::collections::HashSet;
+use std::path::{Component, Path, PathBuf};
 
 use berth_core::job::{Piece, Program, Step, Template, Value};
 use bstr::ByteSlice;
@@ -9,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Result, refuse};
 use crate::spool::Stored;
+use crate::templates::TemplateFile;
 
 /// Of a larger sweep, the paths are not compared one by one.
 const MOST_COMBINATIONS: u64 = 200_000;
@@ -32,6 +34,51 @@ fn advice(flag: &str) -> &'static str {
     } else {
         "put {task} in its name"
     }
+}
+
+/// Without `.` and `..`. Links are not followed, since most of these paths are yet to be made.
+fn tidied(path: &Path) -> PathBuf {
+    let mut tidy = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::ParentDir => _ = tidy.pop(),
+            other => tidy.push(other),
+        }
+    }
+    tidy
+}
+
+/// No copy may take the place of another, or that of the file which it is made from.
+pub fn check_copies(
+    step @ Step { plan, program, .. }: &Step,
+    files: &[TemplateFile],
+    entries: &mut dyn Stored,
+) -> Result<()> {
+    for (position, copy) in program.copies.iter().enumerate() {
+        if program.copies[..position].iter().any(|other| other.name == copy.name) {
+            refuse!(
+                "two copies of --template would be called {}; name them, as in FILE:NAME",
+                copy.name.spelled(&program.columns).as_bstr()
+            );
+        }
+    }
+    let here = if files.is_empty() { PathBuf::new() } else { std::env::current_dir().unwrap_or_default() };
+    for ((_, path), file) in paths(program).filter(|(flag, _)| *flag == "--template").zip(files) {
+        // Without a folder of its own, a path still has the slash that would follow that.
+        let skipped = usize::from(program.cwd.is_none());
+        let (source, first) = (tidied(&here.join(&file.path)), plan.indexes.start);
+        entries.each_entry(step, first..first + plan.count().min(MOST_COMBINATIONS), &mut |_, entry| {
+            if tidied(&here.join(program.fill_in(&path, entry)[skipped..].to_path_lossy())) == source {
+                refuse!(
+                    "for `{}`, the copy of --template {1} would replace that file itself; give the copy a name, as in {1}:NAME",
+                    program.shown(entry).as_bstr(),
+                    file.path.display()
+                );
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 /// For a job of several tasks.

@@ -62,6 +62,14 @@ impl Written {
     }
 }
 
+/// Whether any of these has `{}`. In shell code, that has become its variable.
+pub fn uses_entry<'a>(templates: impl Iterator<Item = &'a Template>) -> bool {
+    let reads_it = |piece: &Piece| matches!(piece, Piece::Text(text) if text.contains_str("BERTH_ENTRY"));
+    templates.into_iter().any(|template| {
+        template.values().any(|value| value.bare() == Value::Entry) || template.0.iter().any(reads_it)
+    })
+}
+
 /// What to write for it, if it is one of GNU parallel's.
 fn for_parallel_form(name: &[u8]) -> Option<&'static str> {
     let form = name.trim_start_with(|c| c.is_ascii_digit());

@@ -10,7 +10,7 @@ use bstr::ByteSlice;
 
 use crate::error::{Result, refuse};
 use crate::options::TaskOptions;
-use crate::outputs::{check_files_differ, check_own_files};
+use crate::outputs::{check_copies, check_files_differ, check_own_files};
 use crate::parts::{self, Leaders};
 use crate::placeholders::{Placeholders, Written};
 use crate::source::{Identity, Reader, Tasks};
@@ -205,6 +205,7 @@ impl Builder<'_> {
             check_own_files(&whole.program)?;
             check_files_differ(&whole, entries)?;
         }
+        check_copies(&whole, &files, entries)?;
         let varying = varying
             .into_iter()
             .map(|(name, text)| request(name, &text, &placeholders))
@@ -241,7 +242,7 @@ fn request(name: &str, text: &str, placeholders: &Placeholders) -> Result<(Strin
     let is_of_entry = |value: Value| matches!(value.bare(), Value::Entry | Value::Column(_));
     if text.contains('{') && (template.as_literal().is_some() || !template.values().all(is_of_entry)) {
         refuse!(
-            "--{name} {text}: a request can have only the placeholders of a table, a sweep or a line, and this job has none such"
+            "--{name} {text}: a request can have only the placeholders of a table, a sweep or a line, and this is none of the job's"
         );
     }
     Ok((name.into(), template))

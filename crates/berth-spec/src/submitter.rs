@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
+use std::rc::Rc;
 
 use nix::unistd::Pid;
 
@@ -29,7 +30,7 @@ pub struct Submitter {
     pub pid: Pid,
     /// The width of their terminal.
     pub columns: u16,
-    tell: Box<dyn Fn(&Remark)>,
+    pub(crate) tell: Rc<dyn Fn(&Remark)>,
     told: RefCell<HashSet<Remark>>,
     files: RefCell<HashSet<Vec<u8>>>,
 }
@@ -37,7 +38,7 @@ pub struct Submitter {
 impl Submitter {
     /// `tell` hears each remark once.
     pub fn this_process(tell: impl Fn(&Remark) + 'static) -> Self {
-        let (variables, tell) = (std::env::vars_os().collect(), Box::new(tell));
+        let (variables, tell) = (std::env::vars_os().collect(), Rc::new(tell));
         Self {
             variables,
             pid: Pid::this(),

@@ -20,7 +20,7 @@ use crate::submitter::Submitter;
 const MAX_BYTES: usize = 4 << 20;
 
 pub struct TemplateFile {
-    path: PathBuf,
+    pub path: PathBuf,
     /// In the task's folder.
     pub name: Vec<u8>,
     pub text: Vec<u8>,

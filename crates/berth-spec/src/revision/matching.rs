@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use berth_core::IndexSet;
-use berth_core::job::{FIELD_SEPARATOR, Product, Step};
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use berth_core::job::{Product, Step, Template};
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use crate::error::Result;
+use crate::lines::{singly, thinned};
 use crate::parts::ById;
+use crate::placeholders::uses_entry;
 use crate::spool::{Stored, pages};
 
 /// Tasks as they are given now, and the index that the first of them has had, if any.
@@ -26,7 +28,8 @@ pub fn push(matches: &mut Vec<Match>, given: Range<u64>, old: Option<u64>) {
 }
 
 /// An old step whose entries read as if they had been given with the columns of `new`. None if those are others.
-pub fn with_columns_of(old: &Step, new: &Step) -> Option<Step> {
+/// `texts` are those of the job's templates.
+pub fn with_columns_of(old: &Step, new: &Step, texts: &[Template]) -> Option<Step> {
     let (theirs, ours) = (&old.program.columns, &new.program.columns);
     // Format 1 did not keep the names.
     let is_nameless =
@@ -37,6 +40,11 @@ pub fn with_columns_of(old: &Step, new: &Step) -> Option<Step> {
         return None;
     } else if theirs == ours || is_nameless {
         return Some(old.clone());
+    }
+    // In `{}`, the same values in another order are another input.
+    let in_entry = |step: &Step| step.program.columns.len().saturating_sub(step.program.swept as usize);
+    if uses_entry(new.program.templates().chain(texts)) && theirs[..in_entry(old)] != ours[..in_entry(new)] {
+        return None;
     }
     let mut order = Vec::new();
     for name in ours {
@@ -131,9 +139,7 @@ pub fn by_entry(mut old: Side, mut new: Side, succeeded: &IndexSet) -> Result<Ve
 /// loses those. Gives also what is left of the new ones that have lost some.
 pub fn by_item(old: Side, new: Side) -> Result<(Vec<Match>, HashMap<u64, Vec<u8>>)> {
     let items = |step: &Step, entry: &[u8]| {
-        let fields = step.program.fields(entry);
-        let swept = &entry[fields[0].len()..];
-        Vec::from_iter(step.program.items(entry).map(|item| xxh3_128_with_seed(&[item, swept].concat(), 0)))
+        Vec::from_iter(singly(&step.program, entry).map(|(_, single)| xxh3_128(&single)))
     };
     let (mut free, mut matches, mut rests) = (HashMap::<u128, Vec<u64>>::new(), Vec::new(), HashMap::new());
     for step in new.steps {
@@ -168,19 +174,8 @@ pub fn by_item(old: Side, new: Side) -> Result<(Vec<Match>, HashMap<u64, Vec<u8>
                     .and_then(|all| Some(all.remove(all.iter().position(|other| *other == given)?)))
                     .is_some()
             };
-            let left = Vec::from_iter(
-                step.program
-                    .items(entry)
-                    .zip(items(step, entry))
-                    .filter(|(_, digest)| is_free(*digest))
-                    .map(|(item, _)| item),
-            );
-            if !left.is_empty() {
-                rests.insert(
-                    given,
-                    [&bstr::join([FIELD_SEPARATOR], left)[..], &entry[step.program.fields(entry)[0].len()..]]
-                        .concat(),
-                );
+            if let Some(rest) = thinned(&step.program, entry, |single| is_free(xxh3_128(single))) {
+                rests.insert(given, rest);
                 matches.push((given..given + 1, None));
             }
             Ok(())

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use berth_core::IndexSet;
-use berth_core::job::{Array, Follow, MAX_STEPS, Outline, Plan, Product, Step, Stretch};
+use berth_core::job::{Array, Follow, MAX_STEPS, Outline, Plan, Product, Program, Step, Stretch};
 
 use super::matching::{self, Match, Side};
-use super::{Kept, difference};
+use super::{Kept, difference, doubtful_difference};
 use crate::draft::Draft;
 use crate::error::{Error, Result, refuse};
 use crate::extension::MOST_WRITTEN_OUT;
@@ -21,6 +21,8 @@ pub struct Merged {
     pub entries: Spool,
     /// The old tasks whose command, needs or leaders are others now.
     pub changed: IndexSet,
+    /// Old tasks with an option that differs, but does not make them run again.
+    pub doubtful: Vec<(&'static str, Range<u64>)>,
     /// The heads of the steps that have lost tasks, or got some back.
     pub lost: HashSet<u32>,
     pub has_other_terms: bool,
@@ -79,8 +81,9 @@ pub fn merge(kept: &mut Kept, draft: &mut Draft) -> Result<Merged> {
     for whole in draft.wholes.iter().filter(|whole| !whole.parts.is_empty()) {
         let new = &given[whole.parts.clone()];
         let namesakes = by_name.get(&new[0].name.as_deref()).map_or(&[][..], Vec::as_slice);
-        let readable =
-            Vec::from_iter(namesakes.iter().filter_map(|step| matching::with_columns_of(step, &new[0])));
+        let readable = Vec::from_iter(
+            namesakes.iter().filter_map(|step| matching::with_columns_of(step, &new[0], &draft.job.texts)),
+        );
         let (all, mut rests) =
             (new[0].plan.indexes.start..new[new.len() - 1].plan.indexes.end, HashMap::new());
         let own_id = |step: &Step, index| if whole.inherits { step.array_id(index) } else { 0 };
@@ -241,6 +244,7 @@ impl Merger<'_> {
         };
         let (mut parts, mut changed, mut lost, mut has_other_terms) =
             (Vec::new(), Vec::new(), HashSet::new(), false);
+        let mut doubtful = Vec::new();
         let matched = IndexSet::from_iter(pieces.iter().map(|piece| piece.indexes.clone()));
         for Piece { indexes, given: position, origin, follows } in pieces {
             let new = &given[position];
@@ -249,6 +253,9 @@ impl Merger<'_> {
                 Origin::New(ids) => (ids, None, plan.entry_bytes),
                 Origin::Kept(first) => {
                     let was = self.readable[&first].part(indexes.clone());
+                    doubtful.extend(
+                        doubtful_difference(&was.program, &new.program).map(|flag| (flag, indexes.clone())),
+                    );
                     if difference(&was.program, &new.program).is_some()
                         || needs_of(old, &was.plan) != needs_of(given, &plan)
                         || was.plan.follows != plan.follows
@@ -287,10 +294,26 @@ impl Merger<'_> {
         {
             let (mut part, mut numbering) = (step.part(rest.clone()), *old);
             match (open.filter(|_| !step.plan.is_dropped), first_given.get(&step.name)) {
-                (Some((pattern, true)), _) if pattern.program.columns == step.program.columns => {
-                    (part.plan, part.program) = (
-                        Plan { indexes: rest, entry_bytes: step.plan.entry_bytes, ..pattern.plan.clone() },
-                        pattern.program.clone(),
+                (Some((pattern, has_same_terms)), _) if pattern.program.columns == step.program.columns => {
+                    doubtful.extend(
+                        doubtful_difference(&step.program, &pattern.program).map(|flag| (flag, rest.clone())),
+                    );
+                    if has_same_terms {
+                        part.plan = Plan {
+                            indexes: rest,
+                            entry_bytes: step.plan.entry_bytes,
+                            ..pattern.plan.clone()
+                        };
+                        part.program = pattern.program.clone();
+                    } else {
+                        // It keeps the requests that its entry has made.
+                        let Program { memory_limit_bytes, grace, .. } = step.program;
+                        part.program = Program { memory_limit_bytes, grace, ..pattern.program.clone() };
+                    }
+                }
+                (Some((pattern, _)), _) if let Some(what) = difference(&step.program, &pattern.program) => {
+                    refuse!(
+                        "the open job has tasks with other columns, so it cannot be given {what}; run that in another --dir"
                     )
                 }
                 (Some(_), _) => {}
@@ -316,6 +339,7 @@ impl Merger<'_> {
             steps,
             entries: self.entries,
             changed: changed.into_iter().collect(),
+            doubtful,
             lost,
             has_other_terms,
         })

@@ -6,6 +6,8 @@
 mod matching;
 mod merging;
 mod staleness;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 
@@ -17,7 +19,9 @@ use xxhash_rust::xxh3::xxh3_128;
 use self::merging::Merged;
 use crate::draft::Draft;
 use crate::error::{Result, refuse};
+use crate::lines::singly;
 use crate::spool::{Spool, Stored};
+use crate::submitter::Remark;
 
 /// The job that a folder has.
 pub struct Kept<'a> {
@@ -79,6 +83,27 @@ fn difference(old: &Program, new: &Program) -> Option<&'static str> {
         () if copies(old) != copies(new) => Some("another text in --template"),
         () => (stdin(old) != stdin(new)).then_some("another --stdin"),
     }
+}
+
+/// An option that differs, and may or may not bear on a result: it is as often changed to mend a failure.
+fn doubtful_difference(old: &Program, new: &Program) -> Option<&'static str> {
+    let variables = |program: &Program| {
+        let given = program.environment.iter().filter(|(name, _)| !name.starts_with(b"BERTH_"));
+        HashMap::<_, _>::from_iter(
+            given.map(|(name, value)| (name.to_vec(), value.spelled(&program.columns))),
+        )
+    };
+    let cwd = |program: &Program| program.cwd.as_ref().map(|path| path.spelled(&program.columns));
+    (variables(old) != variables(new)).then_some("--env").or((cwd(old) != cwd(new)).then_some("--cwd"))
+}
+
+/// Whether the entries of a stream can be compared with those of these steps, field by field.
+fn suits_stream(steps: &[Step], stream: &Program) -> bool {
+    steps.iter().filter(|step| !step.plan.is_dropped).all(|Step { plan, program, .. }| {
+        plan.entry_bytes.is_some()
+            && program.columns == stream.columns
+            && program.batch.is_some() == stream.batch.is_some()
+    })
 }
 
 /// The tasks that `--rerun` names. Words go between commas, unless those are in brackets.
@@ -162,8 +187,14 @@ impl Kept<'_> {
             .filter(|_| !is_workflow(&self.steps) && rerun.is_empty())
         {
             return refusal(what);
+        } else if let Some(pattern) = draft.job.pattern.as_ref().filter(|pattern| pattern.is_streamed)
+            && !suits_stream(&self.steps, &pattern.step.program)
+        {
+            refuse!(
+                "{folder} holds a job with other kinds of entries; --stream goes on only with lines, with the same names in --sweep in the same order, and with --batch if the job has it"
+            );
         }
-        let Merged { steps, entries, changed, lost, has_other_terms } =
+        let Merged { steps, entries, changed, doubtful, lost, has_other_terms } =
             merging::merge(&mut self, &mut draft)?;
         let (before, now, end) =
             (live(&self.steps), live(&steps), self.steps.last().map_or(0, |step| step.plan.indexes.end));
@@ -185,7 +216,7 @@ impl Kept<'_> {
                 .unwrap_or_default();
         }
         let succeeded = self.succeeded.without(&changed);
-        Revision {
+        let revision = Revision {
             job: draft.job,
             steps,
             entries: Some(entries),
@@ -194,15 +225,28 @@ impl Kept<'_> {
             tally,
             drops_amendments,
         }
-        .settle(&self.succeeded, rerun, &lost)
+        .settle(&self.succeeded, rerun, &lost)?;
+        if let Some((flag, _)) =
+            doubtful.iter().find(|(_, run)| revision.succeeded.within(run.clone()).next().is_some())
+        {
+            (draft.tell)(&Remark::Warning(format!(
+                "tasks that have succeeded with another {flag} are kept; if it bears on their results, add --rerun with their step or `all`"
+            )));
+        }
+        revision.note_on_returns(&before).inspect(|note| (draft.tell)(note));
+        Ok(revision)
     }
 
-    /// For a stream that is read again: says of each entry whether the job lacks it.
+    /// For a stream that is read again: says of each entry whether the job lacks it. Those of batches go one by one.
     pub fn lacks(&mut self) -> Result<impl FnMut(&[u8]) -> bool + Send + use<>> {
         let mut known = HashMap::<u128, u32>::new();
         for step in self.steps.iter().filter(|step| !step.plan.is_dropped) {
             self.entries.each_entry(step, step.plan.indexes.clone(), &mut |_, entry| {
-                Ok(*known.entry(xxh3_128(entry)).or_default() += 1)
+                let mut count = |entry: &[u8]| *known.entry(xxh3_128(entry)).or_default() += 1;
+                Ok(match step.program.batch {
+                    Some(_) => singly(&step.program, entry).for_each(|(_, single)| count(&single)),
+                    None => count(entry),
+                })
             })?;
         }
         Ok(move |entry: &[u8]| {
@@ -219,6 +263,19 @@ impl Revision {
         staleness::pass_on(&self.steps, &mut self.succeeded, lost, &self.standing.cancelled);
         self.tally.again = once_succeeded.without(&self.succeeded).intersection(&live(&self.steps)).len();
         Ok(self)
+    }
+
+    /// A row that is edited and then put back has often shared its files with the edited one.
+    fn note_on_returns(&self, live_before: &IndexSet) -> Option<Remark> {
+        let back = self.succeeded.intersection(&live(&self.steps)).without(live_before);
+        let first = back.ranges().next()?.start;
+        let number =
+            self.steps[self.steps.partition_point(|step| step.plan.indexes.end <= first)].number(first);
+        let others =
+            if back.len() > 1 { format!(", and so are {} more", back.len() - 1) } else { String::new() };
+        Some(Remark::Note(format!(
+            "task {number} had been dropped and is back as succeeded{others}; if other tasks have since written over its files, add --rerun {number}"
+        )))
     }
 
     /// The tasks that wait, once it is stored.
