@@ -2,8 +2,8 @@
 
 use berth_core::job::{Amendment, Array, Limits};
 pub use berth_core::server::Change;
-use berth_core::{IndexSet, JobId};
-use berth_spec::Extension;
+use berth_core::{Counts, IndexSet, JobId};
+use berth_spec::{Extension, Remark};
 use berth_wire::api::{Request, Response};
 
 use crate::error::{Error, Result, answer};
@@ -12,10 +12,31 @@ use crate::folder::Folder;
 impl Folder {
     /// Tells to how many tasks it has applied. Once it has returned, no task starts against it.
     pub fn change(&mut self, job: JobId, change: Change) -> Result<u64> {
-        match answer!(self.call(&Request::Change(job, change))?, Response::Changed(count, silent) => (count, silent))
-        {
-            (count, silent) if silent.is_empty() => Ok(count),
-            (_, silent) => Err(Error::Unheeded(silent.iter().map(|worker| worker.0..worker.0 + 1).collect())),
+        self.request_change(job, &Request::Change(job, change))
+    }
+
+    /// A stream would otherwise say the same for every line.
+    fn warn_if_too_large(&mut self, job: JobId, too_large: Option<String>) {
+        if let Some(what) = too_large.filter(|_| self.too_large.replace(job) != Some(job)) {
+            (self.tell)(&Remark::Warning(format!(
+                "tasks ask for {what}; job {job} waits until a worker has that"
+            )));
+        }
+    }
+
+    /// Gives the new tasks' numbers and the job's counts.
+    pub(crate) fn request_addition(&mut self, job: JobId, request: &Request) -> Result<(Array, Counts)> {
+        let (numbers, counts, too_large) = answer!(self.call(request)?, Response::Added(numbers, counts, too_large) => (numbers, counts, too_large));
+        self.warn_if_too_large(job, too_large);
+        Ok((numbers, counts))
+    }
+
+    fn request_change(&mut self, job: JobId, request: &Request) -> Result<u64> {
+        let (count, silent, too_large) = answer!(self.call(request)?, Response::Changed(count, silent, too_large) => (count, silent, too_large));
+        self.warn_if_too_large(job, too_large);
+        match silent.is_empty() {
+            true => Ok(count),
+            false => Err(Error::Unheeded(silent.iter().map(|worker| worker.0..worker.0 + 1).collect())),
         }
     }
 
@@ -32,7 +53,7 @@ impl Folder {
         }
         let request =
             Request::RetryTasks(job, tasks.unwrap_or((0..u64::MAX).into()), Box::new(amendment.clone()));
-        let count = answer!(self.call(&request)?, Response::Changed(count, _) => count);
+        let count = self.request_change(job, &request)?;
         // These are the whole job's. It may be over already.
         if count > 0 && amendment.limits != Limits::default() {
             match self.change(
@@ -50,7 +71,7 @@ impl Folder {
     pub fn add(&mut self, job: JobId, extension: Extension) -> Result<Array> {
         let (mut numbers, has_own_ids) = (Array::default(), extension.has_own_ids);
         let sent = extension.each_portion(|steps, entries| {
-            let added = answer!(self.call(&Request::Add(job, steps, entries, has_own_ids))?, Response::Added(added, _) => added);
+            let (added, _) = self.request_addition(job, &Request::Add(job, steps, entries, has_own_ids))?;
             added.stretches(0..u64::MAX).for_each(|stretch| numbers.push(stretch));
             Ok(())
         });

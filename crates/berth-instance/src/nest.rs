@@ -98,7 +98,10 @@ fn start_server(arguments: &Arguments) -> Result<Instance> {
     // An attempt whose start was never recorded has left one, and its number is used again.
     let _ = std::fs::remove_dir_all(&arguments.folder);
     let store = Store::open(Owner::claim(&arguments.folder, Kind::Run, Claim::IfFree)?)?;
-    starting.serve(store, Settings { listen, admission: Admission::OnlyWhatFits, discard_output: false })
+    starting.serve(
+        store,
+        Settings { listen, admission: Admission::OnlyWhatFits("a nested instance"), discard_output: false },
+    )
 }
 
 /// Gives the command's process group.

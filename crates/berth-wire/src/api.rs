@@ -267,9 +267,10 @@ pub enum Response {
     #[n(25)]
     Stored(#[n(0)] Entries),
     /// To how many tasks it has applied, and the workers that have not heard of it, so that they may yet start some.
+    /// Last, what is short if they now ask for more than any worker has.
     #[n(26)]
-    Changed(#[n(0)] u64, #[n(1)] Vec<WorkerId>),
-    /// The new tasks' numbers, and the job's counts.
+    Changed(#[n(0)] u64, #[n(1)] Vec<WorkerId>, #[n(2)] Option<String>),
+    /// The new tasks' numbers, the job's counts, and what is short if no worker could hold some of them.
     #[n(27)]
-    Added(#[n(0)] Array, #[n(1)] Counts),
+    Added(#[n(0)] Array, #[n(1)] Counts, #[n(2)] Option<String>),
 }

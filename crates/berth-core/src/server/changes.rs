@@ -46,7 +46,9 @@ pub enum Unchanged {
     NotOpen,
     #[error("is being cancelled; wait until its tasks have ended")]
     Closing,
-    #[error("has tasks on worker {0}, an older Berth that cannot follow such a change; restart that")]
+    #[error(
+        "has tasks on worker {0}, an older Berth that cannot follow such a change; restart that, or if it is gone, use `berth worker stop --lost {0}`"
+    )]
     OldWorker(WorkerId),
     /// The driver asks the store again after the next commit.
     #[error("has changed meanwhile")]

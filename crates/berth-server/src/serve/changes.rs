@@ -43,12 +43,16 @@ async fn await_effect(shared: &Shared, job: JobId) -> Result<Vec<WorkerId>, Erro
 }
 
 pub(super) async fn change(shared: &Shared, job: JobId, change: Change) -> Result<Response, Error> {
+    let too_large = match &change {
+        Change::Set(amendment) => check_amendment(shared, job, (0..u64::MAX).into(), amendment).await?,
+        _ => None,
+    };
     let count = shared.tell(|core, _| core.change_job(job, &change)).map_err(|why| refused(job, why))?;
     match change {
         Change::Close(_) | Change::Release(_) => {
-            shared.settle().await.map(|()| Response::Changed(count, Vec::new()))
+            shared.settle().await.map(|()| Response::Changed(count, Vec::new(), None))
         }
-        _ => Ok(Response::Changed(count, await_effect(shared, job).await?)),
+        _ => Ok(Response::Changed(count, await_effect(shared, job).await?, too_large)),
     }
 }
 
@@ -59,6 +63,7 @@ pub(super) async fn retry(
     amendment: &Amendment,
 ) -> Result<Response, Error> {
     let _turn = shared.changing.lock().await;
+    let too_large = check_amendment(shared, job, tasks.clone(), amendment).await?;
     loop {
         let retry = |core: &mut Server, histories| match shared.config.admission {
             // The run is stopping.
@@ -69,7 +74,7 @@ pub(super) async fn retry(
         shared.settle().await?;
         if retried != Err(Unchanged::Unsettled) {
             return retried
-                .map(|count| Response::Changed(count, Vec::new()))
+                .map(|count| Response::Changed(count, Vec::new(), too_large.filter(|_| count > 0)))
                 .map_err(|why| refused(job, why));
         }
     }
@@ -81,11 +86,7 @@ pub(super) async fn add(
     tasks: (Vec<Step>, Vec<Entries>, bool),
 ) -> Result<Response, Error> {
     let _turn = shared.changing.lock().await;
-    if let Some(what) = too_large(shared, tasks.0.iter().map(|step| &step.plan))
-        .filter(|_| shared.config.admission != Admission::All)
-    {
-        return Err(Error::Refused(format!("tasks ask for {what}, and no more workers will come")));
-    }
+    let too_large = check_fit(shared, tasks.0.iter().map(|step| &step.plan))?;
     let read = move |store: &mut Store| {
         let highest_id = store
             .summary(job)
@@ -98,10 +99,36 @@ pub(super) async fn add(
     };
     let add = |core: &mut Server, addition: Addition| {
         let numbers = addition.numbers.clone();
-        core.add_tasks(addition).map(|counts| Response::Added(numbers, counts))
+        core.add_tasks(addition).map(|counts| Response::Added(numbers, counts, too_large))
     };
     let added = with_stored(shared, read, add).await?.map_err(|why| refused(job, why))?;
     shared.settle().await.map(|()| added)
+}
+
+/// As [`check_fit`], of what these tasks would ask for with one more amendment.
+async fn check_amendment(
+    shared: &Shared,
+    job: JobId,
+    tasks: IndexSet,
+    amendment: &Amendment,
+) -> Result<Option<String>, Error> {
+    let Amendment { cores, gpus, memory_bytes, custom, place, shape, .. } = amendment;
+    if (cores, gpus, memory_bytes, place, shape) == (&None, &None, &None, &None, &None) && custom.is_empty() {
+        return Ok(None);
+    }
+    let amendment = amendment.clone();
+    let read = move |store: &mut Store| store.amended_plans(job, &tasks, &amendment);
+    check_fit(shared, shared.with_store(read).await?.iter())
+}
+
+/// As [`too_large`]. Where no more workers will come, the tasks would wait for ever, so they are refused.
+fn check_fit<'a>(shared: &Shared, plans: impl Iterator<Item = &'a Plan>) -> Result<Option<String>, Error> {
+    match too_large(shared, plans) {
+        Some(what) if shared.config.admission != Admission::All => {
+            Err(Error::Refused(format!("tasks would ask for {what}, and no more workers will come")))
+        }
+        what => Ok(what),
+    }
 }
 
 /// What is short, if no worker could ever hold some of these tasks.

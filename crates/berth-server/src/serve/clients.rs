@@ -204,8 +204,8 @@ async fn submit(
         ));
     }
     let warning = changes::too_large(shared, outline.terms().iter());
-    if let Some(what) = warning.as_ref().filter(|_| shared.config.admission == Admission::OnlyWhatFits) {
-        return Err(Error::Refused(format!("tasks ask for {what}, and a nested instance gets no more")));
+    if let (Some(what), Admission::OnlyWhatFits(instance)) = (&warning, shared.config.admission) {
+        return Err(Error::Refused(format!("tasks ask for {what}, and {instance} gets no more")));
     }
     let upload = draft.upload.map_or_else(Upload::new, Ok)?;
     let insert = move |store: &mut Store| store.insert(&job, outline, &last_steps, upload, false);

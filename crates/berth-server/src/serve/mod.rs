@@ -56,8 +56,8 @@ pub struct Config {
 pub enum Admission {
     #[default]
     All,
-    /// No more workers will come, so a job that none can hold would wait for ever.
-    OnlyWhatFits,
+    /// No more workers will come, so a job that none can hold would wait for ever. With what users call the instance.
+    OnlyWhatFits(&'static str),
     None,
 }
 

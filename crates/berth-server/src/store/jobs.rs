@@ -1,11 +1,12 @@
 //! Reading jobs: their steps, their entries and their standing.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use berth_core::job::{Entries, Job, Outline, Plan, Standing, Step};
+use berth_core::job::{Amendment, Entries, Job, Outline, Plan, Standing, Step};
 use berth_core::server::{OpenJob, Progress, WorkerRecord};
-use berth_core::{Counts, JobId, encode};
+use berth_core::{Counts, IndexSet, JobId, encode};
 use rusqlite::params;
 
 use super::{Cbor, Store, clamped, decoded};
@@ -14,6 +15,28 @@ use crate::Error;
 impl Store {
     pub fn job(&self, id: JobId) -> Result<Job, Error> {
         self.db.value("SELECT spec FROM job_specs WHERE job = ?", [id.0]).map(|Cbor(job)| job)
+    }
+
+    /// How these tasks would be run with one more amendment; in an open job without any, its first.
+    pub fn amended_plans(&self, id: JobId, tasks: &IndexSet, new: &Amendment) -> Result<Vec<Plan>, Error> {
+        let (summary, standing, mut plans) = (self.summary(id)?, self.standing(id)?, Vec::new());
+        let mut amend = |mut plan: Plan, earlier: Option<&Amendment>| {
+            earlier.into_iter().chain([new]).for_each(|amendment| amendment.apply_to_plan(&mut plan));
+            plans.push(plan);
+        };
+        if summary.counts.total() == 0
+            && let Some(pattern) = self.job(id)?.pattern
+        {
+            amend(pattern.step.plan, standing.amendments.general());
+        }
+        for Step { plan, .. } in self.steps(id)?.into_iter().filter(|step| !step.plan.is_dropped) {
+            let runs = standing.amendments.split(plan.indexes.clone()).into_iter();
+            let chosen = runs.filter(|(_, run)| tasks.within(run.clone()).next().is_some());
+            for number in BTreeSet::from_iter(chosen.map(|(number, _)| number)) {
+                amend(plan.clone(), standing.amendments.get(number));
+            }
+        }
+        Ok(plans)
     }
 
     pub fn steps(&self, id: JobId) -> Result<Vec<Step>, Error> {

@@ -44,7 +44,7 @@ pub fn info(folder: &mut Folder, selections: &[Selection], json: bool) -> Result
     }
     let names_one = match selections {
         [Selection::Ids(ranges)] => matches!(&ranges[..], [range] if range.end - range.start == 1),
-        other => other == [Selection::Last],
+        other => matches!(other, [Selection::Last | Selection::Name(_)]),
     };
     match objects.pop_if(|_| names_one) {
         Some(object) => show::print(object),

@@ -216,6 +216,13 @@ fn held(job: &JobSummary) -> Applies {
     unfinished(job).and(if job.is_held { Ok(()) } else { Err(Passed::Noted(why.into())) })
 }
 
+/// For commands after which tasks would otherwise be expected to start.
+pub fn note_hold(job: &JobSummary) {
+    if job.is_held {
+        show::note(&format!("job {0} is held as a whole, until `berth job release {0}`", job.id));
+    }
+}
+
 fn open(job: &JobSummary) -> Applies {
     if job.intake == Intake::Open { Ok(()) } else { Err(Passed::Noted("is not open".into())) }
 }
@@ -297,7 +304,10 @@ fn retry(
             Some(0) if !is_opened => show::warning(&format!(
                 "no task of job {id} that is like that can be retried, so nothing has changed"
             )),
-            _ => retried.push(*id),
+            _ => {
+                note_hold(job);
+                retried.push(*id)
+            }
         }
     }
     Ok(retried)

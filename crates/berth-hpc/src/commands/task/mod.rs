@@ -9,6 +9,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 pub use self::info::invocation;
+use super::job::note_hold;
 use crate::error::{Result, SUCCESS, refuse};
 use crate::global::Global;
 use crate::options::{FilterOptions, Selection, TaskRef, TermOptions};
@@ -65,8 +66,11 @@ impl Command {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let by = |change: fn(IndexSet) -> Change| {
             move |folder: &mut Folder, job: &JobSummary, tasks| match job.is_finished() {
-                true => Ok(0),
-                false => Ok(folder.change(job.id, change(tasks))?),
+                true => Ok(Effect::default()),
+                false => {
+                    let count = folder.change(job.id, change(tasks))?;
+                    Ok(Effect { selected: count, all: count })
+                }
             }
         };
         match self {
@@ -87,12 +91,7 @@ impl Command {
             ),
             Self::Release(tasks) => {
                 tasks.change(global, ["release", "released", "is not held"], |folder, job, tasks| {
-                    job.is_held.then(|| {
-                        show::note(&format!(
-                            "job {0} is held as a whole, until `berth job release {0}`",
-                            job.id
-                        ))
-                    });
+                    note_hold(job);
                     by(|tasks| Change::Release(Some(tasks)))(folder, job, tasks)
                 })
             }
@@ -104,12 +103,29 @@ impl Command {
                     "has succeeded, has not ended, or needs a task that has not succeeded",
                 ];
                 tasks.change(global, words, |folder, job, tasks| {
-                    Ok(folder.retry(job.id, Some(tasks), amendment)?.unwrap_or(0))
+                    let states = State::ALL.into_iter().filter(|state| state.is_setback()).collect();
+                    let setbacks = TaskFilter { states, ..TaskFilter::default() };
+                    // The server's count takes in skipped tasks that were not selected.
+                    let most = match job.counts[State::Skipped] {
+                        0 => tasks.len(),
+                        _ => folder.filter_tasks(job.id, tasks.clone(), &setbacks)?.len(),
+                    };
+                    let all = folder.retry(job.id, Some(tasks), amendment)?.unwrap_or(0);
+                    (all > 0).then(|| note_hold(job));
+                    Ok(Effect { selected: all.min(most), all })
                 })
             }
         }
         .map(|()| SUCCESS)
     }
+}
+
+/// How many tasks a command has changed.
+#[derive(Default)]
+struct Effect {
+    selected: u64,
+    /// With those that were skipped because of them.
+    all: u64,
 }
 
 impl Tasks {
@@ -119,7 +135,7 @@ impl Tasks {
         self,
         global: &Global,
         [verb, done, passed]: [&str; 3],
-        act: impl Fn(&mut Folder, &JobSummary, IndexSet) -> Result<u64>,
+        act: impl Fn(&mut Folder, &JobSummary, IndexSet) -> Result<Effect>,
     ) -> Result<()> {
         let (folder, filter, mut chosen) =
             (&mut global.connect()?, &TaskFilter::from(self.filter), Vec::new());
@@ -135,14 +151,16 @@ impl Tasks {
             let named = folder.select(&job, tasks.as_deref())?;
             chosen.push((folder.filter_tasks(job.id, named, filter)?, job));
         }
-        let (selected, mut count) = (chosen.iter().map(|(tasks, _)| tasks.len()).sum::<u64>(), 0);
+        let selected: u64 = chosen.iter().map(|(tasks, _)| tasks.len()).sum();
+        let (mut count, mut passed_over) = (0, selected);
         for (tasks, job) in chosen.into_iter().filter(|(tasks, _)| !tasks.is_empty()) {
-            count += act(folder, &job, tasks)?;
+            let effect = act(folder, &job, tasks)?;
+            (count, passed_over) = (count + effect.all, passed_over.saturating_sub(effect.selected));
         }
         if selected == 0 {
             show::warning("no task is like that, so nothing has changed");
-        } else if count < selected {
-            show::note(&format!("{} passed over: each {passed}", show::count(selected - count, "task")));
+        } else if passed_over > 0 {
+            show::note(&format!("{} passed over: each {passed}", show::count(passed_over, "task")));
         }
         if global.json {
             show::print(json!({"tasks": count}))
@@ -171,8 +189,9 @@ fn list(folder: &mut Folder, jobs: &[Selection], filter: &TaskFilter, json: bool
                     tasks.iter().map(|task| json!(json::Task::of(job.id, task))),
                 )?;
             } else if let Some(first) = tasks.first() {
-                let may_have_parameters =
-                    jobs.len() > 1 || first.name.is_some() || !first.parameters.is_empty();
+                let may_have_parameters = jobs.len() > 1
+                    || first.name.is_some()
+                    || tasks.iter().any(|task| !task.parameters.is_empty());
                 let headings =
                     Vec::from_iter(HEADINGS.into_iter().chain(may_have_parameters.then_some("PARAMS")));
                 let row = |task: &TaskSummary| [row(job.id, task), vec![parameters(task)]].concat();
