@@ -72,6 +72,60 @@ fn a_folder_of_format_2_opens_whole() {
 }
 
 #[test]
+fn a_folder_of_format_3_opens_whole() {
+    let sh = Shell::new();
+    sh.out(&format!("cp -r {} .berth", crate_file("tests/data/format-3").display()));
+    let _server = sh.server();
+    let rows = sh.json("berth results scan --json");
+    assert_eq!(column(&rows, "params"), json!([{"t": "1"}, {"t": "2"}]));
+    assert_eq!(column(&rows, "result"), json!([{"p": 1.5}, {"p": 2.5}]));
+    assert_eq!(sh.tasks(3, "state"), json!(["cancelled", "waiting", "waiting"]));
+    assert_eq!(sh.tasks(3, "held"), json!([false, true, false]));
+    assert_eq!(sh.tasks(4, "state"), json!(["skipped", "waiting", "waiting"]));
+
+    let _worker = sh.worker(FOUR);
+    assert_eq!(sh.out("berth job add search -- d/w.in"), "3\n");
+    assert_eq!(sh.json("berth job release search --json"), json!({"jobs": [2]}));
+    sh.out("berth job close search && berth task retry 3.1 && berth task release 3.2 && berth job wait all");
+    assert_eq!(sh.out("berth log search | xargs"), "< x > < y > < w >\n");
+    assert_eq!(sh.out("berth log 4; berth log 5"), "01 a\n02 b\n03 c\nend\n");
+    assert!(sh.tasks(2, "cpus").as_array().unwrap().iter().all(|cpus| cpus.as_array().unwrap().len() == 2));
+}
+
+#[test]
+fn a_job_of_format_1_is_retried_and_followed() {
+    let sh = Shell::new();
+    sh.out(&format!("cp -r {} .berth", crate_file("tests/data/format-1").display()));
+    let server = sh.server();
+    sh.refuses("berth task hold 2.3", "berth worker stop --lost 1");
+    sh.out("berth worker stop --lost 1 && berth task hold 2.3 && berth task retry 1.2 --retries 1");
+    let _instance = (server.killed_and_restarted(&sh), sh.worker(&format!("{FOUR} --provide seat=1")));
+    sh.run("berth submit --after-each 1 --wait -- true").exits(1);
+    assert_eq!(
+        (sh.tasks(1, "attempts"), sh.tasks(4, "state")),
+        (json!([1, 3]), json!(["succeeded", "skipped"]))
+    );
+    sh.await_count(2, "succeeded", 2);
+    assert_eq!(sh.tasks(2, "held"), json!([false, false, true]));
+}
+
+#[test]
+fn runs_of_earlier_formats_are_resumed_and_grown() {
+    for sample in ["format-1-run", "format-2-run"] {
+        let sh = Shell::new();
+        let sample = crate_file("tests/data").join(sample);
+        sh.out(&format!("cp -r {0} resumed; cp -r {0} grown", sample.display()));
+        assert_eq!(sh.out("berth run --dir resumed"), "beta 2\n");
+
+        let command = "test {n}.{attempt} != 2.1 && echo {name} {n}";
+        sh.write("t.csv", "name,n\ngamma,3\nbeta,2\nalpha,1\n");
+        let grown = sh.run(&format!("berth run --dir grown --table t.csv --shell '{command}' | sort"));
+        assert_eq!(grown.exits(0).says("2 kept, 1 new, 0 dropped").stdout, "beta 2\ngamma 3\n");
+        assert_eq!(sh.out("berth log 1 --dir grown"), "alpha 1\nbeta 2\ngamma 3\n");
+    }
+}
+
+#[test]
 fn a_new_folder_has_no_stray_file() {
     let sh = Shell::new();
     assert_eq!(sh.out("berth run --dir d -- true; ls -A d"), "access.json\nberth.db\nowner.1\n");

@@ -141,6 +141,12 @@ impl Process {
         self.finish()
     }
 
+    /// Of a server.
+    pub fn killed_and_restarted(self, sh: &Shell) -> Self {
+        self.stop_with(Signal::SIGKILL);
+        sh.server()
+    }
+
     /// Waits for the line with which a server or worker says that it is up.
     pub fn ready(mut self) -> Self {
         until("it has started", || {
