@@ -15,9 +15,8 @@ temp,dt,cells,nodes
 END
 berth run --dir state --workflow flow.toml > /dev/null || true
 
-echo "== What failed? LAMMPS writes its errors to stdout"
+echo "== What failed?"
 berth why --dir state
-berth log '1.simulate[5]' --dir state | grep ERROR
 
 echo "== Mend that row. Only its tasks run"
 sed -i 's/^30,0.01,/30,0.001,/' points.csv

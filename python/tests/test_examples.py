@@ -1,5 +1,6 @@
 """The examples and the README, run as a user would, and what needs a real cluster."""
 
+import csv
 import json
 import os
 import re
@@ -93,6 +94,23 @@ def test_the_slurm_script():
     isolated("sbatch", EXAMPLES / "slurm/job.sh", needs=["slurmctld"])
     for task in range(1, 41):
         assert re.fullmatch(rf"task {task} ran on n[12]\n", Path(f"slurm-results/{task}.txt").read_text())
+
+
+def test_the_campaign_on_lammps(monkeypatch):
+    programs = ROOT / "target/lammps/bin"
+    if not (programs / "lmp").exists():
+        pytest.skip("it needs LAMMPS, which scripts/test installs with micromamba")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{programs}")
+    # The made-up nodes share their cores.
+    monkeypatch.setenv("OMPI_MCA_mpi_yield_when_idle", "1")
+    shutil.copytree(EXAMPLES / "lammps", ".", dirs_exist_ok=True)
+    output = isolated("sbatch", "job.sh", needs=["slurmctld"])
+    for words in ("all with temp=30", "Lost atoms", "8 kept, 4 new, 4 dropped", "12 kept, 4 new, 0 dropped"):
+        assert words in output
+    rows = list(csv.DictReader(Path("pressures.csv").read_text().splitlines()))
+    assert [row["state"] for row in rows] == ["succeeded"] * 8
+    by_temperature = sorted(rows, key=lambda row: float(row["temp"]))
+    assert float(by_temperature[0]["pressure"]) < 5 < 50 < float(by_temperature[-1]["pressure"])
 
 
 def test_the_script_for_hyperqueue():

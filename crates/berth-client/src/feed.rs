@@ -8,10 +8,10 @@ use berth_core::server::Change;
 use berth_core::{Counts, JobId, State};
 use berth_spec::options::{Inputs, Source};
 use berth_spec::{Draft, Extension, Lines, Remark, Submitter};
-use berth_wire::api::{Request, Response};
+use berth_wire::api::Request;
 use berth_wire::events::{Filter, Topic};
 
-use crate::error::{Error, Result, answer, refuse};
+use crate::error::{Error, Result, refuse};
 use crate::folder::Folder;
 
 /// Lines that are read ahead, and that go to the server at once.
@@ -123,9 +123,9 @@ impl Folder {
     /// If the server goes before it has answered, the job's size tells whether the tasks have reached the disk.
     fn add_once(&mut self, id: JobId, request: &Request, before: u64, count: u64) -> Result<Counts> {
         loop {
-            let lost = match self.call(request) {
+            let lost = match self.request_addition(id, request) {
                 Err(lost @ Error::Lost(berth_wire::Error::Io(_) | berth_wire::Error::Closed)) => lost,
-                answer => return Ok(answer!(answer?, Response::Added(_, counts) => counts)),
+                answer => return answer.map(|(_, counts)| counts),
             };
             match self.job(id)?.counts {
                 counts if counts.total() == before + count => return Ok(counts),

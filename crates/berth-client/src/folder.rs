@@ -32,11 +32,13 @@ pub struct Folder {
     pub(crate) outages: u64,
     last_outage: Option<Instant>,
     pub(crate) tell: Tell,
+    /// The last job of which it has warned that no worker could hold its tasks.
+    pub(crate) too_large: Option<berth_core::JobId>,
 }
 
 impl Folder {
     fn new(path: PathBuf, source: Source, tell: Tell) -> Self {
-        Self { path, source, is_patient: true, outages: 0, last_outage: None, tell }
+        Self { path, source, is_patient: true, outages: 0, last_outage: None, tell, too_large: None }
     }
 
     /// For changing something, which takes a server.

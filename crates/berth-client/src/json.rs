@@ -148,11 +148,15 @@ impl Row {
             .result
             .clone()
             .map_or(Ok(Vec::new()), |bytes| result::parse(&bytes?).map_err(|flaw| flaw.to_string()));
-        // One that is to run again has no times yet.
+        // The times of an earlier attempt are not those of this row.
         let Attempt { wall_s, cpu_s, started_at, .. } = task
             .last
             .as_ref()
-            .filter(|_| task.state != State::Waiting)
+            .filter(|last| match task.state {
+                State::Waiting | State::Skipped => false,
+                State::Cancelled => last.outcome == Some(berth_core::Outcome::Cancelled),
+                _ => true,
+            })
             .map(Attempt::from)
             .unwrap_or_default();
         let (name, state, params, result_error) =

@@ -256,3 +256,10 @@ impl WorkerSummary {
         self.record.profile.processes.first().map_or(0, |process| process.pid)
     }
 }
+
+impl TaskDetails {
+    /// The lines that most likely say why it has failed.
+    pub fn last_words(&self) -> &[u8] {
+        self.summary.last_words.as_ref().filter(|words| !words.is_empty()).unwrap_or(&self.stderr_tail)
+    }
+}

@@ -159,9 +159,10 @@ impl Server {
             self.rounds.ticking.renew(self.peers.len());
         }
         self.replace_silent_timekeepers();
-        let silent = self.peers.iter().filter(|(_, peer)| {
-            !self.is_paused && peer.presumed_dead().is_some_and(|when| when <= now)
-        });
+        let silent = self
+            .peers
+            .iter()
+            .filter(|(_, peer)| !self.is_paused && peer.presumed_dead().is_some_and(|when| when <= now));
         for worker in silent.map(|(worker, _)| *worker).collect::<Vec<_>>() {
             self.end_worker(worker, WorkerEnd::LeaseEnded, now);
         }

@@ -107,6 +107,12 @@ pub enum Fault {
     /// What is wrong with the file that `BERTH_RESULT` names.
     #[n(11)]
     BadResult(#[n(0)] String),
+    /// The command of `--before` has failed, or else that of `--then`.
+    #[n(12)]
+    FailedStage {
+        #[n(0)]
+        is_before: bool,
+    },
 }
 
 /// Why Slurm started no rank.
@@ -149,10 +155,12 @@ pub enum Kind {
     NotLaunched,
     #[n(11)]
     BadResult,
+    #[n(12)]
+    FailedStage,
 }
 
 impl Kind {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Outside,
         Self::Memory,
         Self::Crowded,
@@ -165,6 +173,7 @@ impl Kind {
         Self::OutputLost,
         Self::NotLaunched,
         Self::BadResult,
+        Self::FailedStage,
     ];
 
     /// The name in JSON and in the store.
@@ -182,6 +191,7 @@ impl Kind {
             Self::OutputLost => "output_lost",
             Self::NotLaunched => "not_launched",
             Self::BadResult => "bad_result",
+            Self::FailedStage => "failed_stage",
         }
     }
 
@@ -192,7 +202,7 @@ impl Kind {
 
     /// The first that knows it.
     pub fn protocol(self) -> u16 {
-        if self == Self::BadResult { 3 } else { 2 - u16::from(self.is_sampled()) }
+        if self >= Self::BadResult { 3 } else { 2 - u16::from(self.is_sampled()) }
     }
 }
 
@@ -217,6 +227,7 @@ impl Finding {
             Fault::OutputLost => Kind::OutputLost,
             Fault::NotLaunched(_) => Kind::NotLaunched,
             Fault::BadResult(_) => Kind::BadResult,
+            Fault::FailedStage { .. } => Kind::FailedStage,
         }
     }
 }

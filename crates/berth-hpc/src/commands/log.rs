@@ -18,7 +18,7 @@ use clap::Args;
 
 use crate::error::{Result, SUCCESS, refuse};
 use crate::global::Global;
-use crate::options::TaskRef;
+use crate::options::{FilterOptions, TaskRef};
 use crate::show;
 
 /// A line that grows beyond this is printed unfinished.
@@ -31,6 +31,8 @@ pub struct Log {
     /// A job, for all its tasks in order, or one task
     #[arg(value_name = "JOB[.TASK]", default_value = "last")]
     what: TaskRef,
+    #[command(flatten)]
+    filter: FilterOptions,
     /// Print errors instead of output
     #[arg(long)]
     stderr: bool,
@@ -88,10 +90,13 @@ impl Log {
         let folder = &mut global.open()?;
         let (job, tasks) = folder.split(&self.what)?;
         let is_followed = self.follow && !job.is_finished();
-        let indexes = &if is_followed && tasks.is_none() && job.intake == Intake::Open {
+        let filter = &self.filter.into();
+        folder.check_filter(&[job.id], filter)?;
+        let indexes = &if is_followed && tasks.is_none() && filter.is_empty() && job.intake == Intake::Open {
             (0..MAX_TASKS).into()
         } else {
-            folder.select(&job, tasks.as_deref())?
+            let among = folder.select(&job, tasks.as_deref())?;
+            folder.filter_tasks(job.id, among, filter)?
         };
         let out = &mut Out {
             writer: BufWriter::new(io::stdout().lock()),

@@ -143,6 +143,10 @@ impl Sheet {
             BufReader::new(file).lines().peekable(),
         );
         match lines.peek() {
+            // Whatever reads CSV needs a header.
+            None if csv => show::spreadsheet::print_rows([["task", "state", "wall_s", "cpu_s"]
+                .map(String::from)
+                .into()])?,
             None => show::say("no such tasks"),
             Some(_) if csv => show::spreadsheet::print_rows([headings])?,
             Some(_) => {}

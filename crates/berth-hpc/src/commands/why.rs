@@ -128,7 +128,7 @@ fn of_task(folder: &mut Folder, job: &JobSummary, task: &TaskDetails) -> Result<
             format!("is running on {}", last.map(|last| show::safe(&last.host)).unwrap_or_default())
         }
         State::Failed => {
-            let last_words = show::tail(&task.stderr_tail, 1)
+            let last_words = show::tail(task.last_words(), 1)
                 .pop()
                 .map(|line| format!("; its last words were \"{}\"", line.trim()));
             format!("failed: it {}{}", task::fate(task), last_words.unwrap_or_default())

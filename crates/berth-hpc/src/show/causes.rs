@@ -116,7 +116,7 @@ pub fn lines(job: &JobSummary, causes: &[Cause], rerun: &Rerun, label: &str, lis
             (numbers.len() > 1)
                 .then(|| format!("  for example, task {} {}", task::label(example), task::fate(example))),
         );
-        lines.extend(words::tail(&example.stderr_tail, TAIL_LINES));
+        lines.extend(words::tail(example.last_words(), TAIL_LINES));
         lines.extend(task::whereabouts(job.id, example).map(|files| format!("    ({files})")));
         // A run says at its end what resumes it.
         if matches!(rerun, Rerun::OnServer(..)) || !more_for(cause).is_empty() {
@@ -136,7 +136,7 @@ pub fn lines(job: &JobSummary, causes: &[Cause], rerun: &Rerun, label: &str, lis
 }
 
 pub fn object(cause @ Cause { outcome, numbers, host, parameters, example }: &Cause, rerun: &Rerun) -> Value {
-    let last_lines = words::tail(&example.stderr_tail, TAIL_LINES);
+    let last_lines = words::tail(example.last_words(), TAIL_LINES);
     json!({
         "count": numbers.len(),
         "tasks": numbers.to_string(),

@@ -27,6 +27,7 @@ pub fn label(kind: Kind) -> &'static str {
         Kind::OutputLost => "output lost",
         Kind::NotLaunched => "no step",
         Kind::BadResult => "bad result",
+        Kind::FailedStage => "before/then",
     }
 }
 
@@ -79,6 +80,8 @@ pub fn seen(finding: &Finding) -> String {
         }
         Fault::OutputLost => "lacks some of its output, for which the state folder had no room".into(),
         Fault::BadResult(flaw) => format!("has a result that cannot be used: {}", safe(flaw)),
+        Fault::FailedStage { is_before: true } => "fails in --before, so its command does not run".into(),
+        Fault::FailedStage { is_before: false } => "fails in --then, after its command has succeeded".into(),
         Fault::NotLaunched(Refusal::StepLimit) => {
             "gets no step from Slurm, since the allocation has used all that the site allows".into()
         }
@@ -133,7 +136,11 @@ pub fn advice(Finding { fault, ranks }: &Finding) -> String {
             "That is the worker's hard limit; start the worker where it is higher.".into()
         }
         Fault::OutputLost => "Make room there, or send output elsewhere with --stdout and --stderr.".into(),
-        Fault::BadResult(_) => "Write lines of NAME=VALUE, or one JSON object, to $BERTH_RESULT.".into(),
+        Fault::BadResult(_) => {
+            "Write lines of NAME=VALUE, or one JSON object, to $BERTH_RESULT, on the task's first node."
+                .into()
+        }
+        Fault::FailedStage { .. } => "The task's exit code and last lines are those of that command.".into(),
         Fault::NotLaunched(Refusal::StepLimit) => {
             "Go on in a new allocation. Tasks on one node need no step with --launcher openmpi or hydra."
                 .into()

@@ -20,9 +20,11 @@ fn cell(value: &Value) -> String {
     }
 }
 
-/// Text that a spreadsheet would run as a formula gets a `'` before it. A number with a sign is none.
+/// Text that a spreadsheet would run as a formula gets a `'` before it. A negative number is none.
 fn guarded(text: &str) -> String {
-    let is_number = text.parse::<f64>().is_ok() && text.bytes().any(|byte| byte.is_ascii_digit());
+    let is_number = text.starts_with('-')
+        && text.parse::<f64>().is_ok()
+        && text.bytes().any(|byte| byte.is_ascii_digit());
     let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) && !is_number;
     format!("{}{}", if is_formula { "'" } else { "" }, super::safe(text))
 }

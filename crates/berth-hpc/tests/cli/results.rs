@@ -112,3 +112,36 @@ fn failures_are_grouped_by_cause_each_with_a_command_that_reruns_it() {
     sh.await_count(1, "succeeded", 7);
     assert_eq!(column(&sh.json("berth why 1 --json")["causes"], "tasks"), json!(["7-8"]));
 }
+
+#[test]
+fn a_cause_has_the_programs_own_error_and_not_the_launchers() {
+    let sh = Shell::new();
+    let code =
+        r#"echo "ERROR: lost {what}" | tr a-z A-Z; echo bye; echo "srun: error: n1: task 0" >&2; exit 1"#;
+    sh.run(&format!("berth run --dir d --sweep what=atoms,bonds --sweep seed=1-2 --shell '{code}'")).exits(1);
+    let said = sh.out("berth why --dir d");
+    assert!(
+        said.contains("all with what=atoms: 1-2")
+            && said.contains("    ERROR: LOST BONDS")
+            && !said.contains("srun"),
+        "{said}"
+    );
+    assert_eq!(sh.out("berth log --dir d --where what=bonds --where seed=2"), "ERROR: LOST BONDS\nbye\n");
+    assert_eq!(sh.out("berth results --dir d --state succeeded --csv"), "task,state,wall_s,cpu_s\n");
+}
+
+#[test]
+fn the_stage_that_has_failed_is_named() {
+    let sh = Shell::new();
+    sh.run("berth run --before 'exit 4' --then false -- true").exits(1).says("fails in --before");
+    sh.run("berth run --before true --then false -- true").exits(1).says("fails in --then");
+}
+
+#[test]
+fn a_result_on_another_node_than_the_first_is_told() {
+    let sh = Shell::new();
+    let _instance = (sh.server(), sh.worker(FOUR), sh.worker(FOUR));
+    sh.run("berth submit --wait --nodes 2 --launcher none --shell 'echo r$BERTH_RANK=1 >>$BERTH_RESULT'")
+        .says("written on another node than the first");
+    assert_eq!(sh.json("berth results --json")[0]["result"], json!({"r0": 1}));
+}

@@ -38,7 +38,7 @@ fn the_same_job_takes_new_options_and_another_is_refused() {
     sh.refuses("berth run --dir d --array 1-3 -- true", "holds a different job");
     assert_eq!(sh.out(&format!("berth run --env FIX=1 {job}")), "1.3\n3.3\n");
     sh.out("echo a | berth run --dir e --each-line - -- true");
-    sh.refuses("echo b | berth run --dir e --each-line - -- true", "holds a different job");
+    sh.run("echo b | berth run --dir e --each-line - -- true").exits(0).says("0 kept, 1 new, 1 dropped");
     sh.refuses("berth run --dir nowhere", "holds no run to resume");
 }
 

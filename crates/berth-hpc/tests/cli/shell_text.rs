@@ -91,7 +91,7 @@ fn the_forms_of_gnu_parallel_are_refused_with_what_works() {
     sh.write("lines", "in.d/a b.txt\n");
     for (form, meant) in [("{.}", "in.d/a b"), ("{/}", "a b.txt"), ("{//}", "in.d"), ("{/.}", "a b")] {
         let said = sh.run(&format!("berth run --each-line lines -- touch {form}.out")).exits(2).stderr;
-        let instead = said.split_once("write ").unwrap().1.split_once(" in --shell").unwrap().0;
+        let instead = said.split_once("write ").unwrap().1.split_once(". ").unwrap().0;
         assert_eq!(sh.out(&format!("berth run --each-line lines --shell 'printf %s {instead}'")), meant);
     }
     for command in
@@ -109,7 +109,7 @@ fn what_only_looks_like_a_placeholder_is_named() {
     let sh = Shell::new();
     sh.write("lines", "a.txt\n");
     for (arguments, words) in [
-        ("-- cp {} {:stem}.out", "{:stem} is not a placeholder"),
+        ("-- cp {} {:root}.out", "{:root} is not a placeholder"),
         ("-- cp {} {..}.out", "{..} is not a placeholder"),
         ("--stdout out.%j -- cat {}", "%j stays in the file's name"),
         ("--stdout - -- cat {}", "a file named `-`"),

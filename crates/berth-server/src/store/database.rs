@@ -46,7 +46,9 @@ pub fn connect(path: &Path, flags: OpenFlags, locks: bool) -> Result<Connection,
     let db = Connection::open_with_flags_and_vfs(path, flags, if locks { "unix" } else { NO_LOCKS })?;
     let only_reads = flags.contains(OpenFlags::SQLITE_OPEN_READ_ONLY);
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, only_reads)?;
-    db.set_prepared_statement_cache_capacity(64);
+    db.set_prepared_statement_cache_capacity(128);
+    // Or SQLite would compile some statements anew for every value that is bound to them.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
     Ok(db)
 }

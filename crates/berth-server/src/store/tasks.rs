@@ -20,7 +20,7 @@ use crate::Error;
 const ATTEMPTS_SHOWN: u64 = 100;
 /// A few lines of a traceback, and its last.
 const STDERR_BYTES: usize = 2_000;
-const LAST_WORDS_BYTES: usize = 400;
+const LAST_LINES: usize = 3;
 
 const ATTEMPT_COLUMNS: &str = "idx, state, attempt, worker, coalesce((SELECT host FROM workers WHERE worker = attempts.worker), ''), \
     started_ms, cpus, gpus, outcome, exit_code, signal, error, wall_us, cpu_us, max_rss_bytes, nodes, gpu_busy_us";
@@ -86,6 +86,22 @@ impl Store {
         }))
     }
 
+    /// The lines that most likely say why an attempt has failed. What a launcher adds is the same for every
+    /// failure, and many simulation codes write their errors to stdout.
+    fn last_words(&mut self, id: AttemptId) -> Result<Vec<u8>, Error> {
+        let [output, errors] =
+            [Stream::Stdout, Stream::Stderr].map(|stream| self.tail(id, stream, STDERR_BYTES));
+        let (output, errors) = (output?, errors?);
+        let begins = |line: &[u8], words: [&str; 2]| {
+            words.iter().any(|word| line.trim_ascii().starts_with(word.as_bytes()))
+        };
+        let lines =
+            |text| <[u8]>::split(text, |byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+        let mut words = Vec::from_iter(lines(&errors).filter(|line| !begins(line, ["srun:", "slurmstepd"])));
+        words.extend(lines(&output).rfind(|line| begins(line, ["ERROR", "FATAL"])));
+        Ok(words[words.len().saturating_sub(LAST_LINES)..].join(&b'\n'))
+    }
+
     /// The first task from an index on that has been tried, or has a verdict if those count.
     fn next_with_a_state(&self, job: JobId, from: u64, with_verdicts: bool) -> Result<u64, Error> {
         let tried = self.db.optional(
@@ -112,7 +128,12 @@ impl Store {
             self.summary(job).and_then(|_| self.last_step(job))?.map_or(0, |(_, step)| step.plan.indexes.end);
         let wanted = |state: State| states.is_empty() || states.contains(&state);
         let (mut tasks, mut next, mut effort, mut bytes) = (Vec::new(), clamped(from), 0, 0);
-        while next < end && effort < PAGE && bytes < PAGE_BYTES {
+        let only_tried = ![State::Waiting, State::Cancelled, State::Skipped].into_iter().any(wanted);
+        while effort < PAGE && bytes < PAGE_BYTES {
+            next = if only_tried { self.next_with_a_state(job, next, false)? } else { next };
+            if next >= end {
+                break;
+            }
             let (position, step) = self.step_at(job, next)?;
             let progress = self.progress(job, position, &step.plan)?;
             let mut indexes = next..step.plan.indexes.end;
@@ -139,12 +160,13 @@ impl Store {
                     (Some(Extra::Results), _) => task.result = self.result_of(job, &task)?,
                     (Some(Extra::LastWords), Some(last)) => {
                         let id = AttemptId { job, index: task.index, attempt: last.number };
-                        task.last_words = Some(self.tail(id, Stream::Stderr, LAST_WORDS_BYTES)?.into());
+                        task.last_words = Some(self.last_words(id)?.into());
                     }
                     _ => {}
                 }
                 bytes += task.parameters.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
                 bytes += task.result.iter().flatten().map(|result| result.len()).sum::<usize>();
+                bytes += task.last_words.as_ref().map_or(0, |words| words.len());
                 tasks.push(task);
             }
         }
@@ -173,6 +195,9 @@ impl Store {
             .map(|(_, (_, attempt))| attempt)
             .collect();
         let last = summary.last.as_ref().map_or(0, |last| last.number);
+        if summary.state == State::Failed {
+            summary.last_words = Some(self.last_words(AttemptId { job: id, index, attempt: last })?.into());
+        }
         let stderr_tail =
             self.tail(AttemptId { job: id, index, attempt: last }, Stream::Stderr, STDERR_BYTES)?.into();
         let sql = "SELECT layout FROM layouts WHERE job = ? AND idx = ? AND attempt = ?";

@@ -10,6 +10,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use berth_core::job::Stage;
 use berth_core::protocol::{Stream, Ticket};
 use berth_core::watch::Fault;
 use berth_core::worker::Action;
@@ -320,16 +321,24 @@ impl Lane {
         task.has_processes.then(|| self.hub.note_ended());
         self.unstarted.retain(|(other, _)| *other != ticket);
         self.last_was_brief = Duration::from_micros(usage.wall_us) < BRIEF && task.output_bytes < READ_BYTES;
-        let file = self.hub.node.context.result_file(task.launch().invocation().id);
-        match file
-            .filter(|_| task.launch().is_last() || outcome != Outcome::Exited(0))
-            .and_then(|file| results::take(path(&file)))
-        {
-            Some(Ok(bytes)) => self.exchange(None, |worker, now| worker.handle_result(ticket, bytes, now)),
-            Some(Err(flaw)) => {
-                self.exchange(None, |worker, now| worker.handle_fault(ticket, Fault::BadResult(flaw), now))
+        let (launch, has_failed) = (task.launch(), outcome != Outcome::Exited(0));
+        let file = self.hub.node.context.result_file(launch.invocation().id);
+        let result =
+            file.filter(|_| launch.is_last() || has_failed).and_then(|file| results::take(path(&file)));
+        let flaw = match result {
+            Some(_) if !launch.is_on_first_node() => {
+                Some("it was written on another node than the first".into())
             }
-            None => {}
+            Some(Ok(bytes)) => {
+                self.exchange(None, |worker, now| worker.handle_result(ticket, bytes, now));
+                None
+            }
+            flawed => flawed.and_then(Result::err),
+        };
+        let failed_stage = (launch.stage != Stage::Command && matches!(outcome, Outcome::Exited(1..)))
+            .then_some(Fault::FailedStage { is_before: launch.stage == Stage::Before });
+        for fault in flaw.map(Fault::BadResult).into_iter().chain(failed_stage) {
+            self.exchange(None, |worker, now| worker.handle_fault(ticket, fault, now));
         }
         if matches!(outcome, Outcome::Exited(1..))
             && task.is_fruitless_launcher()

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use berth_instance::{Event, OnSignal, Place, Settings, Starting, succession};
-use berth_server::{Claim, Store};
+use berth_server::{Admission, Claim, Store};
 use berth_worker::surroundings::Surroundings;
 use clap::Args;
 
@@ -41,7 +41,8 @@ impl Standing {
             }
             succession::await_end(&worker.profile, &surroundings.name(), show::tell)?;
         }
-        let mut instance = starting.serve(store, Settings::default())?;
+        let admission = Admission::OnlyWhatFits("a local instance");
+        let mut instance = starting.serve(store, Settings { admission, ..Settings::default() })?;
         let server = instance.server.handle();
         let input = std::thread::Builder::new().name("input".into()).spawn(move || {
             let _ = io::copy(&mut io::stdin(), &mut io::sink());
