@@ -41,7 +41,7 @@ pub fn among_many(workspace: &Workspace, table: &mut Table) -> Result<()> {
     job.environment =
         std::env::vars_os().map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect();
     let (request, mut client) =
-        (Request::Submit(job, vec![fake_worker::step(Plan::new(0..1), 0)]), server.client()?);
+        (Request::Submit(Box::new(job), vec![fake_worker::step(Plan::new(0..1), 0)]), server.client()?);
     let mut after_adding = |jobs: u64| -> Result<f64> {
         for _ in 0..jobs {
             if let refusal @ (Response::Refused(_) | Response::Failed(_)) = client.call(&request)? {

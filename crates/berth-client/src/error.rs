@@ -63,5 +63,9 @@ fn advice_without_server(path: &Path) -> String {
         );
     }
     let missing = if path.exists() { "" } else { ", which does not exist" };
-    format!("no server is running in {shown}{missing}; start one with `berth server start --detach{dir}`")
+    let has_runs = dir.is_empty() && path.join("runs").exists();
+    let runs = if has_runs { ", or reach the newest `berth run` with --last-run" } else { "" };
+    format!(
+        "no server is running in {shown}{missing}; start one with `berth server start --detach{dir}`{runs}"
+    )
 }

@@ -82,9 +82,12 @@ impl Folder {
         });
         match (fed, closed) {
             // It has been cancelled, which its own state tells.
-            (Err(Error::Refused(_)), Ok(false)) => Ok((self.tell)(&Remark::Note(format!(
-                "job {id} has been cancelled, so the rest of {name} is not read"
-            )))),
+            (Err(Error::Refused(_)), Ok(false)) => {
+                (self.tell)(&Remark::Note(format!(
+                    "job {id} has been cancelled, so the rest of {name} is not read"
+                )));
+                Ok(())
+            }
             (fed, closed) => fed.and(closed).map(drop),
         }
     }

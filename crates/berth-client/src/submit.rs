@@ -57,7 +57,7 @@ impl Folder {
             batch.push(step);
         }
         Ok(
-            answer!(self.call(&Request::Submit(job, batch))?, Response::Submitted(id, too_large) => Submitted { id, too_large }),
+            answer!(self.call(&Request::Submit(Box::new(job), batch))?, Response::Submitted(id, too_large) => Submitted { id, too_large }),
         )
     }
 

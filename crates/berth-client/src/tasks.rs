@@ -159,6 +159,19 @@ impl Folder {
     pub fn filter_tasks(&mut self, job: JobId, among: IndexSet, filter: &TaskFilter) -> Result<IndexSet> {
         if filter.is_empty() {
             return Ok(among);
+        } else if filter.states.contains(&State::Waiting)
+            && filter.outcomes.is_empty()
+            && filter.parameters.is_empty()
+        {
+            // A billion may wait, so it is the others that are looked at.
+            let others =
+                Vec::from_iter(State::ALL.into_iter().filter(|state| !filter.states.contains(state)));
+            return Ok(match &others[..] {
+                [] => among,
+                _ => {
+                    among.without(&self.filter_tasks(job, among.clone(), &TaskFilter::in_states(&others))?)
+                }
+            });
         }
         let mut found = IndexSet::default();
         for page in self.task_pages(job, &among, filter, None) {

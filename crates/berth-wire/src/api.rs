@@ -37,7 +37,7 @@ pub enum Request {
     #[n(2)]
     Stage(#[n(0)] Vec<Step>, #[n(1)] Vec<Entries>),
     #[n(3)]
-    Submit(#[n(0)] Job, #[n(1)] Vec<Step>),
+    Submit(#[n(0)] Box<Job>, #[n(1)] Vec<Step>),
     #[n(4)]
     Cancel(#[n(0)] Vec<JobId>),
     /// Of protocols 1 and 2: `RetryTasks` for all.

@@ -123,7 +123,7 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
         }
         Request::Read(query) => return read(shared, query).await,
         Request::Alloc(request) => return super::alloc::answer(shared, request).await.map(Response::Alloc),
-        Request::Submit(job, steps) => return submit(shared, job, steps, draft).await,
+        Request::Submit(job, steps) => return submit(shared, *job, steps, draft).await,
         Request::Stop(with_workers) => {
             shared.stop(if with_workers { Stop::WithWorkers } else { Stop::KeepingWorkers })
         }

@@ -102,7 +102,8 @@ impl Side<'_> {
         all.flat_map(move |(step, page)| {
             let mut digests = Vec::new();
             let read = entries.each_entry(step, page, &mut |index, entry| {
-                Ok(digests.push((xxh3_128_with_seed(entry, salt(step, index)), index)))
+                digests.push((xxh3_128_with_seed(entry, salt(step, index)), index));
+                Ok(())
             });
             digests.into_iter().map(Ok).chain(read.err().map(Err))
         })
@@ -135,16 +136,20 @@ pub fn by_entry(mut old: Side, mut new: Side, succeeded: &IndexSet) -> Result<Ve
     Ok(matches)
 }
 
+/// Entries of batches, by index.
+pub type Rests = HashMap<u64, Vec<u8>>;
+
 /// One more line would shift all later batches. So an old batch is kept if all its entries are still there, and a new one
 /// loses those. Gives also what is left of the new ones that have lost some.
-pub fn by_item(old: Side, new: Side) -> Result<(Vec<Match>, HashMap<u64, Vec<u8>>)> {
+pub fn by_item(old: Side, new: Side) -> Result<(Vec<Match>, Rests)> {
     let items = |step: &Step, entry: &[u8]| {
         Vec::from_iter(singly(&step.program, entry).map(|(_, single)| xxh3_128(&single)))
     };
     let (mut free, mut matches, mut rests) = (HashMap::<u128, Vec<u64>>::new(), Vec::new(), HashMap::new());
     for step in new.steps {
         new.entries.each_entry(step, step.plan.indexes.clone(), &mut |given, entry| {
-            Ok(items(step, entry).into_iter().for_each(|item| free.entry(item).or_default().push(given)))
+            items(step, entry).into_iter().for_each(|item| free.entry(item).or_default().push(given));
+            Ok(())
         })?;
     }
     for step in old

@@ -243,10 +243,11 @@ impl Kept<'_> {
         for step in self.steps.iter().filter(|step| !step.plan.is_dropped) {
             self.entries.each_entry(step, step.plan.indexes.clone(), &mut |_, entry| {
                 let mut count = |entry: &[u8]| *known.entry(xxh3_128(entry)).or_default() += 1;
-                Ok(match step.program.batch {
+                match step.program.batch {
                     Some(_) => singly(&step.program, entry).for_each(|(_, single)| count(&single)),
                     None => count(entry),
-                })
+                };
+                Ok(())
             })?;
         }
         Ok(move |entry: &[u8]| {

@@ -57,6 +57,9 @@ pub enum Command {
     /// Let the tasks of held jobs start
     Release(Jobs),
     /// Change the priority, limits or requests of the attempts that have not started
+    #[command(
+        after_help = "An option that is left out stays as it is. The defaults above are those of a new job."
+    )]
     Set {
         #[command(flatten)]
         jobs: Jobs,

@@ -137,7 +137,7 @@ impl Run {
         if job.is_finished() {
             let cancelled = (total > before).then(|| {
                 format!(
-                    ", and {} cancelled one by one, which --rerun undoes",
+                    ", and {} cancelled one by one, which `--rerun failed` undoes",
                     show::count(total - before, "task")
                 )
             });

@@ -80,7 +80,7 @@ impl Summary {
             .iter_mut()
             .map(|cause| &mut cause.example)
             .filter(|task| counts.total() == 1 && on_terminal && task.step.program.stderr.file().is_none());
-        shown.for_each(|task| task.stderr_tail.clear());
+        shown.for_each(|task| (task.stderr_tail, task.summary.last_words) = (Vec::new().into(), None));
         show::causes::say(
             &self.job,
             &causes,

@@ -165,7 +165,8 @@ impl Tasks {
         if global.json {
             show::print(json!({"tasks": count}))
         } else {
-            Ok(show::say(&format!("{done} {}", show::count(count, "task"))))
+            show::say(&format!("{done} {}", show::count(count, "task")));
+            Ok(())
         }
     }
 }

@@ -102,7 +102,10 @@ impl DryRun<'_> {
         checks::check_fit(&steps, self.machine, hosts.len(), advice)?;
         let mut placed = place::first_tasks(job, all, to_run, self.machine, &hosts, &self.time);
         for Placed { step, index, entry, .. } in &mut placed {
-            entries.each_entry(step, *index..*index + 1, &mut |_, own| Ok(*entry = Some(own.to_vec())))?;
+            entries.each_entry(step, *index..*index + 1, &mut |_, own| {
+                *entry = Some(own.to_vec());
+                Ok(())
+            })?;
         }
         let context = checks::context(self.machine, self.folder);
         let planned = placed.into_iter().map(|placed| plan(placed, job, &context));
