@@ -2,7 +2,7 @@
 
 use berth_core::job::{Amendment, Array, Limits};
 pub use berth_core::server::Change;
-use berth_core::{Counts, IndexSet, JobId};
+use berth_core::{Counts, IndexSet, JobId, State};
 use berth_spec::{Extension, Remark};
 use berth_wire::api::{Request, Response};
 
@@ -53,7 +53,18 @@ impl Folder {
         }
         let request =
             Request::RetryTasks(job, tasks.unwrap_or((0..u64::MAX).into()), Box::new(amendment.clone()));
+        let mut summaries = self.steps(job)?.1;
+        summaries.retain(|(step, counts)| {
+            !step.plan.tolerates.is_empty()
+                && !step.plan.is_dropped
+                && counts[State::Succeeded] + counts[State::Running] > 0
+        });
         let count = self.request_change(job, &request)?;
+        if let Some(name) = summaries.iter().find_map(|(step, _)| step.name.as_ref()).filter(|_| count > 0) {
+            (self.tell)(&Remark::Warning(format!(
+                "`{name}` has needs-any and has started already, so it does not run again; if it reads what is retried, its result is outdated until a run with --rerun {name}"
+            )));
+        }
         // These are the whole job's. It may be over already.
         if count > 0 && amendment.limits != Limits::default() {
             match self.change(

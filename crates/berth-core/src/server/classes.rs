@@ -69,7 +69,11 @@ pub(super) struct Class {
     /// When a gang of it was last formed.
     pub last_gang: Option<Instant>,
     steps: u64,
+    rank: Option<Rank>,
 }
+
+/// Highest priority first, then followers, then oldest job first.
+type Rank = (Reverse<(i32, bool)>, StepId, ClassId);
 
 impl Class {
     /// What a task would take of a worker, for each request that the worker can ever meet. Tasks
@@ -112,6 +116,10 @@ impl Class {
 pub(super) struct Classes {
     by_id: BTreeMap<ClassId, Class>,
     by_key: BTreeMap<ClassKey, ClassId>,
+    /// Of those with tasks ready or on loan. Sorting thousands anew would be most of a round.
+    ranks: BTreeSet<Rank>,
+    /// How many are of MPI tasks.
+    shaped: usize,
     made: u64,
 }
 
@@ -120,6 +128,7 @@ impl Classes {
     pub fn join(&mut self, key: ClassKey) -> ClassId {
         let id = *self.by_key.entry(key).or_insert_with_key(|key| {
             self.made += 1;
+            self.shaped += usize::from(key.shape.is_some());
             let class = Class {
                 key: key.clone(),
                 ready: BTreeSet::new(),
@@ -133,6 +142,7 @@ impl Classes {
                 moves: 0,
                 last_gang: None,
                 steps: 0,
+                rank: None,
             };
             self.by_id.insert(ClassId(self.made), class);
             ClassId(self.made)
@@ -147,6 +157,8 @@ impl Classes {
             && let Some(class) = self.by_id.remove(&id)
         {
             self.by_key.remove(&class.key);
+            self.shaped -= usize::from(class.key.shape.is_some());
+            class.rank.iter().for_each(|rank| _ = self.ranks.remove(rank));
         }
     }
 
@@ -154,15 +166,27 @@ impl Classes {
         self.by_id.is_empty()
     }
 
-    /// The classes with tasks ready or on loan: highest priority first, then oldest job first.
+    pub fn any_has_shape(&self) -> bool {
+        self.shaped > 0
+    }
+
+    /// The one way to change which of a class's steps are ready or on loan.
+    pub fn change<T>(&mut self, id: ClassId, change: impl FnOnce(&mut Class) -> T) -> T {
+        let class = &mut self[id];
+        let outcome = change(class);
+        let oldest = class.ready.first().into_iter().chain(class.lent.keys().next()).min();
+        let rank = oldest.map(|oldest| (Reverse((class.key.priority, class.key.follows)), *oldest, id));
+        let before = std::mem::replace(&mut class.rank, rank);
+        if before != rank {
+            before.iter().for_each(|before| _ = self.ranks.remove(before));
+            self.ranks.extend(rank);
+        }
+        outcome
+    }
+
+    /// The classes with tasks ready or on loan, in the order of their [`Rank`].
     pub fn ranked(&self) -> Vec<ClassId> {
-        let ranks = self.by_id.iter().filter_map(|(id, class)| {
-            let oldest = class.ready.first().into_iter().chain(class.lent.keys().next()).min()?;
-            Some((Reverse((class.key.priority, class.key.follows)), *oldest, *id))
-        });
-        let mut ranks: Vec<_> = ranks.collect();
-        ranks.sort_unstable();
-        ranks.into_iter().map(|(.., id)| id).collect()
+        self.ranks.iter().map(|(.., id)| *id).collect()
     }
 }
 

@@ -182,3 +182,13 @@ fn a_large_workflow_reads_the_same_wherever_it_is_cut() {
         sh.run("berth submit --workflow flow.toml").exits(2).says(complaint);
     }
 }
+
+#[test]
+fn a_retry_warns_of_a_summary_that_it_outdates() {
+    let sh = Shell::new();
+    let _instance = (sh.server(), sh.worker(FOUR));
+    let sum = "[[task]]\nname = 'sum'\nneeds-any = 'a'\ncommand = ['true']";
+    sh.write("flow.toml", format!("[[task]]\nname = 'a'\ncommand = ['false']\n{sum}"));
+    sh.run("berth submit --wait --workflow flow.toml").exits(1);
+    sh.run("berth job retry 1").exits(0).says("`sum` has needs-any and has started already");
+}

@@ -181,3 +181,30 @@ fn directives_and_workflows_say_the_same_as_flags() {
     assert_eq!(printed(&sh, "--sweep n=1,2 job.sh"), expected);
     assert_eq!(printed(&sh, "--workflow flow.toml"), [&expected[..4], &["p q"], &expected[4..]].concat());
 }
+
+#[test]
+fn output_that_a_stream_has_not_printed_is_made_again() {
+    let sh = Shell::new();
+    let code =
+        "--shell 'echo out-{}; test {} != a || test -e again || head -c 4000000 /dev/zero; touch did.{}'";
+    let feed = "(echo a; until test -e reading; do sleep 0.02; done; echo b)";
+    // The reader takes one byte, so the printer is stuck in the first task's output when the second is added.
+    let reader = "(head -c 1 >/dev/null; touch reading; until test -e again; do sleep 0.02; done)";
+    let run = sh.start(&format!("{feed} | berth run --stream {code} | {reader}"));
+    until("both tasks have succeeded", || {
+        sh.run("berth task list --last-run --state succeeded").stdout.lines().count() == 3
+    });
+    sh.write("again", "");
+    run.finish();
+    let said = sh.out(&format!("printf 'a\\nb\\n' | berth run --last-run --stream --keep-order {code}"));
+    assert_eq!(said, "out-a\nout-b\n");
+}
+
+#[test]
+fn a_resume_refuses_changed_requests_that_do_not_fit() {
+    let sh = Shell::new();
+    let job = "--dir d --array 1-2 -- false";
+    sh.run(&format!("berth run {FOUR} {job}")).exits(1);
+    sh.run(&format!("berth run {FOUR} --dir d --cores 4")).exits(1);
+    sh.refuses(&format!("berth run --topology 'core:2 pu:1' {job}"), "tasks ask for 4 cores");
+}

@@ -12,6 +12,10 @@ use rusqlite::params;
 use super::{Cbor, Store, clamped, decoded};
 use crate::Error;
 
+/// Tasks with different requests, and the factors of a sweep, take turns among many chunks of entries.
+const CHUNKS_KEPT: usize = 256;
+const LARGE_CHUNK_BYTES: usize = 64 << 10;
+
 impl Store {
     pub fn job(&self, id: JobId) -> Result<Job, Error> {
         self.db.value("SELECT spec FROM job_specs WHERE job = ?", [id.0]).map(|Cbor(job)| job)
@@ -85,18 +89,19 @@ impl Store {
 
     /// The one that has this index, if any has.
     pub(super) fn chunk_at(&self, id: JobId, index: u64) -> Result<Arc<Entries>, Error> {
-        let known = self
-            .last_read
-            .borrow_mut()
-            .entries
-            .take()
-            .filter(|(last, chunk)| *last == id && chunk.indexes().contains(&index));
+        let chunks = &mut self.last_read.borrow_mut().entries;
+        if let Some((_, chunk)) =
+            chunks.iter().rfind(|(job, chunk)| *job == id && chunk.indexes().contains(&index))
+        {
+            return Ok(chunk.clone());
+        }
         let sql = "SELECT entries FROM entries WHERE upload = (SELECT upload FROM jobs WHERE job = ?) AND idx <= ? ORDER BY idx DESC LIMIT 1";
-        let chunk = known.map_or_else(
-            || self.db.value(sql, [id.0, clamped(index)]).map(|Cbor(chunk)| Arc::new(chunk)),
-            |(_, chunk)| Ok(chunk),
-        )?;
-        self.last_read.borrow_mut().entries = Some((id, chunk.clone()));
+        let chunk: Arc<Entries> =
+            self.db.value(sql, [id.0, clamped(index)]).map(|Cbor(chunk)| Arc::new(chunk))?;
+        if chunks.len() >= CHUNKS_KEPT || chunk.size_bytes() > LARGE_CHUNK_BYTES {
+            chunks.clear();
+        }
+        chunks.push((id, chunk.clone()));
         Ok(chunk)
     }
 

@@ -54,7 +54,7 @@ pub struct Store {
 struct LastRead {
     job: Option<(JobId, Arc<Job>)>,
     standing: Option<(JobId, Arc<Standing>)>,
-    entries: Option<(JobId, Arc<Entries>)>,
+    entries: Vec<(JobId, Arc<Entries>)>,
 }
 
 impl Store {

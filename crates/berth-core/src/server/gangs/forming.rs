@@ -139,6 +139,7 @@ impl Server {
     /// other classes that have ranks: those may have only what all tasks ahead of them leave.
     pub(in crate::server) fn form_gangs(&mut self, ranked: &[ClassId], now: Instant) -> Vec<ClassId> {
         let mut outranked = Vec::new();
+        let ranked = if self.jobs.classes.any_has_shape() { ranked } else { &[] };
         for (position, &id) in ranked.iter().enumerate() {
             let class = &self.jobs.classes[id];
             if class.key.shape.is_none() || class.ready.is_empty() {

@@ -213,7 +213,7 @@ impl Jobs {
     fn offer(&mut self, id: StepId, tries: Tries, count: u64) {
         let class = self.enter_class(id, tries);
         if self[id].blockers == 0 && count > 0 {
-            self.has_new_work |= self.classes[class].ready.insert(id);
+            self.has_new_work |= self.classes.change(class, |class| class.ready.insert(id));
             self.classes[class].ready_tasks += count;
         }
     }
@@ -228,7 +228,7 @@ impl Jobs {
             let class = self.class(id, tries);
             self.classes[class].ready_tasks -= count;
             if self[id].progress().unlent.iter().all(|(other, _)| self.class(id, *other) != class) {
-                self.classes[class].ready.remove(&id);
+                self.classes.change(class, |class| class.ready.remove(&id));
             }
         }
     }
@@ -241,7 +241,7 @@ impl Jobs {
         if was_free && blockers > 0 {
             for (tries, count) in self[id].unlent_counts() {
                 let class = self.class(id, tries);
-                self.classes[class].ready.remove(&id);
+                self.classes.change(class, |class| class.ready.remove(&id));
                 self.classes[class].ready_tasks -= count;
             }
         } else if !was_free {
@@ -260,16 +260,17 @@ impl Jobs {
 
     pub fn note_lent(&mut self, id: StepId, tries: Tries, count: u64) {
         let class = self.enter_class(id, tries);
-        *self.classes[class].lent.entry(id).or_default() += count;
+        self.classes.change(class, |class| *class.lent.entry(id).or_default() += count);
     }
 
     fn note_unlent(&mut self, id: StepId, tries: Tries, count: u64) {
         let class = self.class(id, tries);
-        let lent = &mut self.classes[class].lent;
-        lent.entry(id).and_modify(|lent| *lent -= count);
-        if lent.get(&id) == Some(&0) {
-            lent.remove(&id);
-        }
+        self.classes.change(class, |class| {
+            class.lent.entry(id).and_modify(|lent| *lent -= count);
+            if class.lent.get(&id) == Some(&0) {
+                class.lent.remove(&id);
+            }
+        });
     }
 
     /// Takes back tasks that were lent but not started.

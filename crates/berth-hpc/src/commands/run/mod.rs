@@ -166,7 +166,10 @@ impl Run {
         } else {
             Mode::AsTasksEnd
         };
-        let printer = Printer::new(mode, unfinished(&store)?, folder.clone(), given.is_some(), global.json)?;
+        let end = store.last_step(id)?.map_or(0, |(_, step)| step.plan.indexes.end);
+        let to_come = end..if job.intake == Intake::Open { berth_core::job::MAX_TASKS } else { end };
+        let printer =
+            Printer::new(mode, unfinished(&store)?, to_come, folder.clone(), given.is_some(), global.json)?;
         let unchecked = nodes_must_fit.then_some(steps);
         let course = Course {
             job,

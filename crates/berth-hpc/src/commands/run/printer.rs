@@ -38,6 +38,8 @@ pub type Keep<'a> = &'a mut dyn FnMut(&[Output]);
 pub struct Printer {
     mode: Mode,
     unfinished: IndexSet,
+    /// The indexes that a stream may yet give tasks. Those can succeed before the printer has heard of them.
+    to_come: Range<u64>,
     /// Whether the server logs all output, so that none is lost if it is never printed.
     is_logged: bool,
     has_warned: bool,
@@ -102,6 +104,7 @@ impl Printer {
     pub fn new(
         mode: Mode,
         unfinished: IndexSet,
+        to_come: Range<u64>,
         folder: PathBuf,
         is_logged: bool,
         reserve_stdout: bool,
@@ -109,13 +112,14 @@ impl Printer {
         // Each running task may need two files. If the limit cannot be raised, see `hold`.
         berth_host::limits::raise_open_files();
         if !is_logged {
-            unprinted::write(&folder, &unfinished);
+            unprinted::write(&folder, &unfinished.union(&to_come.clone().into()));
         }
         let stdout = if reserve_stdout { Own::new(io::stderr()) } else { Own::new(io::stdout()) };
         let early = SpooledTempFile::new_in(HELD_BYTES, &folder);
         Ok(Self {
             mode,
             unfinished,
+            to_come,
             is_logged,
             has_warned: false,
             folder,
@@ -141,7 +145,10 @@ impl Printer {
         mut keep: Option<Keep>,
     ) -> Result<()> {
         self.tags.extend(tags);
-        additions.iter().for_each(|addition| self.unfinished.insert(addition.indexes.clone()));
+        for addition in additions {
+            self.unfinished.insert(addition.indexes.clone());
+            self.to_come.start = addition.indexes.end;
+        }
         output.iter().try_for_each(|piece| self.hold(piece, keep.is_some())).map_err(failed)?;
         let mut kept = Vec::new();
         for attempt in attempts.iter().filter(|attempt| attempt.outcome.is_some()) {
@@ -191,7 +198,7 @@ impl Printer {
     fn note_unprinted(&self) {
         if !self.is_logged {
             // With all between them: tasks that end early come in runs, and the list stays short.
-            let mut tasks = self.unfinished.clone();
+            let mut tasks = self.unfinished.union(&self.to_come.clone().into());
             self.early_parts
                 .keys()
                 .next()

@@ -125,9 +125,18 @@ pub fn install(
     };
     let (revision, is_wanted) = revise(store, id, wish, rerun)?;
     let (to_run, tally) = (revision.to_run(), revision.tally);
-    let mut live = amended(&revision, &to_run);
-    live.retain(|step| !step.plan.is_dropped);
-    revision.entries.is_none().then(|| checks.run(&revision.job, &live)).transpose()?;
+    let (mut live, amendments) = (Vec::new(), &revision.standing.amendments);
+    for step in revision.steps.iter().filter(|step| !step.plan.is_dropped) {
+        let runs = amendments.split(step.plan.indexes.clone()).into_iter();
+        for (number, run) in runs.filter(|(_, run)| to_run.within(run.clone()).next().is_some()) {
+            let mut part = step.part(run);
+            amendments.get(number).into_iter().for_each(|amendment| amendment.apply(&mut part));
+            live.push(part);
+        }
+    }
+    // Steps that are given now have been checked, but not with what has been changed about them.
+    let is_unchecked = revision.entries.is_none() || *amendments != Default::default();
+    is_unchecked.then(|| checks.run(&revision.job, &live)).transpose()?;
     let Revision { job, steps, entries, standing, succeeded, .. } = revision;
     store
         .unended_workers()?
