@@ -81,10 +81,26 @@ impl Folder {
     /// Gives the numbers of the new tasks. Very many go in several portions, and an error says which have got there.
     pub fn add(&mut self, job: JobId, extension: Extension) -> Result<Array> {
         let (mut numbers, has_own_ids) = (Array::default(), extension.has_own_ids);
+        let (mut failure, mut unsent) = (None, 0);
         let sent = extension.each_portion(|steps, entries| {
-            let (added, _) = self.request_addition(job, &Request::Add(job, steps, entries, has_own_ids))?;
-            added.stretches(0..u64::MAX).for_each(|stretch| numbers.push(stretch));
+            if failure.is_some() {
+                unsent += steps.iter().map(|step| step.plan.count()).sum::<u64>();
+                return Ok(());
+            }
+            match self.request_addition(job, &Request::Add(job, steps, entries, has_own_ids)) {
+                Ok((added, _)) => added.stretches(0..u64::MAX).for_each(|stretch| numbers.push(stretch)),
+                // A server that cannot write may still add this portion, and says so. That is not true of the rest.
+                Err(Error::Failed(why)) => failure = Some(why),
+                Err(error) => return Err(error),
+            }
             Ok(())
+        });
+        let sent = sent.and(match failure {
+            Some(why) if unsent > 0 => Err(Error::Failed(format!(
+                "{why}; the last {unsent} tasks were never sent, and have to be added again"
+            ))),
+            Some(why) => Err(Error::Failed(why)),
+            None => Ok(()),
         });
         match sent {
             Err(error) if !numbers.is_empty() => {

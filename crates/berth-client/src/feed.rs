@@ -19,6 +19,8 @@ const AHEAD: usize = 2_048;
 /// No more lines are taken while so many tasks wait, and this many more for each that runs. That fills workers' queues.
 const MOST_WAITING: u64 = 10_000;
 const WAITING_PER_RUNNING: u64 = 8;
+/// At a server that cannot write, and so has no events to wait for.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 
 pub struct Feed {
     job: Job,
@@ -28,6 +30,10 @@ pub struct Feed {
 
 fn is_full(counts: &Counts) -> bool {
     counts[State::Waiting] >= MOST_WAITING + WAITING_PER_RUNNING * counts[State::Running]
+}
+
+fn is_outage(error: &Error) -> bool {
+    matches!(error, Error::Lost(berth_wire::Error::Io(_) | berth_wire::Error::Closed))
 }
 
 impl Feed {
@@ -75,11 +81,7 @@ impl Folder {
                 ))
                 .into()),
             });
-        // The server may have been restarted while the input was silent.
-        let closed = self.job(id).and_then(|job| match job.intake {
-            Intake::Open => self.change(id, Change::Close(fed.is_ok())).map(|_| true),
-            Intake::Closed | Intake::CutShort => Ok(job.intake == Intake::Closed),
-        });
+        let closed = self.close_once(id, fed.is_ok());
         match (fed, closed) {
             // It has been cancelled, which its own state tells.
             (Err(Error::Refused(_)), Ok(false)) => {
@@ -123,19 +125,59 @@ impl Folder {
         Ok(has_any)
     }
 
-    /// If the server goes before it has answered, the job's size tells whether the tasks have reached the disk.
+    /// If the server goes before it has answered, or cannot write, the job's size tells whether the tasks have reached the disk.
     fn add_once(&mut self, id: JobId, request: &Request, before: u64, count: u64) -> Result<Counts> {
+        let mut was_unexplained = false;
         loop {
-            let lost = match self.request_addition(id, request) {
-                Err(lost @ Error::Lost(berth_wire::Error::Io(_) | berth_wire::Error::Closed)) => lost,
+            let failure = match self.request_addition(id, request) {
+                Err(lost) if is_outage(&lost) => lost,
+                Err(failure @ Error::Failed(_)) => self.outlast(id, failure, &mut was_unexplained)?,
                 answer => return answer.map(|(_, counts)| counts),
             };
             match self.job(id)?.counts {
                 counts if counts.total() == before + count => return Ok(counts),
                 counts if counts.total() == before => {}
-                _ => return Err(lost),
+                _ => return Err(failure),
             }
         }
+    }
+
+    /// Says false if it had been cut short before.
+    fn close_once(&mut self, id: JobId, is_whole: bool) -> Result<bool> {
+        let (mut has_asked, mut was_unexplained) = (false, false);
+        // The server may have been restarted while the input was silent.
+        loop {
+            match self.job(id)?.intake {
+                Intake::Open => has_asked = true,
+                intake => return Ok(has_asked || intake == Intake::Closed),
+            }
+            match self.change(id, Change::Close(is_whole)) {
+                Err(failure @ Error::Failed(_)) => _ = self.outlast(id, failure, &mut was_unexplained)?,
+                answer => return answer.map(|_| true),
+            }
+        }
+    }
+
+    /// Waits until the server can write again, and so has stored the change if it had taken it. Trouble may be over
+    /// before it is seen, so only the second failure in a row for which the server shows none is final.
+    fn outlast(&mut self, id: JobId, failure: Error, was_unexplained: &mut bool) -> Result<Error> {
+        let mut is_explained = false;
+        loop {
+            match self.status().map(|status| status.trouble) {
+                Ok(None) => break,
+                Ok(Some(why)) => {
+                    if !std::mem::replace(&mut is_explained, true) {
+                        (self.tell)(&Remark::Warning(format!("{why}; the input waits until that is over")));
+                    }
+                    std::thread::sleep(BETWEEN_LOOKS);
+                }
+                // A read waits for the next server.
+                Err(lost) if is_outage(&lost) => _ = self.job(id)?,
+                Err(_) => return Err(failure),
+            }
+        }
+        let is_final = std::mem::replace(was_unexplained, !is_explained) && !is_explained;
+        if is_final { Err(failure) } else { Ok(failure) }
     }
 
     fn await_room(&mut self, id: JobId, counts: &Counts) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use berth_core::JobId;
 use berth_wire::api::Response;
 use rusqlite::ErrorCode;
 
@@ -59,6 +60,11 @@ pub enum Shortage {
 }
 
 impl Error {
+    /// Why a job cannot be forgotten.
+    pub(crate) fn unfinished(job: JobId) -> Self {
+        Self::Refused(format!("job {job} has not finished; cancel it first"))
+    }
+
     /// Whether its server can only stop.
     pub(crate) fn is_fatal(&self) -> bool {
         matches!(self, Self::Replaced | Self::Deleted(_) | Self::Damaged(_))

@@ -69,6 +69,10 @@ pub struct Sheet {
     pub threads_per_core: u32,
     #[n(5)]
     pub entries: Vec<Entry>,
+    /// Whether any of its tasks has since asked for other resources or times. No attempt records which it had.
+    #[n(6)]
+    #[cbor(default)]
+    pub is_amended: bool,
 }
 
 /// One attempt that is known to have started.

@@ -48,8 +48,14 @@ impl Addition {
                 return Err(format!("a job can have at most {MAX_TASKS} tasks"));
             } else if !has_own_ids {
                 // A job's ids start at 1, unless its first tasks count from 0.
-                let next = highest_id.map_or(step.array.id(0).min(1), |id| id + 1);
+                let next = highest_id.map_or(step.array.id(0).min(1), |id| id.saturating_add(1));
                 step.array = Array::consecutive(next, plan.count());
+                if !step.array.is_sound() {
+                    return Err(format!(
+                        "job {job} has no ids left for these tasks; the highest is {}",
+                        i64::MAX
+                    ));
+                }
             } else if let Some(highest) = highest_id.filter(|highest| *highest >= step.array.id(0)) {
                 return Err(format!(
                     "job {job} has ids up to {highest}, and those that are added must be higher"

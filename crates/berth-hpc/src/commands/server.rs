@@ -119,10 +119,12 @@ fn salvage(global: &Global) -> Result<()> {
     let salvaged = Store::salvage(Owner::claim(&path, Kind::Server, Claim::IfFree)?)?;
     let ids = |jobs: &[berth_core::JobId]| jobs.iter().map(|job| job.0).collect::<Vec<_>>();
     let (lost, reopened) = (ids(&salvaged.jobs_lost), ids(&salvaged.jobs_reopened));
+    let [results_lost, held, cut_short] =
+        [&salvaged.results_lost, &salvaged.jobs_held, &salvaged.jobs_cut_short].map(|jobs| ids(jobs));
     let paused: Vec<u64> = salvaged.queues_paused.iter().map(|queue| queue.0).collect();
     if global.json {
         return show::print(
-            json!({"kept": salvaged.jobs_kept, "lost": lost, "reopened": reopened, "paused_queues": paused, "set_aside": salvaged.set_aside.to_string_lossy()}),
+            json!({"kept": salvaged.jobs_kept, "lost": lost, "reopened": reopened, "results_lost": results_lost, "held": held, "cut_short": cut_short, "paused_queues": paused, "set_aside": salvaged.set_aside.to_string_lossy()}),
         );
     }
     let list = |ids: &[u64]| ids.iter().map(u64::to_string).collect::<Vec<_>>().join(",");
@@ -130,6 +132,9 @@ fn salvage(global: &Global) -> Result<()> {
         ("jobs kept", show::number(salvaged.jobs_kept)),
         ("jobs lost", list(&lost)),
         ("jobs whose tasks run again, unless known to have succeeded", list(&reopened)),
+        ("jobs that may have lost values of `berth results`", list(&results_lost)),
+        ("jobs whose holds and changes may be lost, held until `berth job release`", list(&held)),
+        ("jobs that were submitted open, and now count as cut short", list(&cut_short)),
         ("allocation queues paused until `berth alloc resume`", list(&paused)),
         ("the damaged files are in", salvaged.set_aside.display().to_string()),
     ])

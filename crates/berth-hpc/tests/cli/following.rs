@@ -92,3 +92,30 @@ fn a_resumed_run_sums_up_again_what_has_been_mended() {
     sh.write("mended", "").out(run);
     assert_eq!(sh.lines("summaries"), ["1 3", "1 2 3"]);
 }
+
+#[test]
+fn what_never_ran_is_not_retried_once_a_leader_that_failed_is_forgotten() {
+    let sh = Shell::new();
+    let _server = sh.server();
+    sh.out("berth submit --array 1-2 -- test {task} = 1; berth submit --after-each 1 --shell 'echo {task} >> ran; test -e mended'");
+    sh.out("berth submit --after 1 --shell 'echo after >> ran'; berth task cancel 2.2; berth job cancel 3");
+    let _worker = sh.worker(FOUR);
+    sh.run("berth job wait all").exits(1);
+    sh.out("berth job forget 1; touch mended");
+    sh.refuses("berth task retry 2.2", "job 1, which has been forgotten");
+    sh.refuses("berth job retry 3", "job 1, which has been forgotten");
+    sh.run("berth job retry 2 && berth job wait all").exits(1);
+    assert_eq!(sh.tasks(2, "state"), json!(["succeeded", "cancelled"]));
+    assert_eq!(sh.lines("ran"), ["1", "1"]);
+}
+
+#[test]
+fn forgetting_a_job_that_succeeded_or_only_had_to_end_hinders_no_retry() {
+    let sh = Shell::new();
+    let _instance = (sh.server(), sh.worker(FOUR));
+    sh.run("berth submit --wait -- true; berth submit --wait -- false").exits(1);
+    sh.write("flow.toml", PIPELINE).run("berth submit --workflow flow.toml --after 1 --wait").exits(1);
+    sh.out("berth submit --after-each 1 --after-any 2 --cores 9 -- true; berth job cancel 4");
+    sh.out("berth job forget 1; berth job forget 2; touch mended");
+    sh.out("berth job retry 3 && berth job retry 4 --cores 1 && berth job wait 3 4");
+}

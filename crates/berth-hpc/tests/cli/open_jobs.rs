@@ -128,3 +128,13 @@ fn an_open_run_takes_tasks_from_another_terminal_and_after_a_resume() {
     run.finish().exits(0);
     assert_eq!(sh.out("sort ran"), "a\nb\nc\n");
 }
+
+#[test]
+fn an_addition_beyond_the_highest_id_is_refused() {
+    let sh = Shell::new();
+    let server = sh.server();
+    sh.out("berth submit --open --array 9223372036854775806 -- true");
+    sh.refuses("berth job add 1 -- a b", "no ids left");
+    assert_eq!(sh.out("berth job add 1 -- a"), "9223372036854775807\n");
+    server.killed_and_restarted(&sh);
+}

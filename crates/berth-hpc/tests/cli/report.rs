@@ -302,3 +302,15 @@ fn csv_has_the_fields_of_json_and_no_formulas() {
     assert_eq!(sh.out("berth task list --csv --state running"), header.join(",") + "\n");
     sh.refuses("berth task list --csv --json", "only one of --csv and --json");
 }
+
+#[test]
+fn requests_that_were_changed_are_not_judged() {
+    let sh = Shell::new();
+    let _instance = (sh.server(), sh.worker(FOUR));
+    sh.run(&format!("berth submit --time-limit 200ms --wait --shell '{GATE}'")).exits(1);
+    assert!(sh.out("berth report").contains("needed more than --time-limit"));
+    sh.out("touch go; berth job retry 1 --time-limit 10m --cores 2 && berth job wait 1");
+    let text = sh.out("berth report");
+    assert!(text.contains("1 attempt timed out; its requests were changed later"), "{text}");
+    assert!(!text.contains("--time-limit") && !text.contains("would fit"), "{text}");
+}

@@ -1,5 +1,7 @@
 //! When the machine runs short, or a file hangs. The full disk is in `isolated`.
 
+use std::io::Write;
+
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -111,4 +113,65 @@ fn a_task_whose_file_hangs_delays_no_other_task_and_no_cancel() {
     // Their cores are free again, and a start that comes through after all starts nothing.
     assert_eq!(sh.out("cat f?*; berth submit --wait --cores all -- true"), "4\n");
     assert!(!sh.path("started").exists());
+}
+
+/// To the server, a limit of one byte is a full disk.
+fn limit_files(sh: &Shell, server: &Process, bytes: &str) {
+    sh.out(&format!("prlimit --pid {} --fsize={bytes}:unlimited", server.pid()));
+}
+
+#[test]
+fn a_change_that_waits_for_room_says_so_and_its_job_is_not_forgotten() {
+    let sh = Shell::new();
+    let server = sh.server();
+    sh.out("berth submit --open -- echo {}; berth submit -- true; berth job cancel 2");
+    limit_files(&sh, &server, "1");
+    sh.run("berth job retry 2").exits(3).says("do not repeat it");
+    sh.refuses("berth job forget 2", "has not finished");
+    sh.run("berth job close 1").exits(3).says("do not repeat it");
+    // This one is not taken.
+    assert!(!sh.run("berth job add 1 -- a").exits(3).stderr.contains("do not repeat it"));
+    limit_files(&sh, &server, "unlimited");
+    let _worker = sh.worker(FOUR);
+    sh.await_count(2, "succeeded", 1);
+}
+
+#[test]
+fn a_stream_outlasts_a_full_disk() {
+    let sh = Shell::new();
+    let server = sh.server();
+    sh.out("mkfifo pipe");
+    let stream = sh.start("berth submit --stream -- echo {} < pipe");
+    let mut pipe = std::fs::File::options().write(true).open(sh.path("pipe")).unwrap();
+    let through_shortage = |number: usize, act: Box<dyn FnOnce() + '_>| {
+        limit_files(&sh, &server, "1");
+        act();
+        until("the stream waits", || stream.stderr().matches("the input waits").count() == number);
+        limit_files(&sh, &server, "unlimited");
+    };
+    writeln!(pipe, "a").unwrap();
+    until("there is a job", || sh.run("berth job info 1").code == 0);
+    sh.await_count(1, "waiting", 1);
+    through_shortage(1, Box::new(|| writeln!(pipe, "b").unwrap()));
+    writeln!(pipe, "c").unwrap();
+    sh.await_count(1, "waiting", 3);
+    through_shortage(2, Box::new(|| drop(pipe)));
+    stream.finish().exits(0);
+    let _worker = sh.worker(FOUR);
+    assert_eq!(sh.out("berth job wait 1 && berth log 1"), "a\nb\nc\n");
+}
+
+#[test]
+fn an_addition_on_a_full_disk_says_how_much_of_it_is_taken() {
+    let sh = Shell::new();
+    let server = sh.server();
+    sh.out("berth submit --open -- echo {}; seq -f %0500g 40000 > lines");
+    limit_files(&sh, &server, "1");
+    let ran =
+        sh.run("berth job add 1 --each-line lines").exits(3).says("do not repeat it").says("never sent");
+    let unsent: u64 =
+        ran.stderr.split("the last ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    limit_files(&sh, &server, "unlimited");
+    sh.await_count(1, "waiting", 1);
+    assert_eq!(sh.json("berth job info 1 --json")["counts"]["waiting"], 40_000 - unsent);
 }

@@ -234,3 +234,29 @@ fn a_server_that_is_taken_over_stops_writing() {
     assert_eq!(sh.out("touch go; berth job wait all && berth log 1"), "once\n");
     assert_eq!(column(&sh.json("berth job list --json"), "job"), json!([1]));
 }
+
+#[test]
+fn salvage_names_lost_results_and_starts_nothing_that_may_have_been_held() {
+    let sh = Shell::new();
+    let (server, _worker) = (sh.server(), sh.worker(FOUR));
+    sh.out("berth submit --wait --shell 'echo p=1 > $BERTH_RESULT'; berth submit --open --array 1 -- true");
+    sh.await_count(2, "succeeded", 1);
+    sh.out("berth submit --array 1-2 --cores 9 -- true; berth task cancel 3.1; berth server stop");
+    server.finish().exits(0);
+    let db = rusqlite::Connection::open(sh.path(".berth/berth.db")).unwrap();
+    let pages = ["results", "standings"].map(|table| {
+        db.query_row("SELECT rootpage FROM sqlite_schema WHERE name = ?", [table], |row| row.get::<_, u64>(0))
+            .unwrap()
+    });
+    drop(db);
+    pages.iter().for_each(|page| zero(&sh, ".berth/berth.db", (page - 1) * 4096, 4096));
+    let salvaged = sh.json("berth server salvage --json");
+    let named = ["results_lost", "cut_short", "held"].map(|field| salvaged[field].clone());
+    assert_eq!(named, [json!([1]), json!([2]), json!([3])]);
+
+    let _instance = (sh.server(), sh.worker("--topology core:9"));
+    sh.run("berth job wait 2").exits(1);
+    sh.out("berth submit --cores 9 --wait -- true");
+    assert_eq!(sh.tasks(3, "state"), json!(["waiting", "waiting"]));
+    sh.out("berth job release 3 && berth job wait 3");
+}

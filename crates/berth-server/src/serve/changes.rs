@@ -32,10 +32,19 @@ pub(super) async fn with_stored<R: Send + 'static, T>(
     stored.map(|stored| shared.tell(|core, _| apply(core, stored)))
 }
 
+/// For a change that the state machine has taken, and so will not give up if the store fails.
+async fn await_stored(shared: &Shared) -> Result<(), Error> {
+    shared.settle().await.map_err(|why| {
+        Error::Unwritable(format!(
+            "{why}; the server has taken the change, and it takes effect once there is room, so do not repeat it"
+        ))
+    })
+}
+
 /// Returns when the change is on disk, with the workers that still have not heard of it.
 async fn await_effect(shared: &Shared, job: JobId) -> Result<Vec<WorkerId>, Error> {
     let mut commits = shared.commits.subscribe();
-    shared.settle().await?;
+    await_stored(shared).await?;
     let heeded =
         async { while !shared.core().unheeded_by(job).is_empty() && commits.changed().await.is_ok() {} };
     let _ = tokio::time::timeout(HEEDING_TIME, heeded).await;
@@ -50,7 +59,7 @@ pub(super) async fn change(shared: &Shared, job: JobId, change: Change) -> Resul
     let count = shared.tell(|core, _| core.change_job(job, &change)).map_err(|why| refused(job, why))?;
     match change {
         Change::Close(_) | Change::Release(_) => {
-            shared.settle().await.map(|()| Response::Changed(count, Vec::new(), None))
+            await_stored(shared).await.map(|()| Response::Changed(count, Vec::new(), None))
         }
         _ => Ok(Response::Changed(count, await_effect(shared, job).await?, too_large)),
     }
@@ -70,8 +79,12 @@ pub(super) async fn retry(
             Admission::None if !core.has_job(job) => Err(Unchanged::Finished),
             _ => core.retry(&tasks, amendment, histories),
         };
-        let retried = with_stored(shared, move |store| store.histories(job), retry).await?;
-        shared.settle().await?;
+        let chosen = tasks.clone();
+        let retried = with_stored(shared, move |store| store.histories(job, &chosen), retry).await?;
+        match retried {
+            Ok(1..) => await_stored(shared).await?,
+            _ => shared.settle().await?,
+        }
         if retried != Err(Unchanged::Unsettled) {
             return retried
                 .map(|count| Response::Changed(count, Vec::new(), too_large.filter(|_| count > 0)))
@@ -102,7 +115,19 @@ pub(super) async fn add(
         core.add_tasks(addition).map(|counts| Response::Added(numbers, counts, too_large))
     };
     let added = with_stored(shared, read, add).await?.map_err(|why| refused(job, why))?;
-    shared.settle().await.map(|()| added)
+    await_stored(shared).await.map(|()| added)
+}
+
+pub(super) async fn forget(shared: &Shared, jobs: Vec<JobId>) -> Result<(), Error> {
+    let turn = shared.changing.lock().await;
+    // A job that is retried lives again a commit before the store knows.
+    if let Some(job) = jobs.iter().find(|job| shared.core().has_job(**job)) {
+        return Err(Error::unfinished(*job));
+    }
+    shared.with_store(move |store| store.with_reserve(|store| store.forget(&jobs))).await?;
+    drop(turn);
+    while shared.with_store(|store| store.with_reserve(Store::sweep)).await? {}
+    Ok(())
 }
 
 /// As [`check_fit`], of what these tasks would ask for with one more amendment.

@@ -148,10 +148,7 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
         Request::Add(job, steps, entries, has_own_ids) => {
             return changes::add(shared, job, (steps, entries, has_own_ids)).await;
         }
-        Request::Forget(jobs) => {
-            shared.with_store(move |store| store.with_reserve(|store| store.forget(&jobs))).await?;
-            while shared.with_store(|store| store.with_reserve(Store::sweep)).await? {}
-        }
+        Request::Forget(jobs) => changes::forget(shared, jobs).await?,
         Request::StopWorkers(workers, leave) => {
             on_workers(shared, workers, |core, worker, _| core.stop_worker(worker, leave)).await?
         }

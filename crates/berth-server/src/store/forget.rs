@@ -1,8 +1,8 @@
 //! Forgetting jobs. One small transaction makes them vanish. Their room is then given back bit by
 //! bit, which works on a full disk and holds up no commit for long.
 
-use berth_core::JobId;
 use berth_core::job::{Script, nests_of};
+use berth_core::{JobId, State};
 use berth_wire::events::News;
 
 use super::Store;
@@ -31,14 +31,30 @@ impl Store {
     pub(crate) fn forget(&self, jobs: &[JobId]) -> Result<(), Error> {
         self.transaction(|| {
             for id in jobs {
-                if !self.summary(*id)?.is_finished() {
-                    return Err(Error::Refused(format!("job {id} has not finished; cancel it first")));
+                let summary = self.summary(*id)?;
+                if !summary.is_finished() {
+                    return Err(Error::unfinished(*id));
+                } else if summary.state() == State::Succeeded {
+                    self.db.run("UPDATE job_order SET earlier = -earlier WHERE earlier = ?", [id.0])?;
                 }
                 self.write_off(*id)?;
                 self.discard_job(*id)?;
             }
-            Ok(())
+            let sql = "DELETE FROM job_order WHERE earlier < 0 AND job NOT IN (SELECT job FROM jobs)";
+            self.db.run(sql, ()).map(drop)
         })
+    }
+
+    /// The jobs after one that had succeeded keep their rows of `job_order`, under its negated id. A lost row, or a
+    /// folder of an older format, so errs on the safe side.
+    pub(super) fn may_have_failed_and_is_forgotten(
+        &self,
+        earlier: JobId,
+        later: JobId,
+    ) -> Result<bool, Error> {
+        let sql = "SELECT NOT EXISTS (SELECT 1 FROM jobs WHERE job = ?1) \
+                   AND NOT EXISTS (SELECT 1 FROM job_order WHERE earlier = -?1 AND job = ?2)";
+        self.db.value(sql, [earlier.0, later.0])
     }
 
     pub(super) fn discard_job(&self, id: JobId) -> Result<(), Error> {

@@ -1,9 +1,9 @@
 //! Who held what and for how long, in pages, for `berth report`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_core::gang::Layout;
-use berth_core::job::{Plan, Step};
+use berth_core::job::{Amendments, Plan, Step};
 use berth_core::server::{WorkerEnd, WorkerRecord};
 use berth_core::{JobId, WorkerId};
 use berth_topo::Placement;
@@ -95,11 +95,13 @@ impl Store {
 
     fn sheet(&self, job: JobId, index: u64, effort: &mut usize) -> Result<Vec<Sheet>, Error> {
         let sql = "SELECT spec, length(spec), jobs.name FROM steps JOIN jobs USING (job) WHERE job = ? AND idx <= ? ORDER BY idx DESC LIMIT 1";
+        let standing = self.standing(job)?;
         self.db.rows(sql, [job.0, index], |row| {
             let Step { name, plan, program, .. } = decoded(row, 0)?;
             *effort += STEP_EFFORT + row.get::<_, usize>(1)? / BYTES_PER_EFFORT;
             Ok(Sheet {
                 job,
+                is_amended: is_amended(&plan, &standing.amendments),
                 job_name: row.get(2)?,
                 step_name: name,
                 plan: Plan { needs: Vec::new(), ..plan },
@@ -158,6 +160,16 @@ impl Store {
             self.db.run(sql, params![worker.0, unix_ms.start, unix_ms.end, core_s, gpu_s]).map(drop)
         })
     }
+}
+
+fn is_amended(plan: &Plan, amendments: &Amendments) -> bool {
+    let numbers =
+        BTreeSet::from_iter(amendments.split(plan.indexes.clone()).into_iter().map(|(number, _)| number));
+    numbers.into_iter().filter_map(|number| amendments.get(number)).any(|amendment| {
+        let mut new = plan.clone();
+        amendment.apply_to_plan(&mut new);
+        (&new.requests, new.shape, &new.timing) != (&plan.requests, plan.shape, &plan.timing)
+    })
 }
 
 fn ending(row: &Row, plan: &Plan, is_dead_run: bool) -> rusqlite::Result<Ending> {

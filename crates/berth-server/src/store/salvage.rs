@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use berth_core::alloc::QueueId;
-use berth_core::job::{Factor, Outline, Step};
+use berth_core::job::{Factor, Intake, Outline, Standing, Step};
 use berth_core::server::WorkerEnd;
 use berth_core::{IndexSet, JobId, State};
 use berth_wire::api::JobSummary;
@@ -15,6 +15,7 @@ use super::{Db, Store, database};
 use crate::Owner;
 use crate::error::{Error, cannot};
 
+#[derive(Default)]
 pub struct Salvaged {
     /// Where the damaged files are now, unchanged.
     pub set_aside: PathBuf,
@@ -23,6 +24,12 @@ pub struct Salvaged {
     pub jobs_lost: Vec<JobId>,
     /// Jobs in which every task that is not known to have succeeded waits again.
     pub jobs_reopened: Vec<JobId>,
+    /// Jobs of which tasks may lack what they wrote to `BERTH_RESULT`. They keep their states.
+    pub results_lost: Vec<JobId>,
+    /// Jobs that may have lost holds, cancels and changed requests, and so are held.
+    pub jobs_held: Vec<JobId>,
+    /// Jobs that were submitted open, and of which nobody knows whether they have got all their tasks.
+    pub jobs_cut_short: Vec<JobId>,
     pub queues_paused: Vec<QueueId>,
 }
 
@@ -34,13 +41,7 @@ impl Store {
         db.0.execute_batch("PRAGMA journal_mode = MEMORY")?;
         let new = Self::new(db, folder)?;
         new.journal.leap();
-        let mut salvaged = Salvaged {
-            set_aside: PathBuf::new(),
-            jobs_kept: 0,
-            jobs_lost: Vec::new(),
-            jobs_reopened: Vec::new(),
-            queues_paused: Vec::new(),
-        };
+        let mut salvaged = Salvaged::default();
         // With its first page gone, nothing says where the tables are.
         match database::connect_to_read(folder).and_then(|old| database::check_format(&old).map(|()| old)) {
             Err(newer @ Error::Newer { .. }) => return Err(newer),
@@ -71,7 +72,6 @@ impl Store {
             ("jobs", "job"),
             ("job_specs", "job"),
             ("job_order", "earlier"),
-            ("standings", "job"),
             ("sightings", "worker"),
             ("forgotten", "worker"),
             ("output", "position"),
@@ -81,6 +81,7 @@ impl Store {
         ] {
             self.copy(old, table, "1", key)?;
         }
+        let has_all_standings = self.copy(old, "standings", "1", "job")?;
         salvaged.queues_paused = self.pause_salvaged_queues()?;
         let count = |sql| old.query_row(sql, (), |row| row.get::<_, u64>(0)).unwrap_or(0);
         let last_job = count("SELECT seq FROM sqlite_sequence")
@@ -105,11 +106,11 @@ impl Store {
                 ("attempts", "idx"),
                 ("layouts", "idx"),
                 ("findings", "idx"),
-                ("results", "idx"),
                 ("verdicts", "idx"),
             ] {
                 self.copy(old, table, &of_job, key)?;
             }
+            let has_all_results = self.copy(old, "results", &of_job, "idx")?;
             for table in ["step_specs", "entries"] {
                 self.copy(old, table, &format!("upload = {}", upload.unwrap_or(0)), "idx")?;
             }
@@ -119,7 +120,18 @@ impl Store {
                 continue;
             }
             salvaged.jobs_kept += 1;
+            let has_standing: bool =
+                self.db.value("SELECT EXISTS (SELECT 1 FROM standings WHERE job = ?)", [job])?;
+            // One that was submitted open has had a standing from the start.
+            let is_cut_short = !has_standing && self.job(id)?.pattern.is_some();
+            if is_cut_short {
+                self.write_standing(id, &Standing { intake: Intake::CutShort, ..Standing::default() })?;
+                salvaged.jobs_cut_short.push(id);
+            }
             let summary @ JobSummary { counts, .. } = &self.summary(id)?;
+            if !has_all_results && counts[State::Succeeded] + counts[State::Failed] > 0 {
+                salvaged.results_lost.push(id);
+            }
             let results: u64 = self.db.value(
                 "SELECT count(*) FROM attempts WHERE job = ? AND state IN ('succeeded', 'failed')",
                 [job],
@@ -130,6 +142,14 @@ impl Store {
             {
                 self.reopen(id, &self.steps(id)?, &self.succeeded_besides(id, &Default::default())?, &[])?;
                 salvaged.jobs_reopened.push(id);
+                if (is_cut_short || !(has_standing || has_all_standings)) && !self.summary(id)?.is_finished()
+                {
+                    self.write_standing(
+                        id,
+                        &Standing { is_held: true, ..Standing::clone(&*self.standing(id)?) },
+                    )?;
+                    salvaged.jobs_held.push(id);
+                }
             } else {
                 self.journal.record(Some(id), berth_wire::events::News::Finished(*counts));
             }
@@ -164,27 +184,31 @@ impl Store {
     }
 
     /// Copies rows in the order of `key`. At a bad page it jumps ahead, further each time, until
-    /// it lands on a good one.
-    fn copy(&self, old: &Connection, table: &str, filter: &str, key: &str) -> Result<(), Error> {
+    /// it lands on a good one. Tells whether it has got them all.
+    fn copy(&self, old: &Connection, table: &str, filter: &str, key: &str) -> Result<bool, Error> {
         let Ok(mut statement) = old
             .prepare(&format!("SELECT {key}, * FROM {table} WHERE {filter} AND {key} >= ? ORDER BY {key}"))
         else {
-            return Ok(());
+            // An older format lacks the table.
+            return Ok(true);
         };
         let columns = statement.column_count();
         let insert = format!("INSERT OR IGNORE INTO {table} VALUES ({})", vec!["?"; columns - 1].join(", "));
-        let (mut from, mut jump) = (0i64, 1i64);
+        let (mut from, mut jump, mut is_whole) = (0i64, 1i64, true);
         loop {
             let mut rows = statement.query([from])?;
             while let Ok(row) = rows.next() {
-                let Some(row) = row else { return Ok(()) };
+                let Some(row) = row else { return Ok(is_whole) };
                 let values: Result<Vec<Value>, _> = (1..columns).map(|column| row.get(column)).collect();
                 if let (Ok(found), Ok(values)) = (row.get::<_, i64>(0), values) {
                     self.db.run(&insert, params_from_iter(values))?;
                     (from, jump) = (from.max(found), 1);
+                } else {
+                    is_whole = false;
                 }
             }
-            let Some(next) = from.checked_add(jump) else { return Ok(()) };
+            is_whole = false;
+            let Some(next) = from.checked_add(jump) else { return Ok(false) };
             (from, jump) = (next, jump.saturating_add(jump / 8 + 1));
         }
     }

@@ -91,30 +91,40 @@ impl Store {
         Ok(all)
     }
 
-    /// The first of the jobs that one comes after or follows which has been forgotten.
-    fn forgotten_before(&self, history: &History) -> Result<Option<JobId>, Error> {
-        let has_skipped = history.setbacks.iter().any(|setback| setback.state == State::Skipped);
-        for earlier in
-            self.job(history.job.id)?.after.into_iter().chain(history.job.followed()).filter(|_| has_skipped)
-        {
-            if self.find_summary(earlier)?.is_none() {
+    /// The first forgotten job whose success this one needs, and which is not known to have succeeded.
+    fn forgotten_before(&self, job: &OpenJob) -> Result<Option<JobId>, Error> {
+        // No task starts before all the jobs that its job comes after have succeeded.
+        let has_begun: bool =
+            self.db.value("SELECT EXISTS (SELECT 1 FROM attempts WHERE job = ?)", [job.id.0])?;
+        let after = self
+            .job(job.id)?
+            .after
+            .into_iter()
+            .filter(|earlier| !has_begun && !job.tolerates.contains(earlier));
+        for earlier in after.chain(job.followed()) {
+            if self.may_have_failed_and_is_forgotten(earlier, job.id)? {
                 return Ok(Some(earlier));
             }
         }
         Ok(None)
     }
 
-    /// For retrying tasks of a job: its own, and those of all that come after it.
-    pub(crate) fn histories(&self, id: JobId) -> Result<Vec<History>, Error> {
+    /// For retrying these tasks of a job: its own, and those of all that come after it.
+    pub(crate) fn histories(&self, id: JobId, tasks: &IndexSet) -> Result<Vec<History>, Error> {
         let (mut pending, mut all) = (BTreeSet::from([self.summary(id)?.id]), Vec::new());
+        let has_chosen = |setbacks: &[Verdict]| {
+            setbacks.iter().any(|setback| tasks.within(setback.indexes.clone()).next().is_some())
+        };
         while let Some(job) = pending.pop_first() {
             let mut history = History { job: self.open_job(job)?, setbacks: self.setbacks(job)? };
-            // Nothing would hold its skipped tasks up any more, though what they need has never succeeded.
-            if let Some(earlier) = self.forgotten_before(&history)? {
-                history.setbacks.retain(|setback| setback.state != State::Skipped);
-                if job == id && history.setbacks.is_empty() {
+            // Nothing would hold its tasks up any more. Only of those that have run is it known that they may.
+            if let Some(earlier) = self.forgotten_before(&history.job)? {
+                let untried =
+                    Vec::from_iter(history.setbacks.extract_if(.., |setback| setback.attempts == 0));
+                if job == id && has_chosen(&untried) && !has_chosen(&history.setbacks) {
                     return Err(Error::Refused(format!(
-                        "job {id} comes after job {earlier}, which has been forgotten; submit it anew"
+                        "job {id} comes after job {earlier}, which has been forgotten and is not known to have succeeded, \
+                         so its tasks that have never run stay as they are; submit them anew"
                     )));
                 }
             }

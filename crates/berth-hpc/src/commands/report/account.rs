@@ -157,6 +157,7 @@ mod tests {
             step_name: None,
             plan: Plan::new(0..2),
             threads_per_core: 1,
+            is_amended: false,
             entries: starts_ms.into_iter().zip(1..).map(entry).collect(),
         });
         account.close()

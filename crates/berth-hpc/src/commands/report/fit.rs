@@ -43,6 +43,9 @@ fn in_units(value: f64, units: &[u64]) -> u64 {
 
 impl Fit {
     pub fn of(step: &StepSums) -> Self {
+        if step.sheet.is_amended {
+            return Self::default();
+        }
         let asked_for_share = step
             .sheet
             .plan
@@ -102,7 +105,8 @@ impl Fit {
 pub fn asked(step: &StepSums) -> String {
     let plan = &step.sheet.plan;
     let time = plan.timing.request.map(|time| format!(", for {}", show::duration(time)));
-    crate::show::requests(plan) + &time.unwrap_or_default()
+    let when = if step.sheet.is_amended { ", at first" } else { "" };
+    crate::show::requests(plan) + &time.unwrap_or_default() + when
 }
 
 /// What no request can be named for, and what was too small.
@@ -110,11 +114,18 @@ pub fn cautions(step: &StepSums) -> Vec<String> {
     let (plan, attempts) = (&step.sheet.plan, |count| show::count(count, "attempt"));
     let (mut cautions, peak) = (Vec::new(), step.max_rss_bytes.most as u64);
     if step.timed_out > 0 {
-        let limit = show::duration(plan.timing.limit.unwrap_or_default());
-        cautions.push(format!("{} needed more than --time-limit {limit}", attempts(step.timed_out)));
+        let limit = plan.timing.limit.filter(|_| !step.sheet.is_amended);
+        let what = limit.map_or("timed out".into(), |limit| {
+            format!("needed more than --time-limit {}", show::duration(limit))
+        });
+        cautions.push(format!("{} {what}", attempts(step.timed_out)));
     }
     if step.out_of_memory > 0 {
         cautions.push(format!("{} ran out of memory", attempts(step.out_of_memory)));
+    }
+    if step.sheet.is_amended {
+        cautions.push("its requests were changed later, so none is suggested".into());
+        return cautions;
     }
     let is_too_little = |want| matches!(want, Want::Exactly(bytes) if bytes > 0 && bytes < peak);
     if plan.requests.iter().all(|request| is_too_little(request.memory_bytes)) {
