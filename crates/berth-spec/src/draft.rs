@@ -231,7 +231,7 @@ fn plain(
     let identity = if identity == Identity::Step { Identity::Id } else { identity };
     Ok((
         Making {
-            wholes: vec![Whole { parts: 0..parts.len(), identity, inherits: false }],
+            wholes: vec![Whole { parts: 0..parts.len(), identity }],
             steps: parts,
             ..made
         },

@@ -131,9 +131,14 @@ fn too_scattered() -> Error {
 
 impl ById {
     pub fn new<'a>(steps: impl IntoIterator<Item = &'a Step>) -> Result<Self> {
+        Self::of(steps.into_iter().map(|step| (&step.array, step.plan.indexes.start)))
+    }
+
+    /// Each array comes with the index of its first task.
+    pub fn of<'a>(arrays: impl Iterator<Item = (&'a Array, u64)>) -> Result<Self> {
         let mut all = Vec::new();
-        for step in steps {
-            all.extend(step.array.stretches(0..u64::MAX).scan(step.plan.indexes.start, |next, stretch| {
+        for (array, first) in arrays {
+            all.extend(array.stretches(0..u64::MAX).scan(first, |next, stretch| {
                 *next += stretch.count;
                 Some((stretch, *next - stretch.count))
             }));

@@ -33,8 +33,6 @@ pub struct Whole {
     /// The positions of its parts.
     pub parts: Range<usize>,
     pub identity: Identity,
-    /// Whether it has the ids and the entries of the first step that it follows.
-    pub inherits: bool,
 }
 
 /// Where a step's tasks come from.

@@ -160,3 +160,151 @@ fn what_follows_a_forced_task_stays_due_until_it_has_run() {
     sh.out("rm bad-s2");
     runs(&sh, FLOW, "a2 clean s2 sum");
 }
+
+/// A workflow of steps with their further keys. Each task notes its step, its id and, if it has one, its `x`.
+fn flow<'a>(sh: &'a Shell, steps: &[(&str, &str)]) -> &'a Shell {
+    let task = |(name, more): &(&str, &str)| {
+        format!("[[task]]\nname = '{name}'\nshell = 'echo {name}{{task}}$BERTH_PARAM_X >>ran'\n{more}\n")
+    };
+    sh.write("flow.toml", String::from_iter(steps.iter().map(task)))
+}
+
+const EACH: &str = "needs-each = 'sim'";
+
+#[test]
+fn a_follower_is_not_taken_for_one_with_a_similar_entry() {
+    let sh = Shell::new();
+    flow(&sh, &[("sim", "table = 't.csv'"), ("post", EACH)]);
+    runs(sh.write("t.csv", "x,y\n1.0,1\n2.0,2\n"), FLOW, "post11.0 post22.0 sim11.0 sim22.0");
+    runs(sh.write("t.csv", "x,y\n2.0,2\n"), FLOW, "");
+    runs(&sh, "--rerun post", "post22.0");
+}
+
+#[test]
+fn an_array_follows_the_ids_that_its_leaders_have_kept() {
+    let (sh, post) = (Shell::new(), ("post", "needs-each = 'sim'\narray = '1-2'"));
+    runs(flow(&sh, &[("sim", "sweep = 'x=a,b'"), post]), FLOW, "post1 post2 sim1a sim2b");
+    runs(flow(&sh, &[("sim", "sweep = 'x=b,a'"), post]), FLOW, "");
+    runs(&sh, "--rerun 'sim[1]'", "post1 sim1a");
+    again(flow(&sh, &[("sim", "sweep = 'x=b,c'"), post]), FLOW).1.exits(2).says("follow task 1 of `sim`");
+    runs(flow(&sh, &[("sim", "sweep = 'x=b,c'"), ("post", EACH)]), FLOW, "post2b post3c sim3c");
+}
+
+#[test]
+fn a_follower_with_its_own_entries_has_its_leaders_ids() {
+    let (sh, post) = (Shell::new(), ("post", "needs-each = 'sim'\nsweep = 'x=c,a,b'"));
+    runs(flow(&sh, &[("sim", "sweep = 'x=a,b'")]), FLOW, "sim1a sim2b");
+    runs(flow(&sh, &[("sim", "sweep = 'x=c,a,b'"), post]), FLOW, "post1a post2b post3c sim3c");
+    runs(&sh, FLOW, "");
+
+    let (sh, post) = (Shell::new(), ("post", "needs-each = 'sim'\nsweep = 'x=p,q'"));
+    runs(flow(&sh, &[("sim", "sweep = 'x=a,b'"), post]), FLOW, "post1p post2q sim1a sim2b");
+    runs(flow(&sh, &[("sim", "sweep = 'x=b,a'"), post]), FLOW, "post1q post2p");
+    flow(&sh, &[("sim", "sweep = 'x=b,a'"), ("post", "sweep = 'x=p,q,p'")]);
+    again(&sh, FLOW).1.exits(2).says("two entries of `post` have had the id");
+}
+
+#[test]
+fn a_single_follower_takes_the_id_of_a_new_leader() {
+    let sh = Shell::new();
+    runs(flow(&sh, &[("old", ""), ("post", "needs-each = 'old'")]), FLOW, "old1 post1");
+    runs(flow(&sh, &[("sim", ""), ("post", EACH)]), FLOW, "post3 sim3");
+}
+
+#[test]
+fn two_leaders_must_agree_on_their_ids() {
+    let (sh, both) = (Shell::new(), ("cmp", "needs-each = ['sim', 'ref']"));
+    let (first, grown) = ("sweep = 'x=a,b'", "sweep = 'x=c,b,a'");
+    runs(flow(&sh, &[("sim", first), ("ref", first), both]), FLOW, "cmp1a cmp2b ref1a ref2b sim1a sim2b");
+    flow(&sh, &[("sim", "sweep = 'x=b,a'"), ("ref", first), both]);
+    again(&sh, FLOW).1.exits(2).says("task 2 of `sim` and task 1 of `ref`");
+    runs(flow(&sh, &[("sim", grown), ("ref", grown), both]), FLOW, "cmp3c ref3c sim3c");
+}
+
+#[test]
+fn a_job_follows_one_that_has_grown_by_id() {
+    let sh = Shell::new();
+    let (_server, _worker) = (sh.server(), sh.worker(FOUR));
+    sh.out("berth submit --open --sweep x=b,a --shell 'echo {x} >out.{task}'");
+    sh.out("berth job add 1 --sweep x=c, && berth job close 1");
+    sh.out("berth submit --after-each 1 --shell 'echo {task}{x}$(cat out.{task}) >>ran'");
+    let mut words = sh.await_lines("ran", 3);
+    words.sort();
+    assert_eq!(words, ["1bb", "2aa", "3cc"]);
+    sh.refuses("berth submit --after-each 1 --array 3-4 -- true", "task 4 of job 1");
+}
+
+#[test]
+fn a_dropped_success_does_not_outlive_its_script_or_a_rerun_of_all() {
+    let sh = Shell::new();
+    let script = |word: &str| sh.write("j.sh", format!("#!/bin/sh\necho {word}$BERTH_PARAM_X >>ran\n"));
+    runs(script("old"), "--sweep x=1,2 j.sh", "old1 old2");
+    runs(script("new"), "--sweep x=1, j.sh", "");
+    runs(&sh, "--sweep x=1,2 j.sh", "new2");
+    runs(&sh, "--sweep x=1, --rerun all j.sh", "new1");
+    runs(&sh, "--sweep x=1,2 j.sh", "new2");
+
+    let sh = Shell::new();
+    runs(flow(&sh, &[("sim", "sweep = 'x=a,b'")]), FLOW, "sim1a sim2b");
+    runs(flow(&sh, &[("sim", "sweep = 'x=a,'")]), FLOW, "");
+    runs(&sh, "--rerun sim", "sim1a");
+    runs(flow(&sh, &[("sim", "sweep = 'x=a,b'")]), FLOW, "sim2b");
+}
+
+#[test]
+fn all_tasks_that_return_are_named() {
+    let (sh, command) = (Shell::new(), "--shell 'echo {task} >>ran'");
+    runs(&sh, &format!("--array 1-5 {command}"), "1 2 3 4 5");
+    runs(&sh, &format!("--array 4 {command}"), "");
+    runs(&sh, &format!("--array 1-5 {command}"), "").says("--rerun 1-3,5");
+}
+
+#[test]
+fn steps_that_return_run_again_before_what_reads_their_files() {
+    let sh = Shell::new();
+    let first = [("sim", "array = '1-2'"), ("post", EACH), ("aside", ""), ("sum", "needs = 'post'")];
+    runs(flow(&sh, &first), FLOW, "aside5 post1 post2 sim1 sim2 sum6");
+    runs(flow(&sh, &[("other", ""), ("sum", "needs = 'other'")]), FLOW, "other7 sum6");
+    runs(flow(&sh, &first), FLOW, "post1 post2 sim1 sim2 sum6").says("--rerun 5");
+}
+
+/// Starts a run whose tasks wait for the file `go`, makes a change meanwhile, and lets it end.
+fn changed_while_running(sh: &Shell, options: &str, change: &str) -> Ran {
+    let run = sh.start(&format!("berth run --dir s {FOUR} {options}"));
+    sh.await_lines("begun", 1);
+    sh.out(&format!("berth {change} --dir s && touch go"));
+    run.finish()
+}
+
+const GATE: &str = "echo >>begun; until [ -e go ]; do sleep 0.05; done";
+
+#[test]
+fn requests_given_anew_hold_though_no_task_is_kept() {
+    let sh = Shell::new();
+    let run = |options: &str| format!("{options} --shell '{GATE}; echo $OMP_NUM_THREADS >>ran'");
+    changed_while_running(&sh, &run("--array 1"), "job set 1 --cores 2").exits(0);
+    runs(&sh, &run("--array 2"), "2");
+    runs(&sh, &run("--array 3 --cores 3"), "3").says("given anew");
+}
+
+#[test]
+fn what_a_cancelled_task_holds_back_makes_nothing_run_again() {
+    let sh = Shell::new();
+    let sim = ("sim", "array = '1-2'\nneeds = 'gate'");
+    flow(&sh, &[sim, ("post", EACH), ("all", "needs = 'post'"), ("sum", "needs-any = ['post', 'all']")]);
+    let steps = sh.lines("flow.toml").join("\n");
+    sh.write("flow.toml", format!("{steps}\n[[task]]\nname = 'gate'\nshell = '{GATE}'\n"));
+    changed_while_running(&sh, FLOW, "task cancel 1.2");
+    assert_eq!(sh.lines("ran"), ["sim1", "post1", "sum6"]);
+    runs(&sh, &format!("--dry-run {FLOW}"), "").says("no task would run");
+    assert_eq!(again(&sh, FLOW).0, "");
+    runs(&sh, "--rerun 2", "all5 post2 sim2 sum6");
+}
+
+#[test]
+fn batches_grow_beside_other_steps_that_follow() {
+    let sh = Shell::new();
+    flow(&sh, &[("sim", "array = '1'"), ("post", EACH), ("pack", "each-line = 'lines'\nbatch = 2")]);
+    runs(sh.write("lines", "b\nc\nd\ne\n"), FLOW, "pack1 pack2 post1 sim1");
+    runs(sh.write("lines", "a\nb\nc\nd\ne\n"), FLOW, "pack3");
+}

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use berth_core::IndexSet;
 use berth_core::job::{Product, Step, Template};
-use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+use xxhash_rust::xxh3::xxh3_128;
 
 use crate::error::Result;
 use crate::lines::{singly, thinned};
@@ -100,9 +100,13 @@ impl Side<'_> {
             .iter()
             .flat_map(|step| pages(step, step.plan.indexes.clone()).map(move |page| (step, page)));
         all.flat_map(move |(step, page)| {
-            let mut digests = Vec::new();
+            let (mut digests, mut salted) = (Vec::new(), Vec::new());
             let read = entries.each_entry(step, page, &mut |index, entry| {
-                digests.push((xxh3_128_with_seed(entry, salt(step, index)), index));
+                // Not as a seed: that can cancel out a difference between short entries.
+                salted.clear();
+                salted.extend(salt(step, index).to_le_bytes());
+                salted.extend_from_slice(entry);
+                digests.push((xxh3_128(&salted), index));
                 Ok(())
             });
             digests.into_iter().map(Ok).chain(read.err().map(Err))

@@ -6,8 +6,9 @@ use std::ops::Range;
 use berth_core::IndexSet;
 use berth_core::job::{Array, Follow, MAX_STEPS, Outline, Plan, Product, Program, Step, Stretch};
 
+use super::leaders::{self, Places};
 use super::matching::{self, Match, Side};
-use super::{Kept, difference, doubtful_difference};
+use super::{Kept, difference, doubtful_difference, position_of, terms};
 use crate::draft::Draft;
 use crate::error::{Error, Result, refuse};
 use crate::extension::MOST_WRITTEN_OUT;
@@ -49,35 +50,32 @@ struct Merger<'a> {
     given: &'a [Step],
     /// Old steps, as their entries read today. By their first index.
     readable: BTreeMap<u64, Step>,
-    /// From the indexes as given to those in the job, in the order of the former.
-    moves: Vec<(Range<u64>, u64)>,
-    /// The ids of new tasks, by the index of the first.
-    new_ids: BTreeMap<u64, Array>,
+    /// Where the tasks that are given are in the job.
+    places: Places,
     pieces: Vec<Piece>,
     end: u64,
     entries: Spool,
-}
-
-fn position_of(steps: &[Step], index: u64) -> usize {
-    steps.partition_point(|step| step.plan.indexes.end <= index)
 }
 
 pub fn merge(kept: &mut Kept, draft: &mut Draft) -> Result<Merged> {
     let (old, given) = (&kept.steps, &draft.steps);
     let mut by_name: HashMap<Option<&str>, Vec<&Step>> = HashMap::new();
     old.iter().for_each(|step| by_name.entry(step.name.as_deref()).or_default().push(step));
-    let (readable, moves, new_ids, pieces, entries) = Default::default();
+    let (readable, places, pieces, entries) = Default::default();
     let mut merger = Merger {
         old,
         given,
         readable,
-        moves,
-        new_ids,
+        places,
         pieces,
         end: old.last().map_or(0, |step| step.plan.indexes.end),
         entries,
     };
-    let has_followers = given.iter().any(|step| !step.plan.follows.is_empty());
+    let followed = HashSet::<_>::from_iter(given.iter().flat_map(|Step { plan, .. }| {
+        plan.follows
+            .iter()
+            .map(|follow| &given[position_of(given, follow.leaders(plan.indexes.clone()).start)].name)
+    }));
     for whole in draft.wholes.iter().filter(|whole| !whole.parts.is_empty()) {
         let new = &given[whole.parts.clone()];
         let namesakes = by_name.get(&new[0].name.as_deref()).map_or(&[][..], Vec::as_slice);
@@ -86,9 +84,9 @@ pub fn merge(kept: &mut Kept, draft: &mut Draft) -> Result<Merged> {
         );
         let (all, mut rests) =
             (new[0].plan.indexes.start..new[new.len() - 1].plan.indexes.end, HashMap::new());
-        let own_id = |step: &Step, index| if whole.inherits { step.array_id(index) } else { 0 };
-        let leaders_id =
-            |step: &Step, index| if whole.inherits { merger.id_of_leader(step, index) } else { 0 };
+        let leaders = merger.places.leaders(whole, given, &draft.wholes)?;
+        let own_id = |step: &Step, index| if leaders.is_empty() { 0 } else { step.array_id(index) };
+        let leaders_id = |_: &Step, index| leaders.first().map_or(0, |first| first.id(index));
         let (theirs, ours) = (
             Side { steps: &readable, entries: kept.entries, salt: &own_id },
             Side { steps: new, entries: &mut draft.entries, salt: &leaders_id },
@@ -98,11 +96,17 @@ pub fn merge(kept: &mut Kept, draft: &mut Draft) -> Result<Merged> {
                 let only = readable
                     .iter()
                     .filter(|step| step.plan.count() == 1)
+                    .filter(|step| own_id(step, step.plan.indexes.start) == leaders_id(step, all.start))
                     .min_by_key(|step| step.plan.is_dropped);
-                vec![(all, only.map(|step| step.plan.indexes.start))]
+                vec![(all.clone(), only.map(|step| step.plan.indexes.start))]
             }
             Identity::Id => matching::by_id(&readable, new)?,
-            Identity::Entry if let Some(same) = matching::as_same_sweep(&readable, new) => same,
+            Identity::Entry
+                if let Some(same) = matching::as_same_sweep(&readable, new)
+                    && leaders.iter().all(|leaders| leaders.has_ids_of(new)) =>
+            {
+                same
+            }
             Identity::Entry => {
                 let swept = |step: &&Step| {
                     step.product
@@ -115,7 +119,10 @@ pub fn merge(kept: &mut Kept, draft: &mut Draft) -> Result<Merged> {
                     refuse!(
                         "a sweep of more than {MOST_WRITTEN_OUT} tasks can be resumed, but not changed; run the new values in another --dir"
                     );
-                } else if new[0].program.batch.is_some() && !has_followers {
+                } else if new[0].program.batch.is_some()
+                    && leaders.is_empty()
+                    && !followed.contains(&new[0].name)
+                {
                     let matches;
                     (matches, rests) = matching::by_item(theirs, ours)?;
                     matches
@@ -126,32 +133,25 @@ pub fn merge(kept: &mut Kept, draft: &mut Draft) -> Result<Merged> {
         };
         merger.readable.extend(readable.into_iter().map(|step| (step.plan.indexes.start, step)));
         let highest_id = namesakes.iter().filter_map(|step| step.array.last()).max();
-        merger.place(whole, matches, highest_id, &rests, &mut draft.entries)?;
+        merger.place(whole, &leaders, matches, highest_id, &rests, &mut draft.entries)?;
+        if new[0].name.is_some()
+            && let Some(id) = merger.places.repeated_id(all.start)
+        {
+            refuse!(
+                "two entries of `{}` have had the id {id} in this folder, from the task that they followed; give it a new name, or give another --dir",
+                leaders::name(&new[0])
+            );
+        }
     }
     merger.finish(draft.job.pattern.as_ref().map(|pattern| (&pattern.step, pattern.varying.is_empty())))
 }
 
 impl Merger<'_> {
-    /// Where a task that is given at this index is in the job, and how many from it on lie in a row there.
-    fn moved(&self, index: u64) -> (u64, u64) {
-        let (run, first) = &self.moves[self.moves.partition_point(|(run, _)| run.end <= index)];
-        (first + (index - run.start), run.end - index)
-    }
-
-    fn id_of_leader(&self, step: &Step, index: u64) -> u64 {
-        let (leader, _) = self.moved(step.plan.follows[0].leaders(index..index + 1).start);
-        match self.old.get(position_of(self.old, leader)) {
-            Some(old) => old.array_id(leader),
-            None => {
-                self.new_ids.range(..=leader).next_back().map_or(0, |(first, ids)| ids.id(leader - first))
-            }
-        }
-    }
-
     /// Finds the tasks of one step their indexes. `rests` have the entries that differ from those given.
     fn place(
         &mut self,
         whole: &Whole,
+        leaders: &[Places],
         matches: Vec<Match>,
         mut highest_id: Option<u64>,
         rests: &HashMap<u64, Vec<u8>>,
@@ -165,24 +165,25 @@ impl Merger<'_> {
                 let mut count = (step.plan.indexes.end.min(run.end) - run.start)
                     .min(origin.map_or(u64::MAX, |(_, step)| step.plan.indexes.end - first));
                 let mut follows = Vec::new();
-                for follow in &step.plan.follows {
-                    let (leader, in_a_row) = self.moved(follow.leaders(run.clone()).start);
+                for (follow, leaders) in step.plan.follows.iter().zip(leaders) {
+                    let (leader, in_a_row) = leaders.at(run.start);
                     follows.push(Follow { shift: leader as i64 - first as i64, ..*follow });
                     count = count.min(in_a_row);
                 }
                 let origin = match origin {
-                    Some((first, _)) => Origin::Kept(*first),
+                    Some((start, was)) => {
+                        self.places.push(
+                            run.start,
+                            first,
+                            was.array.slice(first - start..first - start + count),
+                        );
+                        Origin::Kept(*start)
+                    }
                     None => {
                         let ids = match whole.identity {
                             Identity::Id => step.part(run.start..run.start + count).array,
-                            _ if whole.inherits => {
-                                let first_id = self.id_of_leader(step, run.start);
-                                count = (1..count)
-                                    .find(|offset| {
-                                        self.id_of_leader(step, run.start + offset) != first_id + offset
-                                    })
-                                    .unwrap_or(count);
-                                Array::consecutive(first_id, count)
+                            _ if let Some(leaders) = leaders.first() => {
+                                leaders.ids(run.start..run.start + count)
                             }
                             Identity::Step => Array::consecutive(first + 1, 1),
                             Identity::Entry => Array::consecutive(highest_id.map_or(1, |id| id + 1), count),
@@ -194,11 +195,10 @@ impl Merger<'_> {
                             )
                         })?;
                         (highest_id, self.end) = (highest_id.max(ids.last()), first + count);
-                        self.new_ids.insert(first, ids.clone());
+                        self.places.push(run.start, first, ids.clone());
                         Origin::New(ids)
                     }
                 };
-                self.moves.push((run.start..run.start + count, first));
                 self.pieces.push(Piece { indexes: first..first + count, given, origin, follows });
                 (run.start, old) = (run.start + count, old.map(|old| old + count));
             }
@@ -263,17 +263,7 @@ impl Merger<'_> {
                         changed.push(indexes);
                     }
                     lost.extend(was.plan.is_dropped.then(|| new.name.clone()));
-                    let terms = |Step { plan, program, .. }: &Step| {
-                        (
-                            plan.requests.clone(),
-                            plan.shape,
-                            plan.timing,
-                            plan.priority,
-                            plan.retries,
-                            program.memory_limit_bytes,
-                        )
-                    };
-                    has_other_terms |= terms(&was) != terms(new);
+                    has_other_terms |= terms::of(&was) != terms::of(new);
                     (was.array, was.product, was.plan.entry_bytes)
                 }
             };
@@ -334,6 +324,8 @@ impl Merger<'_> {
         }
         let (steps, heads) = numbered(parts);
         Outline::of(&steps).map_err(Error::Refused)?;
+        leaders::check(&steps)?;
+        has_other_terms |= terms::differ_in_new_steps(old, &steps);
         let lost = lost.iter().filter_map(|name| heads.get(name).copied()).collect();
         Ok(Merged {
             steps,

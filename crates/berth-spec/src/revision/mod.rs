@@ -3,9 +3,12 @@
 //! Every task that the job has had keeps its index and its id. New ones are added at the end, and those that are no
 //! longer given are marked as dropped. The steps are then cut anew, with today's command and options.
 
+mod leaders;
 mod matching;
 mod merging;
+mod returns;
 mod staleness;
+mod terms;
 #[cfg(test)]
 mod tests;
 
@@ -54,6 +57,12 @@ pub struct Revision {
     pub tally: Tally,
     /// Whether what `job set` and `job retry` have changed gives way to other options.
     pub drops_amendments: bool,
+    /// The tasks that were cancelled one by one, and those that are skipped because of them.
+    blocked: IndexSet,
+}
+
+fn position_of(steps: &[Step], index: u64) -> usize {
+    steps.partition_point(|step| step.plan.indexes.end <= index)
 }
 
 /// How a value reaches a shell is no part of the command.
@@ -106,20 +115,30 @@ fn suits_stream(steps: &[Step], stream: &Program) -> bool {
     })
 }
 
-/// The tasks that `--rerun` names. Words go between commas, unless those are in brackets.
+/// The tasks that `--rerun` names. Words go between commas, unless those are in brackets. `all` and a step's name
+/// also mean the tasks that have been dropped, which would else come back with what they did before.
 fn named(steps: &[Step], rerun: &[String], succeeded: &IndexSet) -> Result<IndexSet> {
     let mut chosen = IndexSet::default();
+    let among = |text: &str| {
+        let namesakes = steps.iter().filter(|step| step.name.as_deref() == Some(text));
+        let found = select::among(steps, text);
+        if found.is_empty() {
+            found
+        } else {
+            found.union(&namesakes.map(|step| step.plan.indexes.clone()).collect())
+        }
+    };
     for text in rerun {
         let mut is_in_brackets = false;
         let words = text.split(|c| {
             is_in_brackets = c == '[' || (is_in_brackets && c != ']');
             c == ',' && !is_in_brackets
         });
-        let whole = select::among(steps, text);
+        let whole = among(text);
         for word in Vec::from_iter(words).into_iter().filter(|_| whole.is_empty()) {
-            chosen = chosen.union(&match (select::among(steps, word), word) {
+            chosen = chosen.union(&match (among(word), word) {
                 (found, _) if !found.is_empty() => found,
-                (_, "all") => live(steps),
+                (_, "all") => steps.iter().map(|step| step.plan.indexes.clone()).collect(),
                 (_, "failed") => live(steps).without(succeeded),
                 _ => refuse!("--rerun {word}: the job has no such step or task; it takes names, numbers such as 3,7-9, `failed` or `all`"),
             });
@@ -152,8 +171,9 @@ impl Kept<'_> {
             succeeded: succeeded.clone(),
             tally,
             drops_amendments: false,
+            blocked: IndexSet::default(),
         }
-        .settle(&succeeded, rerun, &HashSet::new())
+        .settle(&succeeded, rerun, &HashSet::new(), &IndexSet::default())
     }
 
     /// `folder` is for messages.
@@ -202,6 +222,7 @@ impl Kept<'_> {
         let tally = Tally { kept, new: now.len() - kept, dropped: before.without(&now).len(), again: 0 };
         // A plain job's command changes only at the user's word, which also says what that means for the tasks that it has.
         let changed = if is_workflow(&steps) { changed } else { changed.without(&before) };
+        let has_other_terms = has_other_terms || terms::differ_in_patterns(&self.job, &draft.job);
         let drops_amendments = (has_other_terms || draft.job.limits != self.job.limits)
             && self.standing.amendments != Default::default();
         let amendments = if drops_amendments { Default::default() } else { self.standing.amendments };
@@ -215,7 +236,13 @@ impl Kept<'_> {
                 .map(|id| Array::consecutive(id, 1))
                 .unwrap_or_default();
         }
-        let succeeded = self.succeeded.without(&changed);
+        let mut succeeded = self.succeeded.without(&changed);
+        let digest = |job: &Job| job.script.as_ref().map(|script| script.digest);
+        if digest(&self.job) != digest(&draft.job) {
+            // Only the job knows its script, so a task that is away could not tell later which text it ran.
+            succeeded = succeeded.intersection(&before).intersection(&now);
+        }
+        let back = returns::of_whole_steps(&self.steps, &steps);
         let revision = Revision {
             job: draft.job,
             steps,
@@ -224,8 +251,9 @@ impl Kept<'_> {
             succeeded,
             tally,
             drops_amendments,
+            blocked: IndexSet::default(),
         }
-        .settle(&self.succeeded, rerun, &lost)?;
+        .settle(&self.succeeded, rerun, &lost, &back)?;
         if let Some((flag, _)) =
             doubtful.iter().find(|(_, run)| revision.succeeded.within(run.clone()).next().is_some())
         {
@@ -233,7 +261,8 @@ impl Kept<'_> {
                 "tasks that have succeeded with another {flag} are kept; if it bears on their results, add --rerun with their step or `all`"
             )));
         }
-        revision.note_on_returns(&before).inspect(|note| (draft.tell)(note));
+        returns::note(&revision.steps, &revision.succeeded.intersection(&now).without(&before))
+            .inspect(|note| (draft.tell)(note));
         Ok(revision)
     }
 
@@ -257,30 +286,38 @@ impl Kept<'_> {
 }
 
 impl Revision {
-    fn settle(mut self, once_succeeded: &IndexSet, rerun: &[String], lost: &HashSet<u32>) -> Result<Self> {
+    /// `back` are the tasks of the steps that had been dropped as a whole.
+    fn settle(
+        mut self,
+        once_succeeded: &IndexSet,
+        rerun: &[String],
+        lost: &HashSet<u32>,
+        back: &IndexSet,
+    ) -> Result<Self> {
         let chosen = named(&self.steps, rerun, &self.succeeded)?;
         (self.succeeded, self.standing.cancelled) =
             (self.succeeded.without(&chosen), self.standing.cancelled.without(&chosen));
-        staleness::pass_on(&self.steps, &mut self.succeeded, lost, &self.standing.cancelled);
+        loop {
+            self.blocked = staleness::pass_on(
+                &self.steps,
+                &mut self.succeeded,
+                once_succeeded,
+                lost,
+                &self.standing.cancelled,
+            );
+            // The step that stood in for one has often written the same files.
+            let needed = returns::needed(&self.steps, &back.intersection(&self.succeeded), &self.to_run());
+            if needed.is_empty() {
+                break;
+            }
+            self.succeeded = self.succeeded.without(&needed);
+        }
         self.tally.again = once_succeeded.without(&self.succeeded).intersection(&live(&self.steps)).len();
         Ok(self)
     }
 
-    /// A row that is edited and then put back has often shared its files with the edited one.
-    fn note_on_returns(&self, live_before: &IndexSet) -> Option<Remark> {
-        let back = self.succeeded.intersection(&live(&self.steps)).without(live_before);
-        let first = back.ranges().next()?.start;
-        let number =
-            self.steps[self.steps.partition_point(|step| step.plan.indexes.end <= first)].number(first);
-        let others =
-            if back.len() > 1 { format!(", and so are {} more", back.len() - 1) } else { String::new() };
-        Some(Remark::Note(format!(
-            "task {number} had been dropped and is back as succeeded{others}; if other tasks have since written over its files, add --rerun {number}"
-        )))
-    }
-
     /// The tasks that wait, once it is stored.
     pub fn to_run(&self) -> IndexSet {
-        live(&self.steps).without(&self.succeeded).without(&self.standing.cancelled)
+        live(&self.steps).without(&self.succeeded).without(&self.blocked)
     }
 }

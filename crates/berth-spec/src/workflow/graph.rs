@@ -130,7 +130,7 @@ impl Graph {
                 part.plan.requests.extend_from_slice(alternatives);
             }
         }
-        wholes.push(Whole { parts: steps.len()..steps.len() + parts.len(), identity, inherits });
+        wholes.push(Whole { parts: steps.len()..steps.len() + parts.len(), identity });
         steps.append(&mut parts);
         self.add_needs(file, span, table, followed.into_iter().map(|(_, order)| order))
     }

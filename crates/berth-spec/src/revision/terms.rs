@@ -1,0 +1,35 @@
+//! Whether a job is given again with other requests than it had.
+
+use std::collections::{HashMap, HashSet};
+
+use berth_core::job::select::live;
+use berth_core::job::{Job, Step};
+
+pub fn of(Step { plan, program, .. }: &Step) -> impl PartialEq {
+    (&plan.requests, plan.shape, plan.timing, plan.priority, plan.retries, program.memory_limit_bytes)
+}
+
+/// For the steps that keep none of the tasks that they had, so that none can be compared with itself. They are
+/// compared with what had their name, or else with the whole job.
+pub fn differ_in_new_steps(old: &[Step], steps: &[Step]) -> bool {
+    let before = live(old);
+    let (mut all, mut by_name) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+    for step in old.iter().filter(|step| !step.plan.is_dropped) {
+        all.push(of(step));
+        by_name.entry(&step.name).or_default().push(of(step));
+    }
+    all.dedup();
+    let now = || steps.iter().filter(|step| !step.plan.is_dropped);
+    let keeping = HashSet::<_>::from_iter(
+        now().filter(|step| before.contains(step.plan.indexes.start)).map(|step| &step.name),
+    );
+    now()
+        .filter(|step| !keeping.contains(&step.name))
+        .any(|step| !by_name.get(&step.name).unwrap_or(&all).contains(&of(step)))
+}
+
+/// For the tasks that are still to come.
+pub fn differ_in_patterns(old: &Job, new: &Job) -> bool {
+    let patterns = old.pattern.as_ref().zip(new.pattern.as_ref());
+    patterns.is_some_and(|(old, new)| of(&old.step) != of(&new.step) || old.varying != new.varying)
+}
