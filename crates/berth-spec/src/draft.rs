@@ -229,14 +229,7 @@ fn plain(
     let Built { parts, identity, pattern } = builder.build(origin, 0, &mut made.entries, &mut made.texts)?;
     // A job's only task has the id 1.
     let identity = if identity == Identity::Step { Identity::Id } else { identity };
-    Ok((
-        Making {
-            wholes: vec![Whole { parts: 0..parts.len(), identity }],
-            steps: parts,
-            ..made
-        },
-        pattern,
-    ))
+    Ok((Making { wholes: vec![Whole { parts: 0..parts.len(), identity }], steps: parts, ..made }, pattern))
 }
 
 fn job(options: &Options, command: &OsString, submitter: &Submitter) -> Result<Job> {

@@ -185,8 +185,7 @@ fn directives_and_workflows_say_the_same_as_flags() {
 #[test]
 fn output_that_a_stream_has_not_printed_is_made_again() {
     let sh = Shell::new();
-    let code =
-        "--shell 'echo out-{}; test {} != a || test -e again || head -c 200000 /dev/zero'";
+    let code = "--shell 'echo out-{}; test {} != a || test -e again || head -c 200000 /dev/zero'";
     let feed = "(echo a; until test -e reading; do sleep 0.02; done; echo b)";
     // The reader takes one byte, so the printer is stuck in the first task's output when the second is added.
     let reader = "(head -c 1 >/dev/null; touch reading; until test -e again; do sleep 0.02; done)";
