@@ -56,9 +56,12 @@ def test_results_of_an_open_job_go_on_until_it_is_closed(client):
     assert list(results) == []
 
 
-def test_an_added_task_that_fits_nowhere_says_so(client):
-    [task] = client.submit(["true"], cores="{n}", open=True).add({"n": 5})
-    assert "5 cores" in task.why()
+def test_an_added_task_that_fits_nowhere_is_refused(client):
+    job = client.submit(["true"], cores="{n}", open=True)
+    with pytest.raises(berth.UsageError, match="5 cores"):
+        job.add({"n": 5})
+    [task] = job.add({"n": 4}).wait(check=True)
+    assert task.params == {"n": "4"}
 
 
 def test_waiting_for_tasks_can_check_them(client):

@@ -189,13 +189,15 @@ fn output_that_a_stream_has_not_printed_is_made_again() {
     let feed = "(echo a; until test -e reading; do sleep 0.02; done; echo b)";
     // The reader takes one byte, so the printer is stuck in the first task's output when the second is added.
     let reader = "(head -c 1 >/dev/null; touch reading; until test -e again; do sleep 0.02; done)";
-    let run = sh.start(&format!("{feed} | berth run --stream {code} | {reader}"));
+    sh.write("pipeline", format!("{feed} | berth run --stream {code} | {reader}"));
+    let run = sh.start("bash pipeline");
     until("both tasks have succeeded", || {
         sh.run("berth task list --last-run --state succeeded").stdout.lines().count() == 3
     });
     sh.write("again", "");
     run.finish();
-    let said = sh.out(&format!("printf 'a\\nb\\n' | berth run --last-run --stream --keep-order {code}"));
+    let said =
+        sh.out(&format!("printf 'a\\nb\\n' | berth run --dir ~/.berth/runs/* --stream --keep-order {code}"));
     assert_eq!(said, "out-a\nout-b\n");
 }
 
