@@ -10,6 +10,7 @@ mod ids;
 mod index_set;
 pub mod job;
 mod launcher;
+pub mod learn;
 mod outcome;
 pub mod protocol;
 pub mod result;

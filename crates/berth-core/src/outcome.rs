@@ -27,10 +27,13 @@ pub enum Outcome {
     /// Its allocation ended, or it failed after being warned of that.
     #[n(8)]
     CutOff,
+    /// It has stopped at a checkpoint, and its next attempt goes on from there.
+    #[n(9)]
+    Continued,
 }
 
 impl Outcome {
-    pub const NAMES: [&str; 9] = [
+    pub const NAMES: [&str; 10] = [
         "exited",
         "signalled",
         "timed_out",
@@ -40,6 +43,7 @@ impl Outcome {
         "interrupted",
         "lost",
         "cut_off",
+        "continued",
     ];
 
     /// The name in JSON and in the store.
@@ -54,6 +58,7 @@ impl Outcome {
             Self::Interrupted => "interrupted",
             Self::Lost => "lost",
             Self::CutOff => "cut_off",
+            Self::Continued => "continued",
         }
     }
 
@@ -82,8 +87,15 @@ impl Outcome {
         signal: Option<i32>,
         error: Option<String>,
     ) -> Option<Self> {
-        let plain =
-            [Self::TimedOut, Self::OutOfMemory, Self::Cancelled, Self::Interrupted, Self::Lost, Self::CutOff];
+        let plain = [
+            Self::TimedOut,
+            Self::OutOfMemory,
+            Self::Cancelled,
+            Self::Interrupted,
+            Self::Lost,
+            Self::CutOff,
+            Self::Continued,
+        ];
         let detailed =
             [exit_code.map(Self::Exited), signal.map(Self::Signalled), error.map(Self::CouldNotStart)];
         detailed.into_iter().flatten().chain(plain).find(|outcome| outcome.name() == name)

@@ -18,7 +18,7 @@ use crate::watch::{Findings, Sample};
 use crate::{AttemptId, Bytes, IndexSet, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
 
 /// Raised when a message or variant is added. The lower of the two sides' versions is spoken.
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub enum ToServer {
@@ -279,11 +279,17 @@ pub enum ToWorker {
     /// Whether all tasks are to be stopped, as by Ctrl-Z. The lease does not run meanwhile.
     #[n(18)]
     Pause(#[n(0)] bool),
+    /// End this task as cut off, if it runs: it was a gamble, and cannot finish any more.
+    #[n(19)]
+    CutOff(#[n(0)] Ticket),
     /// Let this much time pass between samples.
     #[n(20)]
     Pace(#[n(0)] Duration),
     #[n(21)]
     SampleNow,
+    /// The wide task that is next will not have room before this time. Tasks that end by then may go past it.
+    #[n(22)]
+    Window(#[n(0)] u64),
 }
 
 /// From gentle to harsh. A harsher one overrides a gentler one, never the reverse.
@@ -355,6 +361,9 @@ pub struct Loan {
     #[n(9)]
     #[cbor(default)]
     pub revision: u32,
+    /// Set where a job's longest tasks go first: how long this one is predicted to take.
+    #[n(10)]
+    pub predicted: Option<Duration>,
 }
 
 /// The tasks that one `--max-running` applies to: those of a job, or of one of its steps.

@@ -135,6 +135,22 @@ pub struct Tries {
     #[n(4)]
     #[cbor(default)]
     pub amendment: u32,
+    /// Attempts that ended at a checkpoint.
+    #[n(5)]
+    #[cbor(default)]
+    pub continues: u32,
+    /// Attempts that count against no limit: gambles that were cut off, and those that outgrew a guess of their memory.
+    #[n(6)]
+    #[cbor(default)]
+    pub excused: u32,
+    /// With `--mem auto`: what its own attempts have shown that it needs.
+    #[n(7)]
+    #[cbor(default)]
+    pub least_bytes: u64,
+    /// With `--mem auto`: what its next attempt gets. 0 while nothing is known.
+    #[n(8)]
+    #[cbor(default)]
+    pub memory_bytes: u64,
 }
 
 impl Tries {
@@ -149,18 +165,24 @@ impl Tries {
 
     /// Whether the task had come to an end, and a resume or `job retry` has opened it again.
     pub fn is_reopened(self, plan: &Plan) -> bool {
-        self.attempts > self.failures + self.requeues || self.requeues > plan.max_requeues
+        self.attempts > self.failures + self.requeues + self.continues + self.excused
+            || self.requeues > plan.max_requeues
     }
 
     /// Notes how long an attempt ran before it was cut off. One that checkpoints needs less next time.
     pub fn note_cut_off(&mut self, wall_us: u64, plan: &Plan) {
-        if plan.timing.warning.is_none() {
+        if !plan.timing.checkpoints() {
             self.at_least_s = self.at_least_s.max(wall_us.div_ceil(1_000_000));
         }
     }
 
+    /// Notes the peak of an attempt that has run out of the memory that it was given.
+    pub fn note_outgrown(&mut self, given_bytes: u64, peak_bytes: u64) {
+        self.least_bytes = self.least_bytes.max(given_bytes.max(peak_bytes).saturating_mul(2));
+    }
+
     /// The state that a task is in after its next attempt ends so, and its past from then on.
-    pub fn after(mut self, outcome: &Outcome, usage: Usage, plan: &Plan) -> (State, Self) {
+    pub fn after(mut self, outcome: &Outcome, usage: Usage, plan: &Plan, is_excused: bool) -> (State, Self) {
         self.attempts += 1;
         if *outcome == Outcome::CutOff {
             self.note_cut_off(usage.wall_us, plan);
@@ -168,6 +190,17 @@ impl Tries {
         let again = match outcome {
             Outcome::Exited(0) => return (State::Succeeded, self),
             Outcome::Cancelled => return (State::Cancelled, self),
+            _ if is_excused => {
+                self.excused += 1;
+                if *outcome == Outcome::OutOfMemory {
+                    self.note_outgrown(self.memory_bytes, usage.max_rss_bytes);
+                }
+                true
+            }
+            Outcome::Continued => {
+                self.continues += 1;
+                self.continues <= plan.max_continues.unwrap_or(Plan::DEFAULT_MAX_CONTINUES)
+            }
             Outcome::Interrupted | Outcome::Lost | Outcome::CutOff => {
                 self.requeues += 1;
                 self.requeues <= plan.max_requeues

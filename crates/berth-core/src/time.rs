@@ -4,10 +4,13 @@
 //! machine. The server and the worker use the same test, but the worker's, at the moment of launch,
 //! is the one that counts.
 
+use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 use berth_topo::Amount;
 use minicbor::{Decode, Encode};
+
+use crate::{JobId, StepId};
 
 /// In the units of the DB12 benchmark, which are meant to be those of HS06. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
@@ -74,9 +77,38 @@ pub struct Timing {
     /// It is ended after this long.
     #[n(3)]
     pub limit: Option<Duration>,
+    /// Whether it is continued later if it ends after its warning.
+    #[n(4)]
+    #[cbor(default)]
+    pub is_resumable: bool,
+    /// Whether it must not start on a chance.
+    #[n(5)]
+    #[cbor(default)]
+    pub is_strict: bool,
+    /// Whether its step's tasks start by their numbers, whatever is predicted of them.
+    #[n(6)]
+    #[cbor(default)]
+    pub keeps_order: bool,
 }
 
+pub type StepRank = (JobId, Reverse<(Option<Duration>, Option<Work>)>, StepId);
+
 impl Timing {
+    /// Such a task makes progress in any time.
+    pub fn checkpoints(&self) -> bool {
+        self.warning.is_some() || self.is_resumable
+    }
+
+    /// Whether only a guess can say that it does not fit.
+    pub fn is_guessed(&self) -> bool {
+        !self.has_estimate() && !self.checkpoints()
+    }
+
+    /// Orders steps of one priority: the oldest job first, and in it those that ask for the most time.
+    pub fn rank(&self, step: StepId) -> StepRank {
+        (step.job, Reverse(if self.keeps_order { (None, None) } else { (self.request, self.work) }), step)
+    }
+
     pub fn has_estimate(&self) -> bool {
         self.request.is_some() || self.work.is_some()
     }
@@ -291,9 +323,7 @@ impl Budget {
             // One that would be warned as it starts could not even set up its handler.
             let warned = timing.warning.map(|(_, ahead)| ahead + Duration::from_secs(1));
             let certain = [timing.request, warned].into_iter().flatten().fold(at_least, Duration::max);
-            // A task that checkpoints makes progress in any time, so no guess holds it back.
-            let guess = guess.filter(|_| !timing.has_estimate() && warned.is_none());
-            let guessed = guess.map(|guess| guess.at(self.power));
+            let guessed = guess.filter(|_| timing.is_guessed()).map(|guess| guess.at(self.power));
             let estimated = for_work.map(|cpu| time_need.wall_for(cpu)).or(guessed).unwrap_or_default();
             // Batch systems count in whole seconds, and so does the margin.
             let with_margin = seconds(left.as_secs_f64().ceil() * (1.0 - self.margin));

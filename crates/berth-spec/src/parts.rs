@@ -25,6 +25,8 @@ pub fn check_terms(Step { plan, program, .. }: &Step) -> Result<()> {
         refuse!("--visible-gpus task needs whole GPUs; for ranks that share one, use --env LOCAL_RANK=0");
     } else if plan.timing.warning.zip(plan.timing.limit).is_some_and(|((_, ahead), limit)| ahead >= limit) {
         refuse!("--warn would come before the task starts: its time must be shorter than --time-limit");
+    } else if plan.learns_memory() && plan.shape.is_some() {
+        refuse!("--mem auto is only for tasks without ranks; give the memory of one rank, as in --mem 2G");
     }
     Ok(())
 }

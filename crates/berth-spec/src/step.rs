@@ -192,7 +192,15 @@ impl Builder<'_> {
 
         let mut whole = tasks.step(
             first,
-            Plan { timing: Timing { warning: options.warn, ..Timing::default() }, ..Plan::new(0..0) },
+            Plan {
+                timing: Timing {
+                    warning: options.warn,
+                    is_resumable: options.resumable,
+                    ..Timing::default()
+                },
+                continue_code: options.continue_code,
+                ..Plan::new(0..0)
+            },
             program,
         );
         options.terms.fixed()?.apply(&mut whole);

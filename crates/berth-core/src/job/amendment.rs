@@ -44,6 +44,16 @@ pub struct Amendment {
     /// Those of the job, and so the same for all its tasks.
     #[n(14)]
     pub limits: Limits,
+    /// Whether `memory_bytes` stands for `--mem auto`.
+    #[n(15)]
+    #[cbor(default)]
+    pub learns_memory: bool,
+    #[n(16)]
+    pub max_continues: Option<u32>,
+    #[n(17)]
+    pub is_strict: Option<bool>,
+    #[n(18)]
+    pub keeps_order: Option<bool>,
 }
 
 impl Amendment {
@@ -68,6 +78,10 @@ impl Amendment {
             memory_limit_bytes: self.memory_limit_bytes.or(self.raised(base.memory_limit_bytes)),
             grace: self.grace.or(base.grace),
             limits: self.limits_over(base.limits),
+            learns_memory: self.memory_bytes.map_or(base.learns_memory, |_| self.learns_memory),
+            max_continues: self.max_continues.or(base.max_continues),
+            is_strict: self.is_strict.or(base.is_strict),
+            keeps_order: self.keeps_order.or(base.keeps_order),
         }
     }
 
@@ -102,6 +116,12 @@ impl Amendment {
         plan.timing.request = self.time_request.or(plan.timing.request);
         plan.timing.work = self.work.or(plan.timing.work);
         plan.timing.limit = self.time_limit.or(plan.timing.limit);
+        plan.timing.is_strict = self.is_strict.unwrap_or(plan.timing.is_strict);
+        plan.timing.keeps_order = self.keeps_order.unwrap_or(plan.timing.keeps_order);
+        plan.max_continues = self.max_continues.or(plan.max_continues);
+        let most_bytes = self.memory_limit_bytes.or(plan.learns_memory_up_to).unwrap_or(u64::MAX);
+        let learns_memory = self.memory_bytes.map_or(plan.learns_memory(), |_| self.learns_memory);
+        plan.learns_memory_up_to = learns_memory.then_some(most_bytes);
     }
 
     pub fn apply(&self, Step { plan, program, .. }: &mut Step) {

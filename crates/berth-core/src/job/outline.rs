@@ -19,6 +19,8 @@ pub struct Outline {
     steps: Vec<Outlined>,
     /// Of all steps, one after another.
     needs: Vec<u32>,
+    /// If not, its steps are all parts of one.
+    pub is_workflow: bool,
 }
 
 /// Its indexes and its needs start where those of the step before it end.
@@ -63,6 +65,7 @@ impl Outline {
                 self.terms.len() as u32 - 1
             }),
         };
+        self.is_workflow = step.name.is_some();
         self.needs.extend(&plan.needs);
         self.steps.push(Outlined {
             indexes_end: plan.indexes.end,

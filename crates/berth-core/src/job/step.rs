@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use berth_topo::{Request, Shape};
+use berth_topo::{Request, Shape, Want};
 use minicbor::{Decode, Encode};
 
 use super::array::Array;
@@ -113,7 +113,11 @@ impl Step {
             || plan.head.is_some()
             || !plan.follows.is_empty()
             || !plan.tolerates.is_empty();
-        let of_options = if needs_3 { 3 } else { 1 + u16::from(needs_2) };
+        let needs_4 = plan.may_continue() || plan.learns_memory();
+        let of_options = [(needs_4, 4), (needs_3, 3), (needs_2, 2)]
+            .into_iter()
+            .find(|(needs, _)| *needs)
+            .map_or(1, |(_, version)| version);
         let least =
             program.templates().flat_map(|template| &template.0).map(of_piece).fold(of_options, u16::max);
         self.plan.least_protocol = Some(least).filter(|least| *least > 1);
@@ -188,10 +192,19 @@ pub struct Plan {
     #[n(14)]
     #[cbor(default)]
     pub is_dropped: bool,
+    /// The exit code by which a task asks to be continued.
+    #[n(15)]
+    pub continue_code: Option<i32>,
+    #[n(16)]
+    pub max_continues: Option<u32>,
+    /// Set with `--mem auto`, to the `--mem-limit` or else the highest number. The requests' memory is then the server's to choose.
+    #[n(17)]
+    pub learns_memory_up_to: Option<u64>,
 }
 
 impl Plan {
     pub const DEFAULT_MAX_REQUEUES: u32 = 5;
+    pub const DEFAULT_MAX_CONTINUES: u32 = 100;
 
     pub fn new(indexes: Range<u64>) -> Self {
         Self {
@@ -210,7 +223,24 @@ impl Plan {
             tolerates: Vec::new(),
             follows: Vec::new(),
             is_dropped: false,
+            continue_code: None,
+            max_continues: None,
+            learns_memory_up_to: None,
         }
+    }
+
+    /// Whether an attempt may end as [`crate::Outcome::Continued`].
+    pub fn may_continue(&self) -> bool {
+        self.timing.is_resumable || self.continue_code.is_some()
+    }
+
+    pub fn learns_memory(&self) -> bool {
+        self.learns_memory_up_to.is_some()
+    }
+
+    /// For an attempt to which the server has given so much.
+    pub fn set_memory(&mut self, bytes: u64) {
+        self.requests.iter_mut().for_each(|request| request.memory_bytes = Want::Exactly(bytes));
     }
 
     /// What it may have in common with other steps.

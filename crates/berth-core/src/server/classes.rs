@@ -9,7 +9,7 @@ use berth_topo::{Request, Resources, Shape, Want};
 
 use crate::job::{Limits, Plan};
 use crate::protocol::Throttle;
-use crate::time::Timing;
+use crate::time::{StepRank, Timing};
 use crate::{StepId, WorkerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,7 +73,7 @@ pub(super) struct Class {
 }
 
 /// Highest priority first, then followers, then oldest job first.
-type Rank = (Reverse<(i32, bool)>, StepId, ClassId);
+type Rank = (Reverse<(i32, bool)>, StepRank, ClassId);
 
 impl Class {
     /// What a task would take of a worker, for each request that the worker can ever meet. Tasks
@@ -175,7 +175,9 @@ impl Classes {
         let class = &mut self[id];
         let outcome = change(class);
         let oldest = class.ready.first().into_iter().chain(class.lent.keys().next()).min();
-        let rank = oldest.map(|oldest| (Reverse((class.key.priority, class.key.follows)), *oldest, id));
+        let rank = oldest.map(|oldest| {
+            (Reverse((class.key.priority, class.key.follows)), class.key.timing.rank(*oldest), id)
+        });
         let before = std::mem::replace(&mut class.rank, rank);
         if before != rank {
             before.iter().for_each(|before| _ = self.ranks.remove(before));

@@ -137,7 +137,7 @@ impl Server {
                     let at_least = tries
                         .at_least()
                         .max(*witnessed.entry(step).or_insert_with(|| witnessed_time(progress)));
-                    let past = (at_least, progress.durations.guess().map(|guess| guess.wall));
+                    let past = (at_least, None::<crate::time::Guess>.map(|guess| guess.wall));
                     alike.entry(past).or_insert_with(|| self.need(step, id, at_least, 0)).count += count;
                 }
             }
@@ -186,7 +186,7 @@ impl Server {
             shape: class.key.shape,
             timing: class.key.timing,
             at_least,
-            guess: step.progress().durations.guess(),
+            guess: None::<crate::time::Guess>,
             typical: class.wall_us.0.map(Duration::from_micros),
             throttle: class.key.throttle,
         }

@@ -52,14 +52,20 @@ impl Server {
             lent += indexes.end - indexes.start;
 
             let id = self.next_loan(worker);
-            let record = LoanRecord { step, tries, unstarted: indexes.clone(), first: indexes.start };
+            let record = LoanRecord {
+                step,
+                tries,
+                unstarted: indexes.clone(),
+                first: indexes.start,
+                is_gamble: false,
+            };
             self.hold(SavedLoan { worker, id, record, running: BTreeMap::new() }, revision, now);
             self.next_commit.note_loan(worker, id);
             let quota = self.jobs.classes[class]
                 .key
                 .throttle
                 .map(|(throttle, _)| (throttle, self.quotas.of(throttle, worker)));
-            let guess = self.jobs[step].progress().durations.guess();
+            let guess = None;
             self.send(
                 worker,
                 Outgoing::Loan(Loan {
@@ -72,6 +78,7 @@ impl Server {
                     has_turn,
                     guess,
                     seat: None,
+                    predicted: None,
                     revision,
                 }),
             );
@@ -219,8 +226,18 @@ impl Server {
         let held = self.jobs.classes[class].need_of(running.request, 1, self.peers[&worker].capacity());
         let (start, outcome) =
             (self.next_commit.take_start(worker, ticket).filter(|start| start.unix_ms > 0), Some(outcome));
-        let record =
-            AttemptRecord { id, worker, start, state: State::Running, outcome, usage, held, layout: None };
+        let record = AttemptRecord {
+            id,
+            worker,
+            start,
+            state: State::Running,
+            outcome,
+            usage,
+            held,
+            layout: None,
+            is_excused: false,
+            learned_bytes: None,
+        };
         self.peers[&worker].has_finished_any = true;
         self.conclude(step, tries, record)
     }
@@ -229,18 +246,11 @@ impl Server {
     pub(super) fn conclude(&mut self, step: StepId, tries: Tries, mut record: AttemptRecord) {
         let (outcome, usage) = (record.outcome.as_ref().expect("it has ended"), record.usage);
         usage.iter().for_each(|usage| self.jobs.observe(step, tries, usage.wall_us));
-        let power = self.peers.get(&record.worker).and_then(|peer| peer.record.budget.power);
-        // A task that was cut off before may have gone on from a checkpoint.
-        if let Some(usage) =
-            usage.filter(|_| *outcome == Outcome::Exited(0) && (tries.requeues == 0 || tries.at_least_s > 0))
-        {
-            self.jobs[step].progress_mut().durations.add(Duration::from_micros(usage.wall_us), power);
-        }
         if *outcome == Outcome::CutOff {
             self.keep_from_shorter_lived(
                 record.worker,
                 step,
-                tries.after(outcome, usage.unwrap_or_default(), self.jobs.terms(step, tries)).1,
+                tries.after(outcome, usage.unwrap_or_default(), self.jobs.terms(step, tries), false).1,
             );
         }
         record.state = self.jobs.finish(step, record.id.index, tries, outcome, usage.unwrap_or_default());
@@ -315,6 +325,8 @@ impl Server {
             worker,
             held: self.jobs.classes[loan.class].need_of(start.request, 1, peer.capacity()),
             layout: None,
+            is_excused: false,
+            learned_bytes: None,
             start: Some(start),
             state: State::Running,
             outcome: None,

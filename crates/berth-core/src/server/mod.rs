@@ -15,6 +15,7 @@ mod edges;
 mod gangs;
 mod intake;
 mod jobs;
+mod learning;
 mod loans;
 mod next_commit;
 mod peer;

@@ -10,7 +10,7 @@ use minicbor::{Decode, Encode};
 use crate::gang::Layout;
 use crate::job::{Addition, Job, Limits, Outline, Plan, Standing};
 use crate::protocol::{Leave, Loan, Profile, Start, Stream, ToWorker};
-use crate::time::{Budget, Durations};
+use crate::time::Budget;
 use crate::{
     AttemptId, Bytes, Counts, IndexSet, JobId, LoanId, Outcome, State, StepId, Tries, Usage, WorkerId,
 };
@@ -69,9 +69,6 @@ pub struct Progress {
     /// Cancelled or skipped: the state of every task that has no final state of its own.
     #[n(2)]
     pub closed: Option<State>,
-    #[n(3)]
-    #[cbor(default)]
-    pub durations: Durations,
     /// As `unlent`, for those that are held or wait for a leader.
     #[n(4)]
     #[cbor(default)]
@@ -175,6 +172,10 @@ pub struct LoanRecord {
     /// The tasks before this one have ended.
     #[n(4)]
     pub first: u64,
+    /// Whether its tasks were lent on a chance, although a guess says that they may not fit.
+    #[n(5)]
+    #[cbor(default)]
+    pub is_gamble: bool,
 }
 
 impl LoanRecord {
@@ -239,6 +240,10 @@ pub struct GangRecord {
     #[n(11)]
     #[cbor(default)]
     pub leader_waits: bool,
+    /// As [`LoanRecord::is_gamble`].
+    #[n(12)]
+    #[cbor(default)]
+    pub is_gamble: bool,
 }
 
 impl GangRecord {
@@ -263,6 +268,10 @@ pub struct AttemptRecord {
     pub held: Resources,
     /// Of a task that has ranks. `worker` and `start` are then the leader's.
     pub layout: Option<Box<Layout>>,
+    /// Whether it counts against no limit. See [`Tries::excused`].
+    pub is_excused: bool,
+    /// With `--mem auto`: what it was given, or 0 if nothing was known.
+    pub learned_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -286,6 +295,8 @@ pub struct OpenJob {
     pub standing: Standing,
     /// By position. A step with which nothing has happened need not be here.
     pub progress: BTreeMap<u32, Progress>,
+    /// Whether the store may have attempts to learn from: its own, or those of earlier jobs.
+    pub has_past: bool,
 }
 
 impl OpenJob {
@@ -293,7 +304,17 @@ impl OpenJob {
     pub fn new(id: JobId, job: &Job, outline: Outline) -> Self {
         let (after, failed_leaders, progress) = Default::default();
         let (tolerates, standing) = (job.tolerates.clone(), Standing::at_submission(job));
-        Self { id, limits: job.limits, after, tolerates, failed_leaders, outline, standing, progress }
+        Self {
+            id,
+            limits: job.limits,
+            after,
+            tolerates,
+            failed_leaders,
+            outline,
+            standing,
+            progress,
+            has_past: false,
+        }
     }
 
     /// The jobs in which its tasks have leaders.

@@ -35,7 +35,7 @@ impl Server {
         if !budget.is_limited() {
             return Ok(());
         }
-        let guess = step.progress().durations.guess().filter(|_| peer.has_finished_any);
+        let guess = None::<crate::time::Guess>.filter(|_| peer.has_finished_any);
         let class = &self.jobs.classes[self.jobs.class(id, tries)];
         let (needs, timing) =
             (class.rank_needs(peer.capacity()), class.key.timing.of_ranks(1, class.ranks()));
@@ -60,12 +60,8 @@ impl Server {
     ) -> Option<Duration> {
         let (step, class) = (&self.jobs[id], &self.jobs.classes[self.jobs.class(id, tries)]);
         let timing = class.key.timing.of_ranks(ranks, class.ranks());
-        let time_need = TimeNeed {
-            timing,
-            cores: need.cores,
-            guess: step.progress().durations.guess(),
-            ..TimeNeed::default()
-        };
+        let time_need =
+            TimeNeed { timing, cores: need.cores, guess: None::<crate::time::Guess>, ..TimeNeed::default() };
         time_need.expected(peer.record.budget.power)
     }
 
@@ -168,7 +164,7 @@ impl Server {
         };
         let mut news = Vec::new();
         for (id, loan) in peer.loans.iter_mut().filter(|(_, loan)| !loan.record.unstarted.is_empty()) {
-            let Some(guess) = self.jobs[loan.record.step].progress().durations.guess() else { continue };
+            let Some(guess) = None::<crate::time::Guess> else { continue };
             // The margin covers a smaller change.
             if loan.guess.is_none_or(|told| {
                 told.wall.abs_diff(guess.wall) > (told.wall / 20).max(Duration::from_millis(100))

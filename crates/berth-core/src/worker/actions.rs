@@ -37,6 +37,11 @@ impl Batch {
         }
     }
 
+    /// Whether its tasks have `--mem auto`, and nothing is known of their memory yet.
+    pub(super) fn is_unsized(&self) -> bool {
+        self.step.plan.learns_memory() && self.loan.tries.memory_bytes == 0
+    }
+
     pub(super) fn throttle(&self) -> Option<Throttle> {
         self.loan.quota.map(|(throttle, _)| throttle)
     }

@@ -52,6 +52,10 @@ impl<B: Backlog> Worker<B> {
         }
     }
 
+    pub(super) fn cut_off(&mut self, hopeless: Ticket, now: Instant) {
+        self.end_running(|ticket| ticket == hopeless, &Outcome::CutOff, CUT_OFF_GRACE, now);
+    }
+
     /// The server or a signal tells the worker to go.
     pub fn handle_leave(&mut self, leave: Leave, now: Instant) {
         if self.leaving >= Some(leave) {

@@ -13,6 +13,7 @@ mod queue;
 mod seats;
 mod shortage;
 mod stages;
+mod warnings;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -25,9 +26,10 @@ use self::clock::Clock;
 pub use self::leaving::Exit;
 pub use self::link::Backlog;
 use self::link::Link;
-use self::queue::{Queue, Started, TooLong};
+use self::queue::{Moment, Queue, Started, TooLong};
 use self::seats::HeldSeat;
 use self::shortage::Ceiling;
+pub use self::warnings::NEST_OUT_OF_TIME;
 use crate::job::{Job, Stage};
 use crate::protocol::{Event, Leave, Lend, Profile, Start, Stream, Ticket, ToServer, ToWorker};
 use crate::time::{Allowance, Budget, Epoch, Overrides, Power, TimeNeed};
@@ -36,9 +38,6 @@ use crate::{Outcome, State, Usage};
 
 /// Tasks that start this soon after a worker's first count as first too, and no guess holds them back.
 const FIRST_WAVE: Duration = Duration::from_secs(2);
-
-/// The exit code of a child instance that has tasks left for lack of time.
-pub const NEST_OUT_OF_TIME: u8 = 4;
 
 /// What a worker is told as it starts.
 pub struct Setup<'a> {
@@ -54,21 +53,9 @@ pub struct Setup<'a> {
 struct Running {
     batch: Arc<Batch>,
     grant: Grant,
-    /// Whether it has been told that the allocation is ending.
-    warned_of_end: bool,
-    /// Whether its deadline is that of an allocation, and not its own time limit.
-    ends_with_allocation: bool,
+    ending: warnings::Ending,
     findings: Vec<Finding>,
     stages: Option<Box<stages::Stages>>,
-}
-
-/// A `--warn` that has not been sent.
-struct Warning {
-    signal: i32,
-    ahead: Duration,
-    time_limit: Option<Instant>,
-    /// When the first of its other nodes stops.
-    others_stop: Option<Instant>,
 }
 
 pub struct Worker<B> {
@@ -84,7 +71,7 @@ pub struct Worker<B> {
     first_launch: Option<Instant>,
     has_finished_any: bool,
     running: BTreeMap<Ticket, Running>,
-    warnings: BTreeMap<Ticket, Warning>,
+    warnings: BTreeMap<Ticket, warnings::Warning>,
     /// Actions that are decided already.
     actions: VecDeque<Action>,
     /// The job of the last loan, which the next one need not repeat.
@@ -197,6 +184,8 @@ impl<B: Backlog> Worker<B> {
                 Duration::MAX,
                 now,
             ),
+            ToWorker::CutOff(ticket) => self.cut_off(ticket, now),
+            ToWorker::Window(until_ms) => self.queue.window_end = Some(self.clock.epoch.instant(until_ms)),
             ToWorker::Then(loan) => self.handle_then(loan, now),
             ToWorker::Pause(is_paused) => self.handle_pause(is_paused, now),
             ToWorker::Ack(report) => self.link.acknowledge(report),
@@ -328,22 +317,17 @@ impl<B: Backlog> Worker<B> {
 
     /// The last process of a launch is gone, or it never started.
     pub fn handle_end(&mut self, ticket: Ticket, outcome: Outcome, usage: Usage, now: Instant) {
-        let Some((mut outcome, usage)) = self.end_stage(ticket, outcome, usage, now) else { return };
-        let Running { batch, grant, warned_of_end, ends_with_allocation, .. } =
-            self.running.remove(&ticket).expect("it had a stage");
-        let lacked_time = ends_with_allocation
-            && batch.step.program.nests
-            && outcome == Outcome::Exited(NEST_OUT_OF_TIME.into());
-        if lacked_time || (warned_of_end && matches!(outcome, Outcome::Exited(1..) | Outcome::Signalled(_))) {
-            outcome = Outcome::CutOff;
-        }
+        let outcome = self.in_view_of_warning(ticket, outcome);
+        let Some((outcome, usage)) = self.end_stage(ticket, outcome, usage, now) else { return };
+        let Running { batch, grant, .. } = self.running.remove(&ticket).expect("it had a stage");
         self.warnings.remove(&ticket);
         self.clock.finish(ticket, Duration::from_micros(usage.cpu_us));
         self.has_finished_any = true;
         self.ceiling.note_end(ticket, now);
         self.actions
             .retain(|action| !matches!(action, Action::End { ticket: other, .. } if *other == ticket));
-        let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan);
+        let may_get_more = outcome == Outcome::OutOfMemory && batch.step.plan.learns_memory();
+        let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan, may_get_more);
         self.queue.finish(&batch, grant, state == State::Failed);
         self.link.record(Event::Finished(ticket, outcome, usage), now);
         // The server may have work that waited for this. And a task that lost a worker before must
@@ -360,21 +344,6 @@ impl<B: Backlog> Worker<B> {
         self.link.hurry();
     }
 
-    /// The warning that is due first: when, for whom, and whether of the allocation's end.
-    fn next_warning(&self) -> Option<(Instant, Ticket, bool)> {
-        let due = self.warnings.iter().filter_map(|(ticket, warning)| {
-            let ends = [
-                (warning.time_limit.filter(|_| self.pause.is_none()), false),
-                (self.clock.stop_at(), true),
-                (warning.others_stop, true),
-            ];
-            let (end, of_allocation) =
-                ends.into_iter().filter_map(|(end, which)| Some((end?, which))).min()?;
-            Some((end.checked_sub(warning.ahead).unwrap_or(self.clock.epoch.instant), *ticket, of_allocation))
-        });
-        due.min()
-    }
-
     pub fn poll_action(&mut self, now: Instant) -> Option<Action> {
         // A process that was frozen must find its lease ended before it starts anything.
         self.handle_timeout(now);
@@ -383,12 +352,6 @@ impl<B: Backlog> Worker<B> {
             .or_else(|| self.warn(now))
             .or_else(|| self.launch(now))
             .or_else(|| self.clock.poll_action(now))
-    }
-
-    fn warn(&mut self, now: Instant) -> Option<Action> {
-        let (_, ticket, of_allocation) = self.next_warning().filter(|(due, ..)| *due <= now)?;
-        self.running.get_mut(&ticket)?.warned_of_end = of_allocation;
-        Some(Action::Warn { ticket, signal: self.warnings.remove(&ticket)?.signal })
     }
 
     fn launch(&mut self, now: Instant) -> Option<Action> {
@@ -407,10 +370,14 @@ impl<B: Backlog> Worker<B> {
             !self.has_finished_any && self.first_launch.is_none_or(|first| now < first + FIRST_WAVE);
         let Started { ticket, batch, request, grant, reserved_cpu } = loop {
             let (reserved, has_deadline) = (self.reserved(now), self.reported_budget.is_limited());
+            let (power, holds_unsized) = (self.reported_budget.power, false);
             let judge = |time_need: TimeNeed| {
                 self.clock.judge(&TimeNeed { guess: time_need.guess.filter(|_| !is_fresh), ..time_need }, now)
             };
-            match self.queue.start_next(reserved, has_deadline, judge)? {
+            match self
+                .queue
+                .start_next(Moment { now, reserved, has_deadline, power, holds_unsized }, judge)?
+            {
                 Ok(started) => break started,
                 Err(TooLong(ticket)) => self
                     .queue
@@ -449,24 +416,11 @@ impl<B: Backlog> Worker<B> {
         let outlook = budget.outlook(most_time, grant.need.cores, unix_ms);
         self.clock.start(ticket, grant.need.cores, reserved_cpu, now);
         self.first_launch.get_or_insert(now);
-        if let Some((signal, ahead)) = timing.warning {
-            let [time_limit, others_stop] = [timing.limit, others_left].map(|left| now.checked_add(left?));
-            self.warnings.insert(ticket, Warning { signal, ahead, time_limit, others_stop });
-        }
         let placement = std::mem::take(&mut grant.placement);
-        let ends_with_allocation = outlook.deadline.is_some_and(|(_, left)| {
-            timing.limit.is_none_or(|limit| left + Duration::from_millis(1) < limit)
-        });
+        let ending = self.watch_end(ticket, timing, outlook, others_left, now);
         self.running.insert(
             ticket,
-            Running {
-                batch: batch.clone(),
-                grant,
-                warned_of_end: false,
-                ends_with_allocation,
-                findings: Vec::new(),
-                stages: None,
-            },
+            Running { batch: batch.clone(), grant, ending, findings: Vec::new(), stages: None },
         );
         Launch {
             ticket,

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use berth_topo::{Amount, Demand, Grant, Pool, Request, Resources};
 
@@ -70,18 +70,29 @@ pub(super) struct Reserved {
     pub left: Resources,
     /// A task that takes no longer than this may have the rest too.
     pub window: Duration,
+}
+
+/// What the choice of the next task goes by, besides the queue itself.
+pub(super) struct Moment {
+    pub now: Instant,
+    pub reserved: Option<Reserved>,
+    pub has_deadline: bool,
     pub power: Option<Power>,
+    /// Whether tasks of whose memory nothing is known have to wait.
+    pub holds_unsized: bool,
 }
 
 pub(super) struct Queue {
     pub pool: Pool,
+    /// When the wide task that is next is expected to have room.
+    pub window_end: Option<Instant>,
     lines: Vec<Line>,
     jobs: BTreeMap<JobId, JobState>,
 }
 
 impl Queue {
     pub fn new(pool: Pool) -> Self {
-        Self { pool, lines: Vec::new(), jobs: BTreeMap::new() }
+        Self { pool, window_end: None, lines: Vec::new(), jobs: BTreeMap::new() }
     }
 
     pub fn has_unstarted(&self) -> bool {
@@ -126,7 +137,9 @@ impl Queue {
             self.lines.len() - 1
         });
         let loans = &mut self.lines[position].loans;
-        let order = |batch: &Batch| (!batch.loan.has_turn, batch.loan.step, batch.loan.indexes.start);
+        let order = |Batch { loan, .. }: &Batch| {
+            (!loan.has_turn, loan.step.job, Reverse(loan.predicted), loan.step, loan.indexes.start)
+        };
         let place = loans.partition_point(|other| order(&other.batch) <= order(&batch));
         loans
             .insert(place, Unstarted { indexes: batch.loan.indexes.clone(), guess: batch.loan.guess, batch });
@@ -157,8 +170,7 @@ impl Queue {
     /// behind it, so that narrow tasks cannot starve a wide one; they may still use the rest.
     pub fn start_next(
         &mut self,
-        reserved: Option<Reserved>,
-        has_deadline: bool,
+        Moment { now, reserved, has_deadline, power, holds_unsized }: Moment,
         mut judge: impl FnMut(TimeNeed) -> Verdict,
     ) -> Option<Result<Started, TooLong>> {
         // With no core free, only a deadline can decide anything.
@@ -166,16 +178,21 @@ impl Queue {
             return None;
         }
         self.lines.sort_by_key(|line| {
-            let head = line.loans.front().map(|loan| (!loan.batch.loan.has_turn, loan.batch.loan.step));
+            let head = line
+                .loans
+                .front()
+                .map(|Unstarted { batch, .. }| (!batch.loan.has_turn, line.timing.rank(batch.loan.step)));
             (Reverse(line.priority), head)
         });
-        let backfill = reserved.as_ref().map(|reserved| (reserved.window, reserved.power));
+        let mut window = reserved.as_ref().map_or(Duration::MAX, |reserved| reserved.window);
         let mut unreserved: Option<Resources> = reserved.map(|reserved| reserved.left);
+        let mut is_passing = false;
         for line in &mut self.lines {
             let Some(head) = line.loans.front_mut() else { continue };
             let job = self.jobs.get_mut(&head.batch.loan.step.job)?;
             let quota = line.throttle.and_then(|throttle| job.quotas.get_mut(&throttle));
             if job.fails_left.is_some_and(|left| left < 0)
+                || (holds_unsized && head.batch.is_unsized())
                 || quota.as_ref().is_some_and(|(quota, used)| used >= quota)
             {
                 continue;
@@ -198,10 +215,9 @@ impl Queue {
                 return Some(Err(TooLong(Ticket { loan: head.batch.loan.id, index: head.indexes.start })));
             }
             let mut allowed = in_time.iter().filter(|(_, demand, _)| {
-                let expected = |power| TimeNeed { cores: demand.need.cores, ..time_need }.expected(power);
+                let expected = || TimeNeed { cores: demand.need.cores, ..time_need }.expected(power);
                 unreserved.as_ref().is_none_or(|left| left.lacks(&demand.need).is_none())
-                    || backfill
-                        .is_some_and(|(window, power)| expected(power).is_some_and(|time| time < window))
+                    || expected().is_some_and(|time| time < window)
             });
             let Some((request, grant, reserved_cpu)) =
                 allowed.find_map(|(request, demand, cpu)| Some((*request, self.pool.place(demand)?, *cpu)))
@@ -212,6 +228,10 @@ impl Queue {
                     // Enough in sum but in the wrong places: only draining the machine is sure to help.
                     let count = if self.pool.free().lacks(&demand.need).is_none() { u64::MAX } else { 1 };
                     left.subtract(&demand.need, count);
+                    window = window.min(
+                        self.window_end.map(|end| end.saturating_duration_since(now)).unwrap_or_default(),
+                    );
+                    is_passing = true;
                 }
                 continue;
             };
@@ -223,6 +243,8 @@ impl Queue {
             }
             quota.into_iter().for_each(|(_, used)| *used += 1);
             line.running += 1;
+            // The window was that of the task at the front.
+            self.window_end.take_if(|_| !is_passing);
             return Some(Ok(Started { ticket, batch, request, grant, reserved_cpu }));
         }
         None

@@ -128,7 +128,7 @@ impl<B: Backlog> Worker<B> {
             left.subtract(&held.need, if is_misplaced { u64::MAX } else { 1 });
         }
         let window = Duration::from_millis(until_ms.saturating_sub(self.clock.epoch.unix_ms(now)));
-        Some(Reserved { left, window, power: self.clock.budget().power })
+        Some(Reserved { left, window })
     }
 
     /// Answers [`Action::Seat`], and tells whether the seat is still wanted.

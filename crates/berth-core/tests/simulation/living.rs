@@ -150,7 +150,7 @@ fn parts_of_a_workflow_cannot_be_added_to_an_open_job() {
 #[test]
 fn a_resume_leaves_out_what_has_succeeded_or_was_cancelled_by_itself() {
     let (plan, succeeded, cancelled) = (Plan::new(0..10), IndexSet::from(0..3), IndexSet::from(2..6));
-    let mut reopening = Reopening::new(&plan, Default::default(), &succeeded, &cancelled);
+    let mut reopening = Reopening::new(&plan, &succeeded, &cancelled);
     [3, 7].into_iter().for_each(|index| reopening.add(index, Past { attempts: 2, ..Past::default() }));
     let (progress, verdicts) = reopening.finish();
     assert_eq!(State::ALL.map(|state| progress.counts[state]), [4, 0, 3, 0, 3, 0]);

@@ -87,6 +87,7 @@ pub fn outcome(outcome: &Outcome, step: &Step) -> String {
         (Outcome::CouldNotStart(cause), _) => format!("could not start: {}", safe(cause)),
         (Outcome::Cancelled, _) => "was cancelled".into(),
         (Outcome::Interrupted, _) => "was interrupted when its worker stopped".into(),
+        (Outcome::Continued, _) => "stopped, to be continued".into(),
         (Outcome::CutOff, _) => "was cut off by the end of its allocation".into(),
         (Outcome::Lost, _) => "lost its worker".into(),
     }

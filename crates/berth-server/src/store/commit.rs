@@ -13,7 +13,7 @@ use berth_topo::GpuToken;
 use berth_wire::events::News;
 use rusqlite::params;
 
-use super::{Store, decoded};
+use super::{Store, clamped, decoded};
 use crate::{Error, unix_ms};
 
 impl Store {
@@ -107,7 +107,19 @@ impl Store {
                    ON CONFLICT DO UPDATE SET state = ?4, outcome = ?9, exit_code = ?10, signal = ?11, error = ?12, \
                    wall_us = ?13, cpu_us = ?14, max_rss_bytes = ?15, gpu_busy_us = ?20";
         let mut statement = self.db.0.prepare_cached(sql)?;
-        for AttemptRecord { id, worker, start, state, outcome, usage, held, layout } in attempts {
+        for AttemptRecord {
+            id,
+            worker,
+            start,
+            state,
+            outcome,
+            usage,
+            held,
+            layout,
+            is_excused,
+            learned_bytes,
+        } in attempts
+        {
             let (start, outcome) = (start.as_ref(), outcome.as_ref());
             let row = params![
                 id.job.0,
@@ -136,6 +148,10 @@ impl Store {
                     "REPLACE INTO layouts VALUES (?, ?, ?, ?)",
                     params![id.job.0, id.index, id.attempt, encode(layout)],
                 )?;
+            }
+            if *is_excused || learned_bytes.is_some() {
+                let guesses = params![id.job.0, id.index, id.attempt, is_excused, learned_bytes.map(clamped)];
+                self.db.run("REPLACE INTO guesses VALUES (?, ?, ?, ?, ?)", guesses)?;
             }
             statement.execute(row)?;
         }
@@ -203,6 +219,9 @@ impl Store {
                 .get(loan.tries.amendment)
                 .into_iter()
                 .for_each(|amendment| amendment.apply(&mut step));
+        }
+        if step.plan.learns_memory() {
+            step.plan.set_memory(loan.tries.memory_bytes);
         }
         let entries = self.entries(id, &step, loan.indexes.clone())?;
         Ok((Lend { loan, job: None, step, entries }, job))

@@ -17,8 +17,12 @@ use crate::error::{Error, cannot};
 
 /// Step N leads from format N to format N + 1, and the format is SQLite's `user_version`. A step
 /// that has been released is never edited.
-const MIGRATIONS: &[&str] =
-    &[include_str!("format-1.sql"), include_str!("format-2.sql"), include_str!("format-3.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("format-1.sql"),
+    include_str!("format-2.sql"),
+    include_str!("format-3.sql"),
+    include_str!("format-4.sql"),
+];
 
 /// Up to this size, every page is checked before the first write. That takes about a tenth of a
 /// second. In a larger store, damage is found when it is met.

@@ -15,10 +15,11 @@ const BATCH_PAGES: u32 = 250;
 const MOST_REWRITTEN_PAGES: u64 = 64_000;
 
 /// Each with the key of its rows.
-const OF_JOB: [(&str, &str); 8] = [
+const OF_JOB: [(&str, &str); 9] = [
     ("output", "position"),
     ("attempts", "job, idx, attempt"),
     ("findings", "job, kind, idx, attempt, worker"),
+    ("guesses", "job, idx, attempt"),
     ("layouts", "rowid"),
     ("results", "rowid"),
     ("verdicts", "job, idx"),

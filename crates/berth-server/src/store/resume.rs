@@ -62,14 +62,8 @@ impl Store {
         Ok(found.union(known))
     }
 
-    /// Stores a [`Reopening`] of each of the job's steps. `earlier` is the progress that they had.
-    pub(super) fn reopen(
-        &self,
-        id: JobId,
-        steps: &[Step],
-        succeeded: &IndexSet,
-        earlier: &[(Range<u64>, Progress)],
-    ) -> Result<(), Error> {
+    /// Stores a [`Reopening`] of each of the job's steps.
+    pub(super) fn reopen(&self, id: JobId, steps: &[Step], succeeded: &IndexSet) -> Result<(), Error> {
         for gap in succeeded.gaps(0..i64::MAX as u64) {
             let sql = "UPDATE attempts SET state = 'waiting', outcome = coalesce(outcome, 'lost') WHERE job = ? AND idx >= ? AND idx < ? AND state != 'waiting'";
             self.db.run(sql, [id.0, gap.start, gap.end])?;
@@ -79,14 +73,12 @@ impl Store {
         })?;
         let (standing, mut counts) = (self.standing(id)?, Counts::default());
         for (Step { plan, .. }, position) in steps.iter().zip(0..).filter(|(step, _)| !step.plan.is_dropped) {
-            let nearest =
-                earlier[..earlier.partition_point(|(indexes, _)| indexes.start <= plan.indexes.start)].last();
-            let durations = nearest
-                .filter(|(indexes, _)| indexes.contains(&plan.indexes.start) || steps[0].name.is_none());
-            let durations = durations.map(|(_, progress)| progress.durations.clone()).unwrap_or_default();
-            let mut reopening = Reopening::new(plan, durations, succeeded, &standing.cancelled);
-            let sql = "SELECT idx, max(attempt), sum(outcome = 'cut_off'), max(iif(outcome = 'cut_off', wall_us, 0)) \
-                       FROM attempts WHERE job = ? AND idx >= ? AND idx < ? GROUP BY idx";
+            let mut reopening = Reopening::new(plan, succeeded, &standing.cancelled);
+            let sql = "SELECT idx, max(attempt), sum(outcome = 'cut_off' AND is_excused IS NOT 1), \
+                       max(iif(outcome = 'cut_off', coalesce(wall_us, 0), 0)), sum(outcome = 'continued'), sum(is_excused IS 1), \
+                       max(iif(outcome = 'out_of_memory', max(coalesce(memory_bytes, 0), coalesce(max_rss_bytes, 0)), 0)) \
+                       FROM attempts LEFT JOIN guesses USING (job, idx, attempt) \
+                       WHERE job = ? AND idx >= ? AND idx < ? GROUP BY idx";
             for gap in succeeded.gaps(plan.indexes.clone()) {
                 for tried in self
                     .db
@@ -94,8 +86,12 @@ impl Store {
                     .prepare_cached(sql)?
                     .query_map([id.0, gap.start, gap.end], |row| row.try_into())?
                 {
-                    let (index, attempts, cut_offs, longest_cut_off_us) = tried?;
-                    reopening.add(index, Past { attempts, cut_offs, longest_cut_off_us });
+                    let (index, attempts, cut_offs, longest_cut_off_us, continues, excused, outgrown_bytes) =
+                        tried?;
+                    reopening.add(
+                        index,
+                        Past { attempts, cut_offs, longest_cut_off_us, continues, excused, outgrown_bytes },
+                    );
                 }
             }
             let (progress, verdicts) = reopening.finish();
@@ -117,9 +113,8 @@ impl Store {
         self.transaction(|| {
             self.end_workers(WorkerEnd::Died)?;
             self.write_standing(id, standing)?;
-            let earlier = self.all_progress(id)?;
             let Some(Revised { job, steps, entries }) = revised else {
-                return self.reopen(id, &self.steps(id)?, succeeded, &earlier);
+                return self.reopen(id, &self.steps(id)?, succeeded);
             };
             let upload = self.upload_of(id)?;
             self.write_job(id, job)?;
@@ -129,7 +124,7 @@ impl Store {
             for chunk in entries {
                 self.write_entries(upload, &[chunk?])?;
             }
-            self.reopen(id, steps, succeeded, &earlier)
+            self.reopen(id, steps, succeeded)
         })
     }
 }

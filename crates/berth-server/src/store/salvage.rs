@@ -107,6 +107,7 @@ impl Store {
                 ("layouts", "idx"),
                 ("findings", "idx"),
                 ("verdicts", "idx"),
+                ("guesses", "idx"),
             ] {
                 self.copy(old, table, &of_job, key)?;
             }
@@ -140,7 +141,7 @@ impl Store {
                 || results != counts[State::Succeeded] + counts[State::Failed]
                 || self.open_job(id).is_err()
             {
-                self.reopen(id, &self.steps(id)?, &self.succeeded_besides(id, &Default::default())?, &[])?;
+                self.reopen(id, &self.steps(id)?, &self.succeeded_besides(id, &Default::default())?)?;
                 salvaged.jobs_reopened.push(id);
                 if (is_cut_short || !(has_standing || has_all_standings)) && !self.summary(id)?.is_finished()
                 {

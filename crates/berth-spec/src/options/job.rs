@@ -96,6 +96,12 @@ pub struct TaskOptions {
     /// Send a signal this long before the time limit or the allocation's end, such as USR1@2m
     #[arg(long, value_name = "SIG@D", value_parser = warning, help_heading = "Limits")]
     pub warn: Option<(i32, Duration)>,
+    /// Continue a task later if it ends after its warning, even with exit code 0
+    #[arg(long, help_heading = "Limits")]
+    pub resumable: bool,
+    /// Continue a task that exits with this code
+    #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..=255), help_heading = "Limits")]
+    pub continue_code: Option<i32>,
     /// End the processes that outlast a task's first, or wait for them [default: end]
     #[arg(long, value_name = "end|wait", value_parser = choice(&[("end", false), ("wait", true)]), hide_possible_values = true, help_heading = "Limits")]
     pub leftovers: Option<WaitsForLeftovers>,
@@ -207,9 +213,10 @@ impl TaskOptions {
     pub fn over(self, base: &Self) -> Self {
         overlay!(
             self, base;
-            batch, shell, shell_program, before, then, bind, threads_per_core, columns, warn, leftovers, cwd, stdin, stdout, stderr;
+            batch, shell, shell_program, before, then, bind, threads_per_core, columns, warn, continue_code, leftovers, cwd, stdin, stdout, stderr;
             inputs: self.inputs.over(&base.inputs),
             no_placeholders: self.no_placeholders || base.no_placeholders,
+            resumable: self.resumable || base.resumable,
             nest: self.nest || base.nest,
             show_affinity: self.show_affinity || base.show_affinity,
             terms: self.terms.over(&base.terms),

@@ -9,10 +9,13 @@ use clap::{Args, value_parser};
 
 use super::duration::duration;
 use super::values::{
-    Parsed, amount, choice, cores, count, memory, memory_limit, priority, resource, time_limit,
+    Memory, Parsed, amount, choice, cores, count, memory, memory_limit, priority, resource, time_limit,
 };
 use crate::error::{Error, Result, refuse};
 use crate::overlay;
+
+type IsStrict = bool;
+type KeepsOrder = bool;
 
 #[derive(Clone, PartialEq)]
 pub enum Varying<T> {
@@ -53,9 +56,9 @@ pub struct RequestOptions {
     /// GPUs for each task; 0.5 shares one. Its cores will be beside them
     #[arg(long, value_name = "N|all", value_parser = varying(amount), help_heading = "Each task's place")]
     gpus: Option<Varying<Want<Amount>>>,
-    /// Memory to set aside for each task, such as 4G
-    #[arg(long, value_name = "SIZE|all", value_parser = varying(memory), help_heading = "Each task's place")]
-    mem: Option<Varying<Want<u64>>>,
+    /// Memory to set aside for each task, such as 4G; auto learns it from the job's finished tasks
+    #[arg(long, value_name = "SIZE|all|auto", value_parser = varying(memory), help_heading = "Each task's place")]
+    mem: Option<Varying<Memory>>,
     /// A custom resource that workers offer with --provide
     #[arg(long, value_name = "NAME=N", value_parser = varying(resource), help_heading = "Each task's place")]
     resource: Vec<Varying<(String, Want<Amount>)>>,
@@ -106,6 +109,15 @@ pub struct TermOptions {
     /// Times a task may lose its worker or allocation before it fails; these spend no retry [default: 5]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=1_000_000), help_heading = "Limits")]
     max_requeues: Option<u32>,
+    /// Times a task may be continued before it fails [default: 100]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=1_000_000), help_heading = "Limits")]
+    max_continues: Option<u32>,
+    /// Near a deadline, start a task that has any real chance, or only one whose learned duration fits [default: fill]
+    #[arg(long, value_name = "fill|strict", value_parser = choice(&[("fill", false), ("strict", true)]), hide_possible_values = true, help_heading = "Limits")]
+    fit: Option<IsStrict>,
+    /// Start the tasks that are predicted to be long first, or go by task number [default: best]
+    #[arg(long, value_name = "best|given", value_parser = choice(&[("best", false), ("given", true)]), hide_possible_values = true, help_heading = "Job")]
+    pub order: Option<KeepsOrder>,
     /// Higher goes first [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = varying(priority), help_heading = "Job")]
     priority: Option<Varying<i32>>,
@@ -128,7 +140,7 @@ impl TermOptions {
         overlay!(
             self, base;
             ranks, ranks_per_node, nodes, time_request, work, time_limit, grace, mem_limit, retries, max_fails, max_running,
-            max_requeues, priority;
+            max_requeues, max_continues, fit, order, priority;
             request: self.request.over(&base.request)
         )
     }
@@ -157,7 +169,12 @@ impl TermOptions {
         Ok(Amendment {
             cores: fixed(cores),
             gpus: fixed(gpus),
-            memory_bytes: fixed(mem),
+            memory_bytes: fixed(mem)
+                .map(|memory| if let Memory::Stated(want) = memory { want } else { Want::Exactly(0) }),
+            learns_memory: fixed(mem) == Some(Memory::Auto),
+            max_continues: self.max_continues,
+            is_strict: self.fit,
+            keeps_order: self.order,
             custom: resource.iter().filter_map(Varying::fixed).collect(),
             place: *place,
             shape: Shape::new(ranks, per_node, nodes).map_err(Error::Refused)?,

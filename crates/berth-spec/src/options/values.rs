@@ -37,8 +37,18 @@ pub fn cores(text: &str) -> Parsed<Want<Amount>> {
         .ok_or("a task needs at least a share of a core, such as 0.1".into())
 }
 
-pub fn memory(text: &str) -> Parsed<Want<u64>> {
-    if text == "all" { Ok(Want::All) } else { text.parse().map(|Size(bytes)| Want::Exactly(bytes)) }
+#[derive(Clone, Copy, PartialEq)]
+pub enum Memory {
+    Stated(Want<u64>),
+    Auto,
+}
+
+pub fn memory(text: &str) -> Parsed<Memory> {
+    match text {
+        "auto" => Ok(Memory::Auto),
+        "all" => Ok(Memory::Stated(Want::All)),
+        _ => text.parse().map(|Size(bytes)| Memory::Stated(Want::Exactly(bytes))),
+    }
 }
 
 pub fn memory_limit(text: &str) -> Parsed<u64> {

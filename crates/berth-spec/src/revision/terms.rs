@@ -6,7 +6,8 @@ use berth_core::job::select::live;
 use berth_core::job::{Job, Step};
 
 pub fn of(Step { plan, program, .. }: &Step) -> impl PartialEq {
-    (&plan.requests, plan.shape, plan.timing, plan.priority, plan.retries, program.memory_limit_bytes)
+    let more = (plan.max_continues, plan.learns_memory());
+    (&plan.requests, plan.shape, plan.timing, plan.priority, plan.retries, program.memory_limit_bytes, more)
 }
 
 /// For the steps that keep none of the tasks that they had, so that none can be compared with itself. They are

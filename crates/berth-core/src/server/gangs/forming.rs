@@ -231,6 +231,7 @@ impl Server {
                 guess: None,
                 seat,
                 revision: 0,
+                predicted: None,
             };
             self.send(worker, Outgoing::Loan(loan));
             let profile = &self.peers[&worker].record.profile;
@@ -250,6 +251,7 @@ impl Server {
             awaits_leader: false,
             rank_failure: None,
             leader_waits: false,
+            is_gamble: false,
             usage: Usage::default(),
         };
         self.enrol_gang(id, record, backfill_until_ms, now);

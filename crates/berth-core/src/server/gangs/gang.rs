@@ -51,6 +51,8 @@ impl Gang {
         let start =
             |unix_ms| Start { request: *request, unix_ms, placement: Placement::union(&leader.placements) };
         AttemptRecord {
+            is_excused: false,
+            learned_bytes: None,
             id: self.attempt(),
             worker: leader.worker,
             start: started_ms.map(start),

@@ -34,6 +34,7 @@ fn gravity(outcome: &Outcome) -> u8 {
         Outcome::OutOfMemory => 3,
         Outcome::Interrupted | Outcome::Lost => 4,
         Outcome::CutOff => 5,
+        Outcome::Continued => 6,
     }
 }
 

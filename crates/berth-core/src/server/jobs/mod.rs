@@ -350,7 +350,7 @@ impl Jobs {
 
     /// Ends a running task's attempt, and tells the state that this leaves it in.
     pub fn finish(&mut self, id: StepId, index: u64, tries: Tries, outcome: &Outcome, usage: Usage) -> State {
-        let (state, tries) = tries.after(outcome, usage, self.terms(id, tries));
+        let (state, tries) = tries.after(outcome, usage, self.terms(id, tries), false);
         let is_cancelled =
             || self.open[&id.job].standing.cancelled.contains(index).then_some(State::Cancelled);
         let state = if state == State::Waiting {
