@@ -36,6 +36,7 @@ class Request(TypedDict, total=False):
     cores: Amount | None
     cpus: Amount | None
     gpus: Amount | None
+    # A size such as "4G", "all" or "auto".
     mem: str | None
     resource: Mapping[str, Amount] | None
     place: Literal["compact", "numa", "spread"] | None
@@ -52,6 +53,8 @@ class AttemptTerms(Request, total=False):
     mem_limit: str | None
     retries: int | None
     max_requeues: int | None
+    max_continues: int | None
+    fit: Literal["fill", "strict"] | None
     priority: int | str | None
 
 
@@ -60,6 +63,7 @@ class Terms(AttemptTerms, total=False):
 
     max_fails: int | None
     max_running: int | None
+    order: Literal["best", "given"] | None
 
 
 class Sources(TypedDict, total=False):
@@ -85,6 +89,8 @@ class CommandOptions(AttemptTerms, total=False):
     visible_gpus: Literal["own", "task"] | None
     nest: bool
     warn: str | None
+    resumable: bool
+    continue_code: int | None
     leftovers: Literal["end", "wait"] | None
     before: str | None
     then: str | None

@@ -52,6 +52,8 @@ class Task:
     params: dict[str, str] = dataclasses.field(default_factory=dict)
     result: dict[str, Any] = dataclasses.field(default_factory=dict)
     result_error: str | None = None
+    memory_given_bytes: int | None = None
+    excused: bool = False
 
     def output(self, *, stderr: bool = False) -> str:
         return self.job.output(self.task, stderr=stderr)

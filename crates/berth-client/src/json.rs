@@ -71,6 +71,8 @@ pub struct Attempt {
     wall_s: Option<f64>,
     cpu_s: Option<f64>,
     max_rss_bytes: Option<u64>,
+    memory_given_bytes: Option<u64>,
+    excused: bool,
 }
 
 impl From<&api::Attempt> for Attempt {
@@ -91,6 +93,8 @@ impl From<&api::Attempt> for Attempt {
             wall_s: usage.map(|usage| usage.wall_us as f64 / 1e6),
             cpu_s: usage.map(|usage| usage.cpu_us as f64 / 1e6),
             max_rss_bytes: usage.map(|usage| usage.max_rss_bytes),
+            memory_given_bytes: attempt.memory_given_bytes,
+            excused: attempt.is_excused,
         }
     }
 }

@@ -180,6 +180,13 @@ pub struct Attempt {
     #[n(8)]
     #[cbor(default)]
     pub nodes: u32,
+    /// It was a gamble that was cut off, or it outgrew its learned memory, and counts against no limit.
+    #[n(9)]
+    #[cbor(default)]
+    pub is_excused: bool,
+    /// What `--mem auto` set aside for it, if anything was known by then.
+    #[n(10)]
+    pub memory_given_bytes: Option<u64>,
 }
 
 #[derive(Debug, Encode, Decode)]

@@ -23,7 +23,9 @@ const STDERR_BYTES: usize = 2_000;
 const LAST_LINES: usize = 3;
 
 const ATTEMPT_COLUMNS: &str = "idx, state, attempt, worker, coalesce((SELECT host FROM workers WHERE worker = attempts.worker), ''), \
-    started_ms, cpus, gpus, outcome, exit_code, signal, error, wall_us, cpu_us, max_rss_bytes, nodes, gpu_busy_us";
+    started_ms, cpus, gpus, outcome, exit_code, signal, error, wall_us, cpu_us, max_rss_bytes, nodes, gpu_busy_us, \
+    coalesce(is_excused, 0), nullif(guesses.memory_bytes, 0)";
+const ATTEMPTS: &str = "attempts LEFT JOIN guesses USING (job, idx, attempt)";
 
 impl Store {
     /// The tasks of one step, as far as `indexes` reaches.
@@ -35,7 +37,7 @@ impl Store {
         indexes: Range<u64>,
     ) -> Result<Vec<TaskSummary>, Error> {
         let sql = format!(
-            "SELECT {ATTEMPT_COLUMNS} FROM attempts WHERE job = ? AND idx >= ? AND idx < ? ORDER BY idx, attempt"
+            "SELECT {ATTEMPT_COLUMNS} FROM {ATTEMPTS} WHERE job = ? AND idx >= ? AND idx < ? ORDER BY idx, attempt"
         );
         let mut last: BTreeMap<u64, (State, Attempt)> =
             self.db.rows(&sql, [job.0, indexes.start, indexes.end], attempt)?.into_iter().collect();
@@ -185,7 +187,7 @@ impl Store {
         summary.result = self.result_of(id, &summary)?;
         self.standing(id)?.amendments.of(index).into_iter().for_each(|amendment| amendment.apply(&mut step));
         let sql = format!(
-            "SELECT {ATTEMPT_COLUMNS} FROM attempts WHERE job = ? AND idx = ? ORDER BY attempt DESC LIMIT ?"
+            "SELECT {ATTEMPT_COLUMNS} FROM {ATTEMPTS} WHERE job = ? AND idx = ? ORDER BY attempt DESC LIMIT ?"
         );
         let attempts = self
             .db
@@ -232,6 +234,8 @@ fn attempt(row: &Row) -> rusqlite::Result<(u64, (State, Attempt))> {
         outcome: Outcome::from_parts(&text(8)?, row.get(9)?, row.get(10)?, row.get(11)?),
         usage,
         nodes: row.get(15)?,
+        is_excused: row.get(17)?,
+        memory_given_bytes: row.get(18)?,
     };
     Ok((row.get(0)?, (State::from_name(&text(1)?).unwrap_or(State::Waiting), attempt)))
 }
