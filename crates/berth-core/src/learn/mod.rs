@@ -4,4 +4,4 @@ mod survey;
 mod traits;
 
 pub use self::survey::{Observation, Prediction, SLOW, Survey, Surveyed};
-pub use self::traits::{Aspect, AspectKind, Traits};
+pub use self::traits::{Aspect, AspectKind, Traits, aspects_of, traits_of};

@@ -12,7 +12,7 @@ use berth_core::{Counts, JobId, State, WorkerId};
 use tracing::{Level, debug, debug_span};
 
 use super::workers::{Deferred, Parcel};
-use super::{Committed, Notice, Shared, Stop, off_loop};
+use super::{Committed, Notice, Shared, Stop, off_loop, surveys};
 use crate::{Error, Store};
 
 /// Between tries to write to a disk that is full or gone.
@@ -32,7 +32,9 @@ async fn commit_for_ever(shared: &Arc<Shared>) -> Result<std::convert::Infallibl
         let (commit, alarm) = {
             let (mut core, now) = (shared.core(), Instant::now());
             core.handle_timeout(now);
-            (core.poll_commit(now), core.poll_timeout())
+            let commit = core.poll_commit(now);
+            std::iter::from_fn(|| core.poll_survey()).for_each(|survey| surveys::begin(shared, survey));
+            (commit, core.poll_timeout())
         };
         let Some(mut commit) = commit else {
             drop(store);
@@ -164,6 +166,7 @@ fn announce(
     let finished = attempts.iter().filter(|attempt| attempt.state.is_final()).count();
     shared.samples.ended.fetch_add(finished as u64, Ordering::Relaxed);
     ended.iter().for_each(|job| _ = shared.expendable.lock().jobs.remove(job));
+    ended.iter().for_each(|job| shared.surveys.forget(*job));
     shared.notify(Notice::Committed(Committed {
         jobs,
         ended,

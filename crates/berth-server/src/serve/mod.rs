@@ -6,10 +6,12 @@ mod changes;
 mod clients;
 mod committer;
 mod events;
+mod inputs;
 mod listen;
 mod peer;
 mod samples;
 mod sightings;
+mod surveys;
 mod workers;
 
 use std::collections::HashMap;
@@ -106,6 +108,7 @@ struct Shared {
     outboxes: Mutex<HashMap<Session, Outbox>>,
     binding_queries: bindings::OpenQueries,
     samples: samples::Samples,
+    surveys: surveys::Surveys,
     /// Tells the committer that the state machine has had input.
     has_input: Notify,
     /// How many commits have been begun, and how many have ended.
@@ -271,6 +274,7 @@ impl Service {
             outboxes: Mutex::default(),
             binding_queries: bindings::OpenQueries::default(),
             samples: samples::Samples::default(),
+            surveys: surveys::Surveys::new(),
             has_input: Notify::new(),
             commits: watch::Sender::new((0, 0)),
             events,

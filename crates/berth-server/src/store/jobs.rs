@@ -119,7 +119,7 @@ impl Store {
         step.entries(indexes, |stored| self.stored_entries(id, stored))
     }
 
-    /// Fills in what a job must know of those that it comes after. One that has been forgotten holds nothing up.
+    /// Fills in what a job must know of earlier ones. One that has been forgotten holds nothing up.
     pub(super) fn with_earlier(&self, mut open: OpenJob, after: &[JobId]) -> Result<OpenJob, Error> {
         for earlier in after {
             open.after.extend(self.find_summary(*earlier)?.map(|earlier| (earlier.id, earlier.state())));
@@ -130,7 +130,7 @@ impl Store {
             open.failed_leaders
                 .insert(followed, setbacks.into_iter().map(|setback| setback.indexes).collect());
         }
-        Ok(open)
+        Ok(OpenJob { has_past: self.has_past(&open)?, ..open })
     }
 
     pub(super) fn open_job(&self, id: JobId) -> Result<OpenJob, Error> {
