@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use berth_core::job::{Job, Step};
+use berth_core::learn::Prediction;
 use berth_core::server::Obstacle;
 use berth_core::{Counts, IndexSet, JobId};
 use berth_spec::Remark;
@@ -143,6 +144,15 @@ impl Folder {
         Ok(answer!(self.call(&Request::Why(job, index))?, Response::Why(obstacle) => obstacle))
     }
 
+    /// What is expected of an unfinished task, or else of the job's next. Only a running server knows.
+    pub fn prediction(&mut self, job: JobId, index: Option<u64>) -> Result<Option<Prediction>> {
+        let request = Request::Prediction(job, index);
+        if self.protocol() < Some(request.protocol()) {
+            return Ok(None);
+        }
+        Ok(answer!(self.call(&request)?, Response::Prediction(prediction) => prediction))
+    }
+
     /// Gives the job once it has finished, or `most` has passed.
     pub fn wait(&mut self, id: JobId, most: Duration) -> Result<JobSummary> {
         self.wait_for(id, most, vec![Topic::Ends], |_| {})
@@ -150,7 +160,12 @@ impl Folder {
 
     /// Gives the job once it has finished. Until then, `hear` gets its counts whenever they change.
     pub fn follow(&mut self, id: JobId, hear: impl FnMut(Counts)) -> Result<JobSummary> {
-        self.wait_for(id, Duration::MAX, vec![Topic::Ends, Topic::Progress], hear)
+        self.follow_for(id, Duration::MAX, hear)
+    }
+
+    /// As [`Self::follow`], but it also returns when `most` has passed.
+    pub fn follow_for(&mut self, id: JobId, most: Duration, hear: impl FnMut(Counts)) -> Result<JobSummary> {
+        self.wait_for(id, most, vec![Topic::Ends, Topic::Progress], hear)
     }
 
     fn wait_for(

@@ -37,6 +37,7 @@ pub struct Job {
     finished_at: Option<f64>,
     open: bool,
     held: bool,
+    time_left_s: Option<f64>,
 }
 
 impl From<&api::JobSummary> for Job {
@@ -50,6 +51,7 @@ impl From<&api::JobSummary> for Job {
             finished_at: job.finished_ms.map(seconds),
             open: job.intake == Intake::Open,
             held: job.is_held && !job.is_finished(),
+            time_left_s: job.time_to_finish.map(|left| left.as_secs_f64()),
         }
     }
 }

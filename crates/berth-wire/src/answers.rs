@@ -1,5 +1,7 @@
 //! What answers are made of. The numbering rules of [`berth_core::protocol`] hold here too.
 
+use std::time::Duration;
+
 use berth_core::gang::Layout;
 use berth_core::job::{Intake, Job, Step};
 use berth_core::protocol::Leave;
@@ -95,9 +97,15 @@ pub struct JobSummary {
     #[n(6)]
     #[cbor(default)]
     pub is_held: bool,
+    /// If as many of its tasks run at once as now. Only a server can tell, and only of tasks that are not brief.
+    #[n(7)]
+    pub time_to_finish: Option<Duration>,
 }
 
 impl JobSummary {
+    /// So many jobs of one answer get a [`Self::time_to_finish`], since the server stands still for each.
+    pub const MOST_ESTIMATED: usize = 32;
+
     /// An open job is not, even if all its tasks are.
     pub fn is_finished(&self) -> bool {
         self.state().is_final()

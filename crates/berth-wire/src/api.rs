@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use berth_core::job::{Amendment, Array, Entries, Job, Step};
+use berth_core::learn::Prediction;
 use berth_core::protocol::{Leave, Stream};
 use berth_core::server::{Change, Obstacle};
 use berth_core::watch::Focus;
@@ -74,12 +75,16 @@ pub enum Request {
     /// Tasks for an open job, whose indexes start at 0, with whether they have ids of their own.
     #[n(17)]
     Add(#[n(0)] JobId, #[n(1)] Vec<Step>, #[n(2)] Vec<Entries>, #[n(3)] bool),
+    /// Of the task with this index, or else of the job's next.
+    #[n(18)]
+    Prediction(#[n(0)] JobId, #[n(1)] Option<u64>),
 }
 
 impl Request {
     /// The first protocol that has it.
     pub fn protocol(&self) -> u16 {
         match self {
+            Self::Prediction(..) => 4,
             Self::Change(..) | Self::RetryTasks(..) | Self::Add(..) => 3,
             Self::Read(
                 Query::Select(..) | Query::Stored(..) | Query::Named(_) | Query::Tasks(.., Some(_)),
@@ -273,4 +278,6 @@ pub enum Response {
     /// The new tasks' numbers, the job's counts, and what is short if no worker could hold some of them.
     #[n(27)]
     Added(#[n(0)] Array, #[n(1)] Counts, #[n(2)] Option<String>),
+    #[n(28)]
+    Prediction(#[n(0)] Option<Prediction>),
 }

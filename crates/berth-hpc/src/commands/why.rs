@@ -2,6 +2,7 @@
 
 use berth_client::{Cause, Folder, TaskFilter, location};
 use berth_core::job::{Intake, Plan, Step};
+use berth_core::learn::Prediction;
 use berth_core::server::Obstacle;
 use berth_core::{Counts, JobId, State};
 use berth_wire::api::{JobSummary, TaskDetails};
@@ -13,6 +14,7 @@ use crate::global::Global;
 use crate::options::TaskRef;
 use crate::show;
 use crate::show::causes::Rerun;
+use crate::show::prediction::{self, TimeLeft};
 use crate::show::task;
 
 #[derive(Args)]
@@ -24,11 +26,12 @@ pub struct Why {
 impl Why {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let folder = &mut global.open()?;
-        let Explanation { job, state, text, causes } = explain(folder, &self.what)?;
+        let Explanation { job, state, text, causes, prediction } = explain(folder, &self.what)?;
         let rerun = &Rerun::of(folder, job);
         let causes = Vec::from_iter(causes.iter().map(|cause| show::causes::object(cause, rerun)));
         show::print(if global.json {
-            json!({"job": job.0, "state": state.name(), "why": text, "causes": causes}).to_string()
+            let prediction = prediction.as_ref().map(prediction::object);
+            json!({"job": job.0, "state": state.name(), "why": text, "causes": causes, "prediction": prediction}).to_string()
         } else {
             text
         })?;
@@ -42,12 +45,14 @@ pub struct Explanation {
     pub text: String,
     /// Only of a whole job.
     causes: Vec<Cause>,
+    /// Of the task, or of the job's next.
+    prediction: Option<Prediction>,
 }
 
 pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<Explanation> {
     let (job, tasks) = folder.split(what)?;
     let (indexes, is_of_job) = (folder.select(&job, tasks.as_deref())?, tasks.is_none());
-    let (state, why) = match indexes.first() {
+    let (state, why, prediction) = match indexes.first() {
         Some(first) if !is_of_job || (job.counts.total() == 1 && job.intake == Intake::Closed) => {
             // Of several, the first that has not succeeded speaks for all.
             let others = Vec::from_iter(State::ALL.into_iter().filter(|state| *state != State::Succeeded));
@@ -60,12 +65,15 @@ pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<Explanation> {
                 )?
                 .pop();
             let task = folder.task(job.id, index.unwrap_or(first))?;
-            (
-                task.summary.state,
-                format!("Task {}.{} {}.", job.id, task::label(&task), of_task(folder, &job, &task)?),
-            )
+            let (state, index) = (task.summary.state, task.summary.index);
+            let why = format!("Task {}.{} {}.", job.id, task::label(&task), of_task(folder, &job, &task)?);
+            let prediction = if state.is_final() { None } else { folder.prediction(job.id, Some(index))? };
+            (state, why + &expected(prediction.as_ref(), state), prediction)
         }
-        _ => (job.state(), of_job(folder, &job)?),
+        _ => {
+            let next = if job.counts[State::Waiting] > 0 { folder.prediction(job.id, None)? } else { None };
+            (job.state(), of_job(folder, &job, next.as_ref())?, next)
+        }
     };
     let tallies = folder.serious_findings(&[job.id]).map(|all| if is_of_job { all } else { Vec::new() })?;
     let found = tallies.iter().map(|tally| {
@@ -84,19 +92,26 @@ pub fn explain(folder: &mut Folder, what: &TaskRef) -> Result<Explanation> {
             text += &format!("\nTo run what has not succeeded: {command}");
         }
     }
-    Ok(Explanation { job: job.id, state, text, causes })
+    Ok(Explanation { job: job.id, state, text, causes, prediction })
 }
 
-fn of_job(folder: &mut Folder, job: &JobSummary) -> Result<String> {
+fn expected(prediction: Option<&Prediction>, state: State) -> String {
+    prediction.map(|known| prediction::sentences(known, state)).unwrap_or_default()
+}
+
+fn of_job(folder: &mut Folder, job: &JobSummary, next: Option<&Prediction>) -> Result<String> {
     let JobSummary { id, counts, .. } = job;
     let mut text = format!("Job {id}: {}.", show::counts(counts));
+    if let Some(TimeLeft::About(left)) = TimeLeft::of([job]) {
+        text += &format!(" It has about {} to go.", show::duration(left));
+    }
     match job.intake {
         Intake::Open => text += &format!(" It takes more tasks until `berth job close {id}`."),
         Intake::CutShort => text += " It was ended before it had got all its tasks.",
         Intake::Closed => {}
     }
     if counts[State::Waiting] > 0 {
-        text += &format!(" The next task {}.", waiting(folder, *id, None)?);
+        text += &format!(" The next task {}.{}", waiting(folder, *id, None)?, expected(next, State::Waiting));
     }
     let worst =
         [State::Failed, State::Cancelled, State::Skipped].into_iter().find(|state| counts[*state] > 0);

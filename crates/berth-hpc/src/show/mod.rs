@@ -5,6 +5,7 @@ pub mod cpus;
 pub mod findings;
 mod listing;
 mod messages;
+pub mod prediction;
 mod progress;
 pub mod ranks;
 pub mod resource_set;

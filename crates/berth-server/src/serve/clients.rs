@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use berth_core::job::{Amendment, Job, Outline, Step};
 use berth_core::server::{Obstacle, Server, WorkerEnd};
-use berth_core::{WorkerId, encode};
+use berth_core::{State, WorkerId, encode};
 use berth_host::identity;
 use berth_wire::alloc;
-use berth_wire::api::{Brief, Query, Request, Response, Status};
+use berth_wire::api::{Brief, JobSummary, Query, Request, Response, Status};
 use tracing::{Instrument, debug, debug_span};
 
 use super::peer::Peer;
@@ -115,6 +115,9 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
         Request::Why(job, index) => {
             return Ok(Response::Why(shared.core().obstacle(job, index, Instant::now())));
         }
+        Request::Prediction(job, index) => {
+            return Ok(Response::Prediction(shared.core().prediction(job, index, Instant::now())));
+        }
         Request::BindingQuery(tasks, from) => {
             return Ok(Response::Bindings(super::bindings::at(shared, tasks, from).await));
         }
@@ -217,6 +220,12 @@ async fn submit(
 
 async fn read(shared: &Shared, query: Query) -> Result<Response, Error> {
     let mut response = shared.with_store(move |store| store.answer(query)).await?;
+    if let Response::Jobs(jobs) = &mut response {
+        let running = jobs.iter_mut().filter(|job| job.counts[State::Running] > 0);
+        for job in running.take(JobSummary::MOST_ESTIMATED) {
+            job.time_to_finish = shared.core().time_to_finish(job.id, Instant::now());
+        }
+    }
     if let Response::Stays(stays) = &mut response {
         super::sightings::bring_up_to_date(shared, stays);
     }

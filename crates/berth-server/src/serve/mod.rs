@@ -230,6 +230,10 @@ impl Handle {
         news.wait_while_for(&mut heard, |heard| is_paused && *heard < told, SETTLE_PATIENCE);
     }
 
+    pub fn time_to_finish(&self, job: JobId) -> Option<Duration> {
+        self.0.upgrade()?.core().time_to_finish(job, Instant::now())
+    }
+
     /// From now on, output for which the log has no room goes only to the observer.
     pub fn let_output_go(&self) {
         self.0.upgrade().iter().for_each(|shared| shared.expendable.lock().is_all = true);

@@ -84,6 +84,7 @@ impl Store {
                 counts,
                 intake: row.get::<_, Option<_>>(4)?.map_or(Intake::Closed, |Cbor(intake)| intake),
                 is_held: row.get::<_, Option<_>>(5)? == Some(true),
+                time_to_finish: None,
             })
         })
     }

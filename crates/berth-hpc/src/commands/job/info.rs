@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::error::Result;
 use crate::options::Selection;
+use crate::show::prediction::TimeLeft;
 use crate::show::{self, Table};
 
 /// As JSON, one id or `last` gives an object, and anything else an array.
@@ -174,6 +175,13 @@ fn print_details(summary: &JobSummary, job: &Job, steps: &Wholes, ids: String) -
         ("job", format!("{} ({})", summary.id, show::safe(&summary.name))),
         ("state", show::job_state(summary)),
         ("tasks", show::counts(&summary.counts)),
+        (
+            "time left",
+            TimeLeft::of([summary])
+                .and_then(TimeLeft::whole)
+                .map(|left| format!("about {}", show::duration(left)))
+                .unwrap_or_default(),
+        ),
         ("ids", ids),
         ("command", of_plain(&|step| Some(show::shell_line(&step.program.spelled())))),
         ("request", of_plain(&|step| Some(show::requests(&step.plan)))),

@@ -18,6 +18,7 @@ use crate::error::{Result, SUCCESS, TASK_FAILED, refuse};
 use crate::global::Global;
 use crate::options::{FilterOptions, Selection, TermOptions, state_parser};
 use crate::show::causes::Rerun;
+use crate::show::prediction::TimeLeft;
 use crate::show::{self, Listing, Progress};
 
 #[derive(Args)]
@@ -148,10 +149,17 @@ pub fn wait(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<JobSummary>> {
         let (id, is_finished) = (jobs[position].id, jobs[position].is_finished());
         if !is_finished && progress.is_hidden() {
             jobs[position] = folder.wait(id, Duration::MAX)?;
-        } else if !is_finished {
+        }
+        while !jobs[position].is_finished() {
+            // No event tells of a new estimate.
+            let unfinished = jobs.iter_mut().filter(|job| !job.is_finished());
+            for job in unfinished.take(JobSummary::MOST_ESTIMATED) {
+                folder.find_job(job.id)?.into_iter().for_each(|now| *job = now);
+            }
+            progress.expect(TimeLeft::of(&jobs).and_then(TimeLeft::whole));
             let others = [total(&jobs[..position]), total(&jobs[position + 1..])];
-            jobs[position] =
-                folder.follow(id, |counts| progress.update(&others.into_iter().chain([counts]).sum()))?;
+            let update = |counts| progress.update(&others.into_iter().chain([counts]).sum());
+            jobs[position] = folder.follow_for(id, Progress::ESTIMATE_LIFE, update)?;
         }
     }
     drop(progress);

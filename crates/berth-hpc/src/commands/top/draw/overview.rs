@@ -77,16 +77,12 @@ fn progress(canvas: &mut Canvas, data: &Data, current: &[&JobSummary], counts: &
 
     let start_ms = current.iter().map(|job| job.submitted_ms).min().unwrap_or(0);
     let end_ms = current.iter().filter_map(|job| job.finished_ms).max().unwrap_or(start_ms);
-    let words = match pace::rate(&data.history.points, start_ms) {
-        _ if counts.unfinished() == 0 => {
-            format!("finished in {}", styles::time(end_ms.saturating_sub(start_ms)))
-        }
+    let words = match counts.unfinished() {
+        0 => format!("finished in {}", styles::time(end_ms.saturating_sub(start_ms))),
         _ if !data.is_live => "unknown without a server".into(),
-        Some(rate) => {
-            let rest = pace::time_for(counts.unfinished(), rate).map(show::duration).unwrap_or_default();
-            format!("{}, about {rest} to go", pace::in_words(rate))
-        }
-        None => format!("no task has ended in {}", styles::time(data.now_ms.saturating_sub(start_ms))),
+        _ => pace::outlook(&data.jobs, &data.history.points, start_ms, |since_ms| {
+            styles::time(data.now_ms.saturating_sub(since_ms))
+        }),
     };
     canvas.field("Rate", words);
 }

@@ -113,6 +113,7 @@ impl Cluster {
             finished_ms,
             intake: Default::default(),
             is_held: false,
+            time_to_finish: None,
         }
     }
 
