@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{Sender, SyncSender};
 use std::time::{Duration, Instant};
 
 use berth_core::protocol::{BindingQuery, Ticket};
@@ -52,6 +52,15 @@ pub enum Work {
     },
 }
 
+/// What the sampler is asked for.
+pub enum Wish {
+    /// Send a sample only this often, as the mean of the rounds between.
+    Pace(Duration),
+    Now,
+    /// A task with `--mem auto` has started.
+    Glance,
+}
+
 struct State {
     worker: StateMachine,
     inboxes: Vec<VecDeque<Action>>,
@@ -61,6 +70,8 @@ struct State {
     lanes: HashMap<Ticket, usize>,
     congested: bool,
     has_seen_estimate: bool,
+    /// Whether the sampler knows that tasks have `--mem auto`.
+    is_sampler_alert: bool,
     /// The connection that may send.
     connection: u64,
     /// When the sending thread and the timekeeper will wake by themselves.
@@ -75,6 +86,7 @@ pub struct Hub {
     pub lane_wakes: Vec<EventFd>,
     lane_of_cpu: HashMap<Cpu, usize>,
     background: Sender<Work>,
+    pub sampler: SyncSender<Wish>,
     /// Of the seats that are taken and whose gangs have not gone.
     pub seatings: Mutex<HashMap<Ticket, Seating>>,
     /// How many tasks have processes.
@@ -91,7 +103,13 @@ pub struct Mail {
 }
 
 impl Hub {
-    pub fn new(setup: Setup, node: Node, lanes: &[CpuSet], background: Sender<Work>) -> io::Result<Self> {
+    pub fn new(
+        setup: Setup,
+        node: Node,
+        lanes: &[CpuSet],
+        background: Sender<Work>,
+        sampler: SyncSender<Wish>,
+    ) -> io::Result<Self> {
         let (now, backlog) = (Instant::now(), SpillingBacklog::new(setup.profile.lease.is_some()));
         let cut_offs = CutOffWatch::new(setup.profile.allocation.is_some())?;
         let state = State {
@@ -101,6 +119,7 @@ impl Hub {
             lanes: HashMap::new(),
             congested: false,
             has_seen_estimate: false,
+            is_sampler_alert: false,
             connection: 0,
             sender_alarm: None,
             timer_alarm: now,
@@ -119,6 +138,7 @@ impl Hub {
                 .flat_map(|(lane, cpus)| cpus.iter().map(move |cpu| (cpu, lane)))
                 .collect(),
             background,
+            sampler,
             seatings: Mutex::default(),
             started: AtomicUsize::new(0),
             node: Arc::new(node),
@@ -158,6 +178,13 @@ impl Hub {
         self.wake_lanes();
         drop(sender);
         std::iter::from_fn(|| answers.recv_timeout(ROLL_CALL).ok()).flatten().collect()
+    }
+
+    /// Whether any task has `--mem auto`, and the tasks whose memory is to be read now.
+    pub fn memory_to_read(&self) -> (bool, Vec<Ticket>) {
+        let mut state = self.lock();
+        state.is_sampler_alert = state.worker.learns_memory();
+        (state.is_sampler_alert, state.worker.memory_to_read(Instant::now()))
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut StateMachine, Instant) -> T) -> T {
@@ -208,6 +235,9 @@ impl Hub {
                         let Allowance { end_ms, is_unlimited, cpu_limit, .. } = state.worker.allowance();
                         (end_ms.is_none() && cpu_limit.is_none() && !is_unlimited)
                             .then(|| ask(Work::WarnOfNoDeadline));
+                    }
+                    if launch.batch.step.plan.learns_memory() && !state.is_sampler_alert {
+                        state.is_sampler_alert = self.sampler.try_send(Wish::Glance).is_ok();
                     }
                     let cpu =
                         launch.placement.cores.first().and_then(CpuSet::first).filter(|_| self.node.binds);

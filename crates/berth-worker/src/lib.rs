@@ -120,7 +120,8 @@ fn start_and_run() -> Result<i32, berth_wire::Error> {
         first_guess: surroundings.allowance(),
     };
     let (to_background, work) = std::sync::mpsc::channel();
-    let hub = Arc::new(Hub::new(setup, node, &lanes, to_background)?);
+    let (to_sampler, wishes) = std::sync::mpsc::sync_channel(sampler::MOST_WISHES);
+    let hub = Arc::new(Hub::new(setup, node, &lanes, to_background, to_sampler)?);
     if !hub.node.spawner.has_pidfds {
         let (ours, ends) = (hub.clone(), SigSet::from(Signal::SIGCHLD));
         ends.thread_block().map_err(io::Error::from)?;
@@ -134,11 +135,9 @@ fn start_and_run() -> Result<i32, berth_wire::Error> {
     let (most_tasks, shortage) = inheritance::most_tasks();
     hub.update(|worker, _| worker.handle_limit(most_tasks, shortage));
     let pair = if lease.is_none() { Some(inherited_socket(io::stdout().as_fd())?) } else { None };
-    let (ours, whole, (to_sampler, wishes)) =
-        (hub.clone(), machine.clone(), std::sync::mpsc::sync_channel(sampler::MOST_WISHES));
+    let (ours, whole) = (hub.clone(), machine.clone());
     thread("sampler", move || sampler::run(&ours, &whole, &wishes))?;
-    let uplink =
-        uplink::Uplink { hub: hub.clone(), guardian: to_guardian, sampler: to_sampler, silence_limit };
+    let uplink = uplink::Uplink { hub: hub.clone(), guardian: to_guardian, silence_limit };
     thread("uplink", move || uplink.run(pair))?;
     let ours = hub.clone();
     thread("guardian", move || {

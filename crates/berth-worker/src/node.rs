@@ -10,6 +10,7 @@ use crate::launchers::Confinement;
 use crate::process::inheritance::Limits;
 use crate::process::oom::OomKills;
 use crate::process::orphans::Orphans;
+use crate::process::peak::OwnPeak;
 use crate::process::spawn::Spawner;
 
 pub struct Node {
@@ -24,6 +25,7 @@ pub struct Node {
     pub spawner: Spawner,
     pub orphans: Orphans,
     pub oom_kills: OomKills,
+    pub own_peak: OwnPeak,
 }
 
 impl Node {
@@ -38,6 +40,7 @@ impl Node {
             spawner: Spawner::new(own_cpus)?,
             orphans: Orphans::adopt()?,
             oom_kills: OomKills::new(),
+            own_peak: OwnPeak::default(),
             context,
             own_path,
             limits,

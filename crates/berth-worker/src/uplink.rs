@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use berth_core::protocol::ToWorker;
@@ -14,8 +13,7 @@ use berth_wire::api::Role;
 use berth_wire::{Access, Connection, Error, Sender};
 
 use crate::config::News;
-use crate::hub::{Hub, Work};
-use crate::sampler::Wish;
+use crate::hub::{Hub, Wish, Work};
 
 /// The pause between tries grows from the first to the second.
 const REDIAL: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
@@ -23,7 +21,6 @@ const REDIAL: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)
 pub struct Uplink {
     pub hub: Arc<Hub>,
     pub guardian: Sender,
-    pub sampler: SyncSender<Wish>,
     pub silence_limit: Option<Duration>,
 }
 
@@ -79,8 +76,8 @@ impl Uplink {
                     let message = receiver.receive()?;
                     match &message {
                         ToWorker::BindingQuery(query) => hub.ask_for(Work::BindingQuery(query.clone())),
-                        ToWorker::Pace(pace) => _ = self.sampler.try_send(Wish::Pace(*pace)),
-                        ToWorker::SampleNow => _ = self.sampler.try_send(Wish::Now),
+                        ToWorker::Pace(pace) => _ = self.hub.sampler.try_send(Wish::Pace(*pace)),
+                        ToWorker::SampleNow => _ = self.hub.sampler.try_send(Wish::Now),
                         ToWorker::Welcome(id) => {
                             welcomed = true;
                             hub.node.context.worker.get_or_init(|| *id);

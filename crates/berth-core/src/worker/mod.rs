@@ -8,6 +8,7 @@ mod actions;
 mod clock;
 mod leaving;
 mod link;
+mod memory;
 mod pause;
 mod queue;
 mod seats;
@@ -26,6 +27,7 @@ use self::clock::Clock;
 pub use self::leaving::Exit;
 pub use self::link::Backlog;
 use self::link::Link;
+pub use self::memory::MemoryReading;
 use self::queue::{Moment, Queue, Started, TooLong};
 use self::seats::HeldSeat;
 use self::shortage::Ceiling;
@@ -55,6 +57,7 @@ struct Running {
     grant: Grant,
     ending: warnings::Ending,
     findings: Vec<Finding>,
+    memory: memory::Use,
     stages: Option<Box<stages::Stages>>,
 }
 
@@ -65,6 +68,7 @@ pub struct Worker<B> {
     seats: Vec<HeldSeat>,
     clock: Clock,
     ceiling: Ceiling,
+    memory: memory::Memory,
     server_protocol: u16,
     /// The last that the server was told.
     reported_budget: Budget,
@@ -100,6 +104,7 @@ impl<B: Backlog> Worker<B> {
             seats: Vec::new(),
             clock: Clock::new(epoch, overrides, first_guess),
             ceiling: Ceiling::default(),
+            memory: memory::Memory::default(),
             server_protocol: crate::protocol::VERSION,
             reported_budget: Budget::default(),
             first_launch: None,
@@ -222,7 +227,11 @@ impl<B: Backlog> Worker<B> {
         match self.last_job.clone() {
             Some(job) if self.leaving.is_none() => {
                 let batch = Arc::new(Batch { loan, job, step, entries });
+                self.note_memory_borrowed(&batch, now);
                 match batch.loan.seat {
+                    _ if self.is_too_late_to_continue(&batch, now) => {
+                        self.report(Event::Declined(batch.first_ticket()), now)
+                    }
                     Some(seat) => self.borrow_seat(batch, seat, now),
                     None => self.queue.add(batch),
                 }
@@ -317,9 +326,11 @@ impl<B: Backlog> Worker<B> {
 
     /// The last process of a launch is gone, or it never started.
     pub fn handle_end(&mut self, ticket: Ticket, outcome: Outcome, usage: Usage, now: Instant) {
-        let outcome = self.in_view_of_warning(ticket, outcome);
+        let outcome = self.in_view_of_warning(ticket, outcome, now);
         let Some((outcome, usage)) = self.end_stage(ticket, outcome, usage, now) else { return };
-        let Running { batch, grant, .. } = self.running.remove(&ticket).expect("it had a stage");
+        let running = self.running.remove(&ticket).expect("it had a stage");
+        let usage = self.note_memory_ended(&running, &outcome, usage, now);
+        let Running { batch, grant, .. } = running;
         self.warnings.remove(&ticket);
         self.clock.finish(ticket, Duration::from_micros(usage.cpu_us));
         self.has_finished_any = true;
@@ -359,6 +370,7 @@ impl<B: Backlog> Worker<B> {
         if self.is_congested() || self.pause.is_some() {
             return None;
         }
+        let holds_unsized = self.withhold_memory();
         if let Some(action) = self.take_seat(now) {
             return Some(action);
         }
@@ -370,7 +382,7 @@ impl<B: Backlog> Worker<B> {
             !self.has_finished_any && self.first_launch.is_none_or(|first| now < first + FIRST_WAVE);
         let Started { ticket, batch, request, grant, reserved_cpu } = loop {
             let (reserved, has_deadline) = (self.reserved(now), self.reported_budget.is_limited());
-            let (power, holds_unsized) = (self.reported_budget.power, false);
+            let power = self.reported_budget.power;
             let judge = |time_need: TimeNeed| {
                 self.clock.judge(&TimeNeed { guess: time_need.guess.filter(|_| !is_fresh), ..time_need }, now)
             };
@@ -418,10 +430,10 @@ impl<B: Backlog> Worker<B> {
         self.first_launch.get_or_insert(now);
         let placement = std::mem::take(&mut grant.placement);
         let ending = self.watch_end(ticket, timing, outlook, others_left, now);
-        self.running.insert(
-            ticket,
-            Running { batch: batch.clone(), grant, ending, findings: Vec::new(), stages: None },
-        );
+        let (findings, memory) = (Vec::new(), memory::Use::new(now));
+        self.running
+            .insert(ticket, Running { batch: batch.clone(), grant, ending, findings, memory, stages: None });
+        self.note_memory_begun(&batch, now);
         Launch {
             ticket,
             batch,

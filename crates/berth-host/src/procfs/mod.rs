@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use bstr::ByteSlice;
 use nix::unistd::Pid;
 
-pub use self::stat::Stat;
+pub use self::stat::{Stat, page_bytes};
 pub use self::status::{Status, proportional_bytes, transferred_bytes};
 
 /// Unlike the program's path, this is still us after an upgrade has replaced the file.

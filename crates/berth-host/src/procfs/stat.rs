@@ -13,6 +13,10 @@ const LAST_FIELD: usize = 24;
 static PAGE_BYTES: LazyLock<u64> =
     LazyLock::new(|| sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as u64);
 
+pub fn page_bytes() -> u64 {
+    *PAGE_BYTES
+}
+
 pub struct Stat {
     /// It only waits to be reaped.
     pub has_ended: bool,
@@ -25,6 +29,8 @@ pub struct Stat {
     /// With the pid, this names it for all time.
     pub start_ticks: u64,
     pub rss_bytes: u64,
+    /// Its own page faults so far.
+    pub faults: u64,
     pub threads: u64,
 }
 
@@ -48,6 +54,7 @@ impl Stat {
             reaped_cpu_us: (field(16)? + field(17)?) * TICK_US,
             start_ticks: field(22)?,
             rss_bytes: field(24)? * *PAGE_BYTES,
+            faults: field(10)? + field(12)?,
             threads: field(20)?,
         })
     }

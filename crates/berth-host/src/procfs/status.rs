@@ -29,6 +29,8 @@ pub struct Status {
     pub has_ended: bool,
     pub umask: Option<u32>,
     pub rss_bytes: u64,
+    /// The most that was resident since its last `exec`.
+    pub peak_bytes: u64,
     pub threads: u64,
     caught: u64,
     blocked: u64,
@@ -46,6 +48,7 @@ impl Status {
             has_ended: matches!(fields.text("State")?.first(), Some(b'Z' | b'X')),
             umask: fields.number("Umask", 8).map(|umask| umask as u32),
             rss_bytes: fields.number("VmRSS", 10).unwrap_or(0) * 1024,
+            peak_bytes: fields.number("VmHWM", 10).unwrap_or(0) * 1024,
             threads: fields.number("Threads", 10).unwrap_or(1),
             caught: fields.number("SigCgt", 16).unwrap_or(0),
             blocked: fields.number("SigBlk", 16).unwrap_or(0),
@@ -62,8 +65,8 @@ impl Status {
 }
 
 /// Its resident memory, with shared pages divided among those who share them. This walks its page tables.
-pub fn proportional_bytes(pid: Pid) -> u64 {
-    Fields(super::read(pid, "smaps_rollup")).number("Pss", 10).unwrap_or(0) * 1024
+pub fn proportional_bytes(pid: Pid) -> Option<u64> {
+    Some(Fields(super::read(pid, "smaps_rollup")).number("Pss", 10)? * 1024)
 }
 
 /// All that it has read and written, to files, pipes and sockets.

@@ -62,6 +62,7 @@ pub struct Pool {
     item_names: BTreeMap<String, Vec<String>>,
     idle: Free,
     free: Free,
+    withheld_bytes: u64,
 }
 
 impl Pool {
@@ -84,7 +85,7 @@ impl Pool {
                 .map(|node| (node.id, node.memory_bytes))
                 .collect(),
         };
-        Self { layout, item_names, free: idle.clone(), idle }
+        Self { layout, item_names, free: idle.clone(), idle, withheld_bytes: 0 }
     }
 
     pub fn capacity(&self) -> &Resources {
@@ -97,6 +98,13 @@ impl Pool {
 
     pub fn is_idle(&self) -> bool {
         self.free == self.idle
+    }
+
+    /// Counts this much memory as taken, or all that is free, until the next call.
+    pub fn withhold_memory(&mut self, bytes: u64) {
+        let unreserved_bytes = self.free.total.memory_bytes + self.withheld_bytes;
+        self.withheld_bytes = bytes.min(unreserved_bytes);
+        self.free.total.memory_bytes = unreserved_bytes - self.withheld_bytes;
     }
 
     /// A demand that this returns can always be placed once the machine is idle.

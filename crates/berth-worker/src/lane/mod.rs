@@ -282,7 +282,12 @@ impl Lane {
     }
 
     fn reap(&mut self, slot: usize) -> io::Result<()> {
-        match self.tasks[slot].as_mut().map(|task| task.reap(&self.hub.cut_offs)).transpose()?.flatten() {
+        match self.tasks[slot]
+            .as_mut()
+            .map(|task| task.reap(&self.hub.node, &self.hub.cut_offs))
+            .transpose()?
+            .flatten()
+        {
             Some(pidfd) => Ok(self.epoll.delete(pidfd)?),
             None => Ok(()),
         }

@@ -3,6 +3,7 @@
 pub mod inheritance;
 pub mod oom;
 pub mod orphans;
+pub mod peak;
 #[allow(unsafe_code)]
 pub mod spawn;
 #[allow(unsafe_code)]

@@ -88,7 +88,7 @@ impl State {
             for &pid in &listed {
                 let tag = Tag::of(pid).filter(|tag| self.tasks.contains_key(tag));
                 match sys::try_reap(pid) {
-                    Ok(Some((_, used))) => {
+                    Ok(Some(sys::Reaped { usage: used, .. })) => {
                         tag.and_then(|tag| self.tasks.get_mut(&tag))
                             .into_iter()
                             .for_each(|usage| *usage = usage.combined(used));

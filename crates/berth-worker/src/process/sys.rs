@@ -3,6 +3,7 @@
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::time::Duration;
 use std::{io, mem, ptr};
 
 use berth_core::Usage;
@@ -33,8 +34,34 @@ pub fn affinity_of(thread: Pid) -> Option<CpuSet> {
     Some(CpuSet::from_words(words.get(..usize::try_from(bytes).ok()?.div_ceil(8))?))
 }
 
-/// Collects a child that has ended, with what it and the children that it waited for have used.
-pub fn try_reap(pid: Pid) -> io::Result<Option<(ExitStatus, Usage)>> {
+/// Of the calling thread. `getrusage` would lag by up to a tick.
+pub fn own_cpu_time() -> Duration {
+    // SAFETY: `timespec` is plain numbers, and the pointer is to a live local.
+    let time = unsafe {
+        let mut time: libc::timespec = mem::zeroed();
+        libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time);
+        time
+    };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Whether two processes run in the same memory, as after a `vfork`. Containers often forbid asking.
+pub fn share_memory(one: Pid, other: Pid) -> Option<bool> {
+    const KCMP_VM: libc::c_long = 1;
+    // SAFETY: the call takes no pointer.
+    let order =
+        unsafe { libc::syscall(libc::SYS_kcmp, one.as_raw(), other.as_raw(), KCMP_VM, 0usize, 0usize) };
+    (order >= 0).then_some(order == 0)
+}
+
+/// A child that has ended, with what it and the children that it waited for have used.
+pub struct Reaped {
+    pub status: ExitStatus,
+    pub usage: Usage,
+    pub faults: u64,
+}
+
+pub fn try_reap(pid: Pid) -> io::Result<Option<Reaped>> {
     let mut status = 0;
     // SAFETY: `rusage` is plain numbers, and both pointers are to live locals.
     let (reaped, used) = unsafe {
@@ -48,7 +75,8 @@ pub fn try_reap(pid: Pid) -> io::Result<Option<(ExitStatus, Usage)>> {
         max_rss_bytes: used.ru_maxrss as u64 * 1024,
         gpu_busy_us: None,
     };
-    Ok((Errno::result(reaped)? != 0).then(|| (ExitStatus::from_raw(status), usage)))
+    let faults = (used.ru_minflt + used.ru_majflt) as u64;
+    Ok((Errno::result(reaped)? != 0).then(|| Reaped { status: ExitStatus::from_raw(status), usage, faults }))
 }
 
 /// A memory policy in the kernel's form, so that applying it allocates nothing.

@@ -82,7 +82,7 @@ pub fn as_leftovers(processes: &[Pid], were_working: bool) -> berth_core::watch:
 pub fn memory_bytes(processes: &[Pid], limit_bytes: u64) -> u64 {
     match processes.iter().filter_map(|pid| Status::of(*pid)).map(|status| status.rss_bytes).sum() {
         resident if resident > limit_bytes && processes.len() > 1 => {
-            processes.iter().copied().map(procfs::proportional_bytes).sum()
+            processes.iter().copied().filter_map(procfs::proportional_bytes).sum()
         }
         resident => resident,
     }

@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use berth_core::Usage;
-use berth_host::procfs::{self, Stat};
+use berth_host::procfs::{self, Stat, Status};
 use berth_wire::Connection;
 use nix::unistd::Pid;
 use parking_lot::Mutex;
@@ -52,11 +52,11 @@ impl Rank {
     }
 
     fn note_usage(&mut self) {
-        let stats: Vec<Stat> =
-            procfs::with_descendants(Vec::from_iter(self.step())).into_iter().filter_map(Stat::of).collect();
-        let usage = &mut self.usage;
-        usage.cpu_us = usage.cpu_us.max(stats.iter().map(|stat| stat.cpu_us + stat.reaped_cpu_us).sum());
-        usage.max_rss_bytes = stats.iter().map(|stat| stat.rss_bytes).fold(usage.max_rss_bytes, u64::max);
+        let processes = procfs::with_descendants(Vec::from_iter(self.step()));
+        let (stats, usage) = (processes.iter().copied().filter_map(Stat::of), &mut self.usage);
+        usage.cpu_us = usage.cpu_us.max(stats.map(|stat| stat.cpu_us + stat.reaped_cpu_us).sum());
+        let peaks = processes.into_iter().filter_map(Status::of).map(|status| status.peak_bytes);
+        usage.max_rss_bytes = peaks.fold(usage.max_rss_bytes, u64::max);
     }
 }
 

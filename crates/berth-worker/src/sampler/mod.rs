@@ -1,10 +1,13 @@
 //! The thread that measures the node and the running tasks.
 //!
 //! It asks the lanes who is there and reads `/proc`. Nothing is done when a task starts or ends, so a
-//! task that falls between two rounds costs nothing.
+//! task that falls between two rounds costs nothing. Between rounds it glances at the memory of young
+//! tasks, and of those with `--mem auto`.
 
+mod budget;
 mod cpus;
 mod gpus;
+mod memory;
 mod task;
 mod tree;
 
@@ -15,14 +18,15 @@ use std::time::{Duration, Instant};
 use berth_core::protocol::{Ticket, ToServer};
 use berth_core::watch::{Sample, Share};
 use berth_topo::{Core, CpuSet, Machine};
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
 
+use self::budget::Budget;
 use self::cpus::{CpuClock, Loads};
 use self::gpus::GpuMeter;
 pub use self::gpus::wake_nvidia_driver;
-use self::task::{Round, Watched};
-use crate::hub::Hub;
+use self::task::{Look, Round, Watched};
+use crate::hub::{Hub, Wish};
+use crate::process::sys::own_cpu_time;
+use crate::task::Presence;
 
 /// The pause between rounds lies within these bounds.
 const PAUSE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
@@ -31,15 +35,15 @@ const THRIFT: u32 = 200;
 /// The kernel counts in hundredths of a second, so a shorter round would measure only noise.
 const SHORTEST: Duration = Duration::from_millis(250);
 
+/// The time between glances, and their thrift: they take another 0.25 % of a core at most.
+const GLANCES: (Duration, u32) = (Duration::from_millis(250), 400);
+/// And 2 % while a task has `--mem auto`, where they decide what starts and what is ended.
+const CLOSE_GLANCES: (Duration, u32) = (Duration::from_millis(50), 50);
+/// The most that one dear glance puts off the next, since a task may outgrow the node meanwhile.
+const MOST_DEBT: Duration = Duration::from_secs(1);
+
 /// More are dropped. The server repeats a pace that is not kept, and a sample is coming anyway.
 pub const MOST_WISHES: usize = 4;
-
-/// What the server asks for.
-pub enum Wish {
-    /// Send a sample only this often, as the mean of the rounds between.
-    Pace(Duration),
-    Now,
-}
 
 struct Sampler<'a> {
     hub: &'a Hub,
@@ -51,6 +55,8 @@ struct Sampler<'a> {
     gpus: GpuMeter,
     tasks: HashMap<Ticket, Watched>,
     last_round: Instant,
+    glances: Budget,
+    close_glances: Budget,
 }
 
 pub fn run(hub: &Hub, machine: &Machine, wishes: &Receiver<Wish>) {
@@ -65,18 +71,30 @@ pub fn run(hub: &Hub, machine: &Machine, wishes: &Receiver<Wish>) {
         clock: CpuClock::start(),
         tasks: HashMap::new(),
         last_round: Instant::now(),
+        glances: Budget::default(),
+        close_glances: Budget::default(),
     };
-    let (mut pause, mut pace, mut unsent, mut spent) = (PAUSE[0], Duration::ZERO, None, own_cpu_time());
+    let (mut pause, mut pace, mut unsent) = (PAUSE[0], Duration::ZERO, None);
+    let mut next_glance = Instant::now();
     loop {
         let is_wanted = loop {
-            match wishes.recv_timeout(pause.saturating_sub(sampler.last_round.elapsed())) {
+            let (now, next_round) = (Instant::now(), sampler.last_round + pause);
+            match wishes.recv_timeout(next_round.min(next_glance).saturating_duration_since(now)) {
                 Ok(Wish::Pace(new)) => pace = new,
                 Ok(Wish::Now) => break true,
+                Ok(Wish::Glance) => next_glance = next_glance.min(Instant::now() + CLOSE_GLANCES.0),
+                Err(RecvTimeoutError::Timeout) if next_glance < next_round => next_glance = sampler.glance(),
                 Err(RecvTimeoutError::Timeout) => break false,
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         };
-        std::thread::sleep(SHORTEST.saturating_sub(sampler.last_round.elapsed()));
+        while let Some(wait) = SHORTEST.checked_sub(sampler.last_round.elapsed()) {
+            std::thread::sleep(wait.min(next_glance.saturating_duration_since(Instant::now())));
+            if next_glance <= Instant::now() {
+                next_glance = sampler.glance();
+            }
+        }
+        let before = own_cpu_time();
         let mut sample = sampler.round();
         unsent.take().into_iter().for_each(|older| sample.absorb(older));
         if is_wanted || Duration::from_millis(sample.span_ms) >= pace {
@@ -86,17 +104,56 @@ pub fn run(hub: &Hub, machine: &Machine, wishes: &Receiver<Wish>) {
             unsent = Some(sample);
         }
         // One dear round, as when a large task's memory is first counted exactly, only doubles it.
-        let before = std::mem::replace(&mut spent, own_cpu_time());
-        pause = (spent.saturating_sub(before) * THRIFT).min(pause * 2).clamp(PAUSE[0], PAUSE[1]);
+        pause = (own_cpu_time().saturating_sub(before) * THRIFT).min(pause * 2).clamp(PAUSE[0], PAUSE[1]);
     }
 }
 
-fn own_cpu_time() -> Duration {
-    let used = getrusage(UsageWho::RUSAGE_THREAD).map(|used| used.user_time() + used.system_time());
-    Duration::from_micros(used.map_or(0, |time| time.num_microseconds() as u64))
-}
+impl<'a> Sampler<'a> {
+    /// Watches exactly these tasks from now on. They share what `thrift` allows.
+    fn enrol(&mut self, present: &[Presence], thrift: u32) -> Look<'a> {
+        let (mut before, node) = (std::mem::take(&mut self.tasks), &self.hub.node);
+        self.hub.update(|worker, _| {
+            for task in present {
+                let ticket = task.launch.ticket;
+                let new = || Some(Watched::new(task, worker.held_by(ticket)?, node.binds));
+                self.tasks.extend(before.remove(&ticket).or_else(new).map(|watched| (ticket, watched)));
+            }
+        });
+        let thrift = thrift.saturating_mul(present.len() as u32);
+        Look { orphans: node.orphans.by_task(), own_peak: &node.own_peak, thrift }
+    }
 
-impl Sampler<'_> {
+    fn report_memory(&mut self) {
+        let readings =
+            self.tasks.iter_mut().filter_map(|(ticket, task)| Some((*ticket, task.memory.take()?)));
+        self.hub.update(|worker, now| worker.handle_memory(readings, now));
+    }
+
+    /// Tells when the next is due.
+    fn glance(&mut self) -> Instant {
+        let (now, before) = (Instant::now(), own_cpu_time());
+        let (is_close, due) = self.hub.memory_to_read();
+        let (gap, thrift) = if is_close { CLOSE_GLANCES } else { GLANCES };
+        if !due.is_empty() && !self.budget(is_close).is_spent(now) {
+            let present = self.hub.roll_call();
+            let look = self.enrol(&present, thrift);
+            for task in present.iter().filter(|task| due.contains(&task.launch.ticket)) {
+                self.tasks
+                    .get_mut(&task.launch.ticket)
+                    .into_iter()
+                    .for_each(|watched| watched.glance(task, &look));
+            }
+            self.report_memory();
+            let debt = own_cpu_time().saturating_sub(before) * thrift;
+            self.budget(is_close).charge(if is_close { debt.min(MOST_DEBT) } else { debt }, now);
+        }
+        Instant::now() + gap
+    }
+
+    fn budget(&mut self, is_close: bool) -> &mut Budget {
+        if is_close { &mut self.close_glances } else { &mut self.glances }
+    }
+
     fn round(&mut self) -> Sample {
         let present = self.hub.roll_call();
         let (now, loads) = (Instant::now(), self.hub.node.binds.then(|| self.clock.lap()));
@@ -108,17 +165,8 @@ impl Sampler<'_> {
             gpus: self.gpus.read(),
             ..Sample::default()
         };
-        let mut before = std::mem::take(&mut self.tasks);
-        self.hub.update(|worker, _| {
-            for task in &present {
-                let ticket = task.launch.ticket;
-                let new = || Some(Watched::new(task, worker.held_by(ticket)?, self.hub.node.binds));
-                self.tasks.extend(before.remove(&ticket).or_else(new).map(|watched| (ticket, watched)));
-            }
-        });
-
-        let orphans = self.hub.node.orphans.by_task();
-        let round = Round { span, loads: loads.as_ref(), gpus: &sample.gpus, orphans: &orphans };
+        let look = self.enrol(&present, THRIFT);
+        let round = Round { span, loads: loads.as_ref(), gpus: &sample.gpus, look };
         let mut news = Vec::new();
         for task in &present {
             let Some(watched) = self.tasks.get_mut(&task.launch.ticket) else { continue };
@@ -129,6 +177,7 @@ impl Sampler<'_> {
             sample.assigned.extend(used.cpus.iter());
             sample.tasks.push(used);
         }
+        self.report_memory();
         self.hub.update(|worker, now| {
             news.into_iter().for_each(|(ticket, findings)| worker.handle_findings(ticket, findings, now))
         });

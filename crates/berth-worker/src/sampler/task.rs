@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use berth_core::job::Bind;
 use berth_core::watch::{Finding, Given, GpuUse, Judge, Reading, Share, TaskUse};
+use berth_core::worker::MemoryReading;
 use berth_topo::{CpuSet, GpuToken, Resources};
 use nix::unistd::Pid;
 
 use super::cpus::Loads;
-use super::tree::{self, Tree};
-use crate::process::tree::memory_bytes;
+use super::memory::Gauges;
+use super::tree::{self, Depth, Tree};
+use crate::process::peak::OwnPeak;
 use crate::task::Presence;
 use berth_host::tag::Tag;
 
@@ -29,7 +31,15 @@ pub struct Round<'a> {
     pub span: Duration,
     pub loads: Option<&'a Loads>,
     pub gpus: &'a [GpuUse],
-    pub orphans: &'a BTreeMap<Tag, Vec<Pid>>,
+    pub look: Look<'a>,
+}
+
+/// As much of that as reading memory takes.
+pub struct Look<'a> {
+    pub orphans: BTreeMap<Tag, Vec<Pid>>,
+    pub own_peak: &'a OwnPeak,
+    /// See [`Gauges::read`].
+    pub thrift: u32,
 }
 
 pub struct Watched {
@@ -43,8 +53,9 @@ pub struct Watched {
     has_dipped: bool,
     /// Each thread's time running and waiting.
     threads: HashMap<Pid, [u64; 2]>,
-    /// The resident size at which memory was last counted exactly, and the result.
-    exact_memory: (u64, u64),
+    gauges: Gauges,
+    /// Until the state machine is told.
+    pub memory: Option<MemoryReading>,
 }
 
 impl Watched {
@@ -55,7 +66,8 @@ impl Watched {
             cpus: launch.placement.cpus(),
             threads_per_core: program.threads_per_core,
             gpus: launch.placement.gpus.clone(),
-            memory_bytes: held.memory_bytes,
+            // To outgrow Berth's own guess is no fault of the task's.
+            memory_bytes: if launch.batch.step.plan.learns_memory() { 0 } else { held.memory_bytes },
             ranks: launch.ranks.as_ref().map(|ranks| ranks.placements.len() as u32),
             is_real,
         };
@@ -70,8 +82,21 @@ impl Watched {
             cpu_us: 0,
             has_dipped: false,
             threads: HashMap::new(),
-            exact_memory: (0, 0),
+            gauges: Gauges::default(),
+            memory: None,
         }
+    }
+
+    /// Reads only its memory.
+    pub fn glance(&mut self, task: &Presence, look: &Look) {
+        self.walk(task, look, Depth::Processes);
+    }
+
+    fn walk(&mut self, task: &Presence, look: &Look, depth: Depth) -> Tree {
+        let (roots, ranks) = task.roots(&look.orphans);
+        let tree = tree::walk(&roots, ranks.as_deref(), depth);
+        self.memory = Some(self.gauges.read(&tree.processes, look.own_peak, look.thrift));
+        tree
     }
 
     /// Also gives the task's findings, if there is news among them.
@@ -97,8 +122,7 @@ impl Watched {
             return (used, None);
         }
 
-        let (roots, ranks) = task.roots(round.orphans);
-        let (tree, now) = (tree::walk(&roots, ranks.as_deref()), Instant::now());
+        let (tree, now) = (self.walk(task, &round.look, Depth::Threads), Instant::now());
         let span = now - std::mem::replace(&mut self.last_look, now);
         let (mut reading, ran_cores) = self.read_threads(&tree, span.as_secs_f32(), cores);
         // The loads must be of the task's own time, and of cores that it has to itself.
@@ -106,7 +130,7 @@ impl Watched {
         if let Some(loads) = loads.filter(|_| is_alone) {
             reading.foreign_cores = loads.sum(&used.cpus) - ran_cores;
         }
-        reading.memory_bytes = self.memory_bytes(&tree);
+        reading.memory_bytes = self.memory.map_or(0, |memory| memory.used_bytes);
         let percent = |token: &GpuToken| round.gpus.iter().find(|gpu| gpu.token == *token)?.percent;
         reading.gpu_percents = used.gpus.iter().map(percent).collect();
         if let Some(time) = &task.gpu_time {
@@ -158,18 +182,5 @@ impl Watched {
         let before = self.cpu_us;
         self.cpu_us = if self.has_dipped { before } else { cpu_us };
         self.cpu_us.saturating_sub(before)
-    }
-
-    /// Resident sizes count shared pages once for each process. Counting exactly is dear, so it is
-    /// done only above the request, and again when the size has grown by a twentieth.
-    fn memory_bytes(&mut self, tree: &Tree) -> u64 {
-        let asked = self.judge.given().memory_bytes;
-        if asked == 0 || tree.rss_bytes <= asked || tree.processes.len() == 1 {
-            return tree.rss_bytes;
-        }
-        if tree.rss_bytes > self.exact_memory.0 + self.exact_memory.0 / 20 {
-            self.exact_memory = (tree.rss_bytes, memory_bytes(&tree.processes, asked));
-        }
-        self.exact_memory.1.min(tree.rss_bytes)
     }
 }

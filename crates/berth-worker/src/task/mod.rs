@@ -142,11 +142,14 @@ impl Task {
     }
 
     /// Collects the first process if it has ended, and gives back its descriptor.
-    pub fn reap(&mut self, cut_offs: &CutOffWatch) -> io::Result<Option<OwnedFd>> {
-        let Some((status, usage)) = self.presence.first.map(sys::try_reap).transpose()?.flatten() else {
+    pub fn reap(&mut self, node: &Node, cut_offs: &CutOffWatch) -> io::Result<Option<OwnedFd>> {
+        let Some(sys::Reaped { status, mut usage, faults }) =
+            self.presence.first.map(sys::try_reap).transpose()?.flatten()
+        else {
             return Ok(None);
         };
         let now = Instant::now();
+        usage.max_rss_bytes = node.own_peak.of_child(usage.max_rss_bytes, faults);
         (self.usage, self.presence.first) = (self.usage.combined(usage), None);
         let outcome = status.code().map_or(Outcome::Signalled(status.signal().unwrap_or(0)), Outcome::Exited);
         self.supervisor.handle_exit(
@@ -229,7 +232,10 @@ impl Task {
         let memory_bytes = limit
             .and_then(|limit| by_rank.iter().map(|rank| tree::memory_bytes(rank, limit)).max())
             .unwrap_or(0);
-        self.usage.max_rss_bytes = self.usage.max_rss_bytes.max(memory_bytes);
+        // Below the limit, the figure counts shared pages many times.
+        if limit.is_some_and(|limit| memory_bytes > limit) {
+            self.usage.max_rss_bytes = self.usage.max_rss_bytes.max(memory_bytes);
+        }
         let (activity, is_busy) = if wanted.activity { tree::activity(&self.processes) } else { (0, false) };
         let (of_ranks, warned) = (by_rank.iter().map(Vec::len).sum(), self.warned.among(&self.processes));
         Census { processes: self.processes.len(), of_ranks, warned, memory_bytes, activity, is_busy }
@@ -268,6 +274,7 @@ impl Task {
                 self.faults.push(tree::as_leftovers(&self.processes, were_working))
             }
             Action::Finish(outcome, wall) => {
+                let outcome = self.launch().batch.step.plan.heeding(self.supervisor.exit(), outcome);
                 // A shell passes on the fate of its child as 128 and the signal.
                 let was_killed = matches!(outcome, Outcome::Signalled(9) | Outcome::Exited(137));
                 let outcome = if was_killed && node.oom_kills.claim(self.presence.started) {

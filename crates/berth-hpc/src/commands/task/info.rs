@@ -7,8 +7,8 @@ use berth_client::json::{self, cpu_numbers};
 use berth_client::task_files::{file, last_invocation};
 use berth_core::JobId;
 use berth_core::protocol::Stream;
-use berth_topo::Placement;
-use berth_wire::api::TaskDetails;
+use berth_topo::{Placement, Size};
+use berth_wire::api::{Attempt, TaskDetails};
 use bstr::ByteSlice;
 use serde_json::{Value, json};
 
@@ -87,6 +87,23 @@ fn details_object(job: JobId, task: &TaskDetails, state_folder: &Path) -> Value 
     object
 }
 
+/// The last two columns are there only if they have something to say.
+fn print_attempts(task: &TaskDetails) -> Result<()> {
+    let mut headings = vec!["ATTEMPT", "EXIT", "HOST", "CPUS", "GPUS", "WALL", "CPU", "MEMORY"];
+    let mut rows: Vec<_> = task.attempts.iter().map(attempt_row).collect();
+    let mut add_column = |heading, cell: fn(&Attempt) -> Option<String>| {
+        if task.attempts.iter().any(|attempt| cell(attempt).is_some()) {
+            headings.push(heading);
+            rows.iter_mut()
+                .zip(&task.attempts)
+                .for_each(|(row, attempt)| row.push(cell(attempt).unwrap_or_default()));
+        }
+    };
+    add_column("GIVEN", |attempt| attempt.memory_given_bytes.map(|bytes| Size(bytes).to_string()));
+    add_column("NOTE", |attempt| attempt.is_excused.then(|| "excused: it counts against no limit".into()));
+    Table::new(&headings).print(rows)
+}
+
 fn print_details(job: JobId, task: &TaskDetails, state_folder: &Path) -> Result<()> {
     let ((argv, cwd, nest), summary) = (invocation(job, task, state_folder), &task.summary);
     let file_of = |stream| {
@@ -143,8 +160,7 @@ fn print_details(job: JobId, task: &TaskDetails, state_folder: &Path) -> Result<
     ])?;
     if !task.attempts.is_empty() {
         show::print("")?;
-        Table::new(&["ATTEMPT", "EXIT", "HOST", "CPUS", "GPUS", "WALL", "CPU", "MEMORY"])
-            .print(task.attempts.iter().map(attempt_row).collect())?;
+        print_attempts(task)?;
     }
     if let Some(layout) = &task.layout {
         show::print("")?;
