@@ -8,7 +8,7 @@ export OMPI_MCA_{oob,btl}_tcp_if_include=lo UCX_NET_DEVICES=lo
 
 case $1 in
 here) "${@:2}" ;;
-sbatch)
+sbatch | chain)
     rig=$root/rigs/slurm-cluster
     # Short, since it holds sockets.
     cluster=$(mktemp -d /tmp/berth-slurm.XXXXXX)
@@ -17,6 +17,12 @@ sbatch)
     eval "$("$rig" env "$cluster")"
     # These nodes share their folders, which real ones do not.
     export OMPI_MCA_btl=self,tcp
-    sbatch --quiet --wait --output out "${@:2}"
+    if [[ $1 == sbatch ]]; then
+        sbatch --quiet --wait --output out "${@:2}"
+    else
+        # With all the jobs that it submits.
+        sbatch --quiet --output out "${@:2}"
+        while [[ $(squeue --noheader) ]]; do sleep 0.2; done
+    fi
     ;;
 esac

@@ -96,13 +96,31 @@ def test_the_slurm_script():
         assert re.fullmatch(rf"task {task} ran on n[12]\n", Path(f"slurm-results/{task}.txt").read_text())
 
 
-def test_the_campaign_on_lammps(monkeypatch):
+@pytest.fixture
+def lammps(monkeypatch):
     programs = ROOT / "target/lammps/bin"
     if not (programs / "lmp").exists():
         pytest.skip("it needs LAMMPS, which scripts/test installs with micromamba")
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{programs}")
     # The made-up nodes share their cores.
     monkeypatch.setenv("OMPI_MCA_mpi_yield_when_idle", "1")
+
+
+def test_a_simulation_on_lammps_across_allocations(lammps):
+    shutil.copytree(EXAMPLES / "long-run", ".", dirs_exist_ok=True)
+    # On any machine it sleeps for 16 s, and two allocations give it less.
+    paced = 'upto every 10 "shell sleep 0.4"'
+    Path("in.lj").write_text(Path("in.lj").read_text().replace("upto", paced).replace("continue", "soft"))
+    options = ["--lifetime=11s", "--warn=USR1@4s"]
+    output = isolated("chain", "job.sh", "410", *options, needs=["slurmctld"])
+    parts = re.findall(r"^from step (\d+)$.*?^to step (\d+)$", Path("lammps.out").read_text(), re.M | re.S)
+    starts, ends = zip(*parts, strict=True)
+    assert len(parts) >= 3 and starts == ("0", *ends[:-1]) and ends[-1] == "410", output
+    again = output.count("submitted the job script again")
+    assert again >= 2 and Path("finished").read_text() == f"done after {again} continuations\n", output
+
+
+def test_the_campaign_on_lammps(lammps):
     shutil.copytree(EXAMPLES / "lammps", ".", dirs_exist_ok=True)
     output = isolated("sbatch", "job.sh", needs=["slurmctld"])
     for words in ("all with temp=30", "Lost atoms", "8 kept, 4 new, 4 dropped", "12 kept, 4 new, 0 dropped"):

@@ -19,6 +19,7 @@ pub mod power;
 mod query;
 mod reading;
 pub mod resource_set;
+pub mod resubmit;
 mod slurm;
 pub mod submit;
 mod variables;

@@ -12,7 +12,19 @@ use crate::folder::Folder;
 impl Folder {
     /// Tells to how many tasks it has applied. Once it has returned, no task starts against it.
     pub fn change(&mut self, job: JobId, change: Change) -> Result<u64> {
+        if let Change::Set(amendment) = &change {
+            self.check_understood(amendment)?;
+        }
         self.request_change(job, &Request::Change(job, change))
+    }
+
+    /// An older server would pass over what it does not know, and take `--mem auto` for no memory at all.
+    fn check_understood(&self, amendment: &Amendment) -> Result<()> {
+        if (amendment.learns_memory || amendment.max_continues.is_some()) && !self.speaks(4) {
+            let why = "the server is too old for --mem auto and --max-continues; restart it with this Berth";
+            return Err(Error::Refused(why.into()));
+        }
+        Ok(())
     }
 
     /// A stream would otherwise say the same for every line.
@@ -48,6 +60,7 @@ impl Folder {
         tasks: Option<IndexSet>,
         amendment: &Amendment,
     ) -> Result<Option<u64>> {
+        self.check_understood(amendment)?;
         if tasks.is_none() && amendment.is_empty() && !self.speaks(3) {
             return self.call(&Request::Retry(job)).map(|_| None);
         }

@@ -60,5 +60,6 @@ pub fn last_invocation<'a>(job: JobId, task: &'a TaskDetails, placement: &'a Pla
         step: &task.step,
         entry: task.entry.as_ref().map(|entry| &entry[..]),
         placement,
+        continues: 0,
     }
 }

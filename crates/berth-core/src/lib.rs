@@ -5,6 +5,7 @@
 //! that the seeded simulation in `tests/` drives through crashes and partitions.
 
 pub mod alloc;
+mod continuing;
 pub mod gang;
 mod ids;
 mod index_set;

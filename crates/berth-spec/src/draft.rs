@@ -73,6 +73,11 @@ impl JobArgs {
             || task.inputs.source.commands.is_some()
     }
 
+    /// As `--order given`, unless an order has been named.
+    pub fn keep_order(&mut self) {
+        self.options.task.terms.order.get_or_insert(true);
+    }
+
     /// What they change about a job that is resumed. None if they say more than its requests and limits.
     pub fn amendment(&self) -> Result<Option<Amendment>> {
         let terms = &self.options.task.terms;
@@ -171,6 +176,7 @@ impl JobArgs {
             step.program.prefers_bash |= prefers_bash;
             step.note_protocol(script.as_ref().is_some_and(|script| script.text.is_some()));
         }
+        check_max_continues(steps.iter().chain(pattern.iter().map(|pattern| &pattern.step)))?;
         let script_digest = script.as_ref().filter(|_| is_fleeting).map(|script| script.digest);
         let job =
             Job { script, pattern, texts: texts.all, ..job(&options, &name.unwrap_or_default(), submitter)? };
@@ -253,6 +259,16 @@ fn job(options: &Options, command: &OsString, submitter: &Submitter) -> Result<J
         ulimits: limits::of_submitter(submitter.pid),
         ..Job::new(&name, folder.as_os_str().as_bytes())
     })
+}
+
+/// In a workflow, it may be a default that is meant for only some of the tasks.
+fn check_max_continues<'a>(mut steps: impl Iterator<Item = &'a Step> + Clone) -> Result<()> {
+    if steps.clone().any(|step| step.plan.max_continues.is_some())
+        && !steps.any(|step| step.plan.may_continue())
+    {
+        refuse!("--max-continues is for tasks that can be continued; add --resumable or --continue-code N");
+    }
+    Ok(())
 }
 
 /// In a workflow, a launcher may be a default that is meant for only some of the tasks.

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use berth_core::JobId;
 use berth_core::job::{Amendment, Array, Follow, MAX_STEPS, Step, Stretch, Template, Value};
+use berth_core::worker::NEST_OUT_OF_TIME;
 use berth_topo::{Amount, Want};
 use bstr::ByteSlice;
 
@@ -25,8 +26,12 @@ pub fn check_terms(Step { plan, program, .. }: &Step) -> Result<()> {
         refuse!("--visible-gpus task needs whole GPUs; for ranks that share one, use --env LOCAL_RANK=0");
     } else if plan.timing.warning.zip(plan.timing.limit).is_some_and(|((_, ahead), limit)| ahead >= limit) {
         refuse!("--warn would come before the task starts: its time must be shorter than --time-limit");
-    } else if plan.learns_memory() && plan.shape.is_some() {
-        refuse!("--mem auto is only for tasks without ranks; give the memory of one rank, as in --mem 2G");
+    } else if program.nests && plan.continue_code.is_some_and(|code| code <= NEST_OUT_OF_TIME.into()) {
+        refuse!(
+            "with --nest, the codes up to {NEST_OUT_OF_TIME} are Berth's own; give a higher --continue-code"
+        );
+    } else if let Some(conflict) = plan.conflict() {
+        refuse!("{conflict}");
     }
     Ok(())
 }

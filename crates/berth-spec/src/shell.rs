@@ -246,10 +246,16 @@ mod tests {
             product: None,
         };
         let (id, job) = (AttemptId { job: JobId(1), index: 0, attempt: 1 }, Job::new("", b"/"));
-        let code =
-            Invocation { id, job: &job, step: &step, entry: Some(entry), placement: &Default::default() }
-                .argv()
-                .unwrap();
+        let code = Invocation {
+            id,
+            job: &job,
+            step: &step,
+            entry: Some(entry),
+            placement: &Default::default(),
+            continues: 0,
+        }
+        .argv()
+        .unwrap();
         let mut shell = std::process::Command::new(shell);
         shell.arg("-c").arg(OsStr::from_bytes(&code[0])).env("BERTH_ENTRY", OsStr::from_bytes(entry));
         shell.output().unwrap().stdout

@@ -16,6 +16,7 @@ use std::time::Duration;
 use berth_core::alloc::{AllocationId, Answer, Command, Spec, Submission, System};
 
 pub use self::files::Files;
+pub(crate) use self::slurm::{is_of_the_site as is_of_slurm_site, job_id as slurm_job_id};
 use crate::query::{Query, excerpt};
 use crate::variables::Variables;
 
@@ -191,6 +192,15 @@ fn cancel(query: &Query, system: System, jobs: &[String]) -> Result<(), String> 
 
 fn run(query: &Query, program: &str, arguments: &[impl AsRef<OsStr>]) -> Result<Said, String> {
     finish(query, program, query.command(program)?.args(arguments))
+}
+
+/// Of a command that succeeds, or else the site's words.
+pub(crate) fn output_of(
+    query: &Query,
+    program: &str,
+    command: &mut std::process::Command,
+) -> Result<String, String> {
+    finish(query, program, command)?.output()
 }
 
 fn finish(query: &Query, program: &str, command: &mut std::process::Command) -> Result<Said, String> {

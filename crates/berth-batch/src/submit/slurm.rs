@@ -96,10 +96,14 @@ const HOPELESS: [&str; 8] = [
 /// Id, state, time held, name and reason. Only the last can hold a `|`.
 const FORMAT: &str = "--format=%A|%T|%M|%j|%r";
 
+pub(crate) fn is_of_the_site(name: &str) -> bool {
+    OF_THE_SITE.iter().any(|start| name.starts_with(start))
+}
+
 /// A server may itself run in a job, whose variables must not shape the jobs that it submits.
 pub(super) fn may_inherit(name: &str, is_in_a_job: bool) -> bool {
     let starts = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-    let is_of_the_job = is_in_a_job && starts(&["SLURM_", "SLURMD_", "SRUN_"]) && !starts(&OF_THE_SITE);
+    let is_of_the_job = is_in_a_job && starts(&["SLURM_", "SLURMD_", "SRUN_"]) && !is_of_the_site(name);
     !(is_of_the_job || starts(&OVERRIDING) || name == "SBATCH_WAIT")
 }
 
@@ -172,7 +176,7 @@ pub(super) fn arguments(log: &Path) -> Vec<OsString> {
 }
 
 /// From `4711` or `4711;cluster`, or from the sentence of a wrapper that drops `--parsable`.
-pub(super) fn job_id(line: &str) -> Option<&str> {
+pub(crate) fn job_id(line: &str) -> Option<&str> {
     let id = match line.strip_prefix("Submitted batch job ") {
         Some(rest) => rest.split(' ').next()?,
         None => line.split(';').next()?,

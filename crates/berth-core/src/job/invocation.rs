@@ -79,6 +79,8 @@ pub struct Invocation<'a> {
     pub step: &'a Step,
     pub entry: Option<&'a [u8]>,
     pub placement: &'a Placement,
+    /// How often the task has been continued.
+    pub continues: u32,
 }
 
 impl Invocation<'_> {
@@ -211,6 +213,9 @@ impl Invocation<'_> {
         set("BERTH_JOB", self.value(Value::Job));
         set("BERTH_TASK", self.value(Value::Task));
         set("BERTH_ATTEMPT", self.value(Value::Attempt));
+        if self.step.plan.may_continue() {
+            set("BERTH_CONTINUES", self.continues.to_string().into());
+        }
         if self.entry.is_some() {
             set("BERTH_ENTRY", self.value(Value::Entry));
         }

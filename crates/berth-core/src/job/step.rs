@@ -238,6 +238,13 @@ impl Plan {
         self.learns_memory_up_to.is_some()
     }
 
+    /// What its options rule out together, also if an amendment has brought them together.
+    pub fn conflict(&self) -> Option<&'static str> {
+        (self.learns_memory() && self.shape.is_some()).then_some(
+            "--mem auto is only for tasks without ranks; give the memory of one rank, as in --mem 2G",
+        )
+    }
+
     /// For an attempt to which the server has given so much.
     pub fn set_memory(&mut self, bytes: u64) {
         self.requests.iter_mut().for_each(|request| request.memory_bytes = Want::Exactly(bytes));

@@ -246,7 +246,12 @@ impl Server {
     pub(super) fn conclude(&mut self, step: StepId, tries: Tries, mut record: AttemptRecord) {
         let (outcome, usage) = (record.outcome.as_ref().expect("it has ended"), record.usage);
         usage.iter().for_each(|usage| self.jobs.observe(step, tries, usage.wall_us));
-        if *outcome == Outcome::CutOff {
+        let (plan, budget) =
+            (self.jobs.terms(step, tries), self.peers.get(&record.worker).map(|peer| &peer.record.budget));
+        let wall = Duration::from_micros(usage.unwrap_or_default().wall_us);
+        if self.vain_attempts.lacks_time(record.id, plan, outcome, wall, budget)
+            || *outcome == Outcome::CutOff
+        {
             self.keep_from_shorter_lived(
                 record.worker,
                 step,

@@ -63,6 +63,7 @@ pub struct Server {
     next_commit: NextCommit,
     epoch: Epoch,
     is_paused: bool,
+    vain_attempts: crate::continuing::VainAttempts,
 }
 
 impl Server {
@@ -80,6 +81,7 @@ impl Server {
             next_commit: NextCommit::new(now),
             epoch,
             is_paused: false,
+            vain_attempts: Default::default(),
         };
         saved.jobs.iter().for_each(|job| server.jobs.add(job));
         saved

@@ -125,6 +125,11 @@ impl Supervisor {
         }
     }
 
+    /// How the first process has ended, even if it was told to.
+    pub fn exit(&self) -> Option<&Outcome> {
+        self.exit.as_ref().map(|(outcome, _)| outcome)
+    }
+
     pub fn has_started(&self) -> bool {
         !matches!(self.phase, Phase::Starting { .. })
     }

@@ -34,6 +34,7 @@ impl Batch {
             step,
             entry: entries.as_ref().and_then(|entries| entries.get(index)),
             placement,
+            continues: loan.tries.continues,
         }
     }
 

@@ -56,6 +56,11 @@ impl<B: Backlog> Worker<B> {
         self.running.get_mut(&ticket)?.stages.as_deref_mut()
     }
 
+    /// None if it has only its command.
+    pub(super) fn stage_of(&self, ticket: Ticket) -> Option<Stage> {
+        self.running.get(&ticket)?.stages.as_ref()?.current
+    }
+
     /// Gives the attempt's outcome and all that it has used, unless it goes on.
     pub(super) fn end_stage(
         &mut self,
@@ -93,7 +98,8 @@ impl<B: Backlog> Worker<B> {
             (next, verdict) => {
                 let (used, is_seated) = (stages.used, stages.ranks.is_some());
                 self.actions.extend(is_seated.then_some(Action::Unseat(ticket)));
-                return Some((next.and(verdict).unwrap_or(outcome), used));
+                let verdict = next.and(verdict).map(|verdict| self.in_view_of_warning(ticket, verdict, now));
+                return Some((verdict.unwrap_or(outcome), used));
             }
         }
         None

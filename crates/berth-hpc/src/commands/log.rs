@@ -39,7 +39,7 @@ pub struct Log {
     /// Print output as it arrives, in whole lines, until the job or task has finished
     #[arg(long, short)]
     follow: bool,
-    /// Print this attempt's [default: the last]
+    /// Print this attempt's [default: the last, and those that it continues]
     #[arg(long, value_name = "N", conflicts_with = "follow")]
     attempt: Option<u32>,
     /// Start each line with its task's entry and a tab

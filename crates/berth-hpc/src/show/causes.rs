@@ -60,6 +60,8 @@ fn more_for(Cause { outcome, example, .. }: &Cause) -> String {
     let used_bytes =
         example.summary.last.as_ref().and_then(|last| last.usage).map_or(0, |usage| usage.max_rss_bytes);
     match (outcome, example.step.plan.timing.limit) {
+        // It has had all that a worker has, or all that its limit allows.
+        (Outcome::OutOfMemory, _) if example.step.plan.learns_memory() => String::new(),
         (Outcome::OutOfMemory, _) => {
             let bytes = example
                 .step
@@ -75,6 +77,10 @@ fn more_for(Cause { outcome, example, .. }: &Cause) -> String {
         }
         (Outcome::TimedOut, Some(limit)) => {
             format!(" --time-limit {}", words::duration(limit.saturating_mul(2)))
+        }
+        (Outcome::Continued, _) => {
+            let attempts = example.summary.last.as_ref().map_or(1, |last| last.number);
+            format!(" --max-continues {}", attempts.max(example.step.plan.most_continues()).saturating_mul(2))
         }
         _ => String::new(),
     }
@@ -96,6 +102,8 @@ fn heading(cause @ Cause { numbers, example, .. }: &Cause) -> String {
         example.step.name.as_ref().map(|name| format!(" of `{}`", words::safe(name))).unwrap_or_default();
     let fate = if cause.outcome.error().is_some() {
         "could not start".into()
+    } else if cause.outcome == Outcome::Continued {
+        format!("were not done after --max-continues {}", example.step.plan.most_continues())
     } else {
         words::outcome(&cause.outcome, &example.step).replace("was ", "were ").replace("its ", "their ")
     };

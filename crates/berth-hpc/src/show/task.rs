@@ -54,6 +54,16 @@ pub fn fate(task: &TaskDetails) -> String {
         (Outcome::Lost | Outcome::Interrupted | Outcome::CutOff, State::Failed) => {
             format!(", more often than --max-requeues {} allows", task.step.plan.max_requeues)
         }
+        (Outcome::Continued, State::Failed) => {
+            format!(", more often than --max-continues {} allows", task.step.plan.most_continues())
+        }
+        (Outcome::OutOfMemory, State::Failed) if task.step.plan.learns_memory_up_to == Some(u64::MAX) => {
+            let given = task.summary.last.as_ref().and_then(|last| last.memory_given_bytes);
+            format!(
+                " on the largest worker{}",
+                given.map(|bytes| format!(", with {}", Size(bytes))).unwrap_or_default()
+            )
+        }
         _ if *number > 1 => format!(" on attempt {number}"),
         _ => String::new(),
     };

@@ -83,11 +83,12 @@ pub fn outcome(outcome: &Outcome, step: &Step) -> String {
         (Outcome::OutOfMemory, Some(limit)) => {
             format!("ran out of memory (its --mem-limit is {})", Size(limit))
         }
+        (Outcome::OutOfMemory, None) if step.plan.learns_memory() => "ran out of memory".into(),
         (Outcome::OutOfMemory, None) => "ran out of memory and was killed by the kernel".into(),
         (Outcome::CouldNotStart(cause), _) => format!("could not start: {}", safe(cause)),
         (Outcome::Cancelled, _) => "was cancelled".into(),
         (Outcome::Interrupted, _) => "was interrupted when its worker stopped".into(),
-        (Outcome::Continued, _) => "stopped, to be continued".into(),
+        (Outcome::Continued, _) => "stopped at a checkpoint".into(),
         (Outcome::CutOff, _) => "was cut off by the end of its allocation".into(),
         (Outcome::Lost, _) => "lost its worker".into(),
     }

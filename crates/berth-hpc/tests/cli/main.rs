@@ -5,6 +5,7 @@ mod alloc;
 mod arguments;
 mod attendance;
 mod changes;
+mod continuing;
 mod events;
 mod findings;
 mod following;

@@ -143,7 +143,11 @@ async fn check_amendment(
     }
     let amendment = amendment.clone();
     let read = move |store: &mut Store| store.amended_plans(job, &tasks, &amendment);
-    check_fit(shared, shared.with_store(read).await?.iter())
+    let plans = shared.with_store(read).await?;
+    match plans.iter().find_map(Plan::conflict) {
+        Some(conflict) => Err(Error::Refused(conflict.into())),
+        None => check_fit(shared, plans.iter()),
+    }
 }
 
 /// As [`too_large`]. Where no more workers will come, the tasks would wait for ever, so they are refused.

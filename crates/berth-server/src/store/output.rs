@@ -23,7 +23,17 @@ impl Store {
         let (start, end, stream) = (clamped(indexes.start), clamped(indexes.end), *stream as u8);
         let rows = match order {
             OutputOrder::ByTask(attempt) => {
-                let wanted = "stream = ?5 AND attempt = coalesce(?6, (SELECT max(attempt) FROM attempts WHERE job = ?1 AND idx = output.idx))";
+                let own = "FROM attempts WHERE job = ?1 AND idx = output.idx";
+                let last = format!("(SELECT max(attempt) {own})");
+                // With the attempts that the last one goes on from. A task that had succeeded has begun anew.
+                let begun = format!(
+                    "(SELECT coalesce(max(attempt), 0) {own} AND exit_code = 0 AND attempt < {last})"
+                );
+                let first_part =
+                    format!("(SELECT min(attempt) {own} AND outcome = 'continued' AND attempt > {begun})");
+                let wanted = format!(
+                    "CASE WHEN stream != ?5 THEN 0 WHEN attempt = coalesce(?6, {last}) THEN 1 WHEN ?6 IS NULL THEN attempt >= {first_part} END"
+                );
                 let select =
                     format!("SELECT idx, position, length, coalesce({wanted}, 0) FROM output WHERE job = ?1");
                 let sql = format!(

@@ -75,7 +75,9 @@ impl Store {
         for (Step { plan, .. }, position) in steps.iter().zip(0..).filter(|(step, _)| !step.plan.is_dropped) {
             let mut reopening = Reopening::new(plan, succeeded, &standing.cancelled);
             let sql = "SELECT idx, max(attempt), sum(outcome = 'cut_off' AND is_excused IS NOT 1), \
-                       max(iif(outcome = 'cut_off', coalesce(wall_us, 0), 0)), sum(outcome = 'continued'), sum(is_excused IS 1), \
+                       max(iif(outcome = 'cut_off', coalesce(wall_us, 0), 0)), \
+                       sum(outcome = 'continued' AND NOT EXISTS (SELECT 1 FROM attempts AS later WHERE later.job = attempts.job \
+                       AND later.idx = attempts.idx AND later.attempt > attempts.attempt AND later.exit_code = 0)), sum(is_excused IS 1), \
                        max(iif(outcome = 'out_of_memory', max(coalesce(memory_bytes, 0), coalesce(max_rss_bytes, 0)), 0)) \
                        FROM attempts LEFT JOIN guesses USING (job, idx, attempt) \
                        WHERE job = ? AND idx >= ? AND idx < ? GROUP BY idx";

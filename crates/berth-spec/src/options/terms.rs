@@ -174,7 +174,8 @@ impl TermOptions {
             learns_memory: fixed(mem) == Some(Memory::Auto),
             max_continues: self.max_continues,
             is_strict: self.fit,
-            keeps_order: self.order,
+            // One at a time, no order ends sooner than the one that was given.
+            keeps_order: self.order.or((self.max_running == Some(1)).then_some(true)),
             custom: resource.iter().filter_map(Varying::fixed).collect(),
             place: *place,
             shape: Shape::new(ranks, per_node, nodes).map_err(Error::Refused)?,

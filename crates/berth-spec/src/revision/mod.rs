@@ -222,7 +222,9 @@ impl Kept<'_> {
         let tally = Tally { kept, new: now.len() - kept, dropped: before.without(&now).len(), again: 0 };
         // A plain job's command changes only at the user's word, which also says what that means for the tasks that it has.
         let changed = if is_workflow(&steps) { changed } else { changed.without(&before) };
-        let has_other_terms = has_other_terms || terms::differ_in_patterns(&self.job, &draft.job);
+        let has_other_terms = has_other_terms
+            || terms::differ_in_patterns(&self.job, &draft.job)
+            || terms::differ_in_amended_order(&self.steps, &steps, &self.standing);
         let drops_amendments = (has_other_terms || draft.job.limits != self.job.limits)
             && self.standing.amendments != Default::default();
         let amendments = if drops_amendments { Default::default() } else { self.standing.amendments };

@@ -3,11 +3,14 @@
 use std::collections::{HashMap, HashSet};
 
 use berth_core::job::select::live;
-use berth_core::job::{Job, Step};
+use berth_core::job::{Job, Standing, Step};
+use berth_core::time::Timing;
 
+/// Without the order, which `--keep-order` and `-j 1` set, but did not in the folders of older releases.
 pub fn of(Step { plan, program, .. }: &Step) -> impl PartialEq {
     let more = (plan.max_continues, plan.learns_memory());
-    (&plan.requests, plan.shape, plan.timing, plan.priority, plan.retries, program.memory_limit_bytes, more)
+    let timing = Timing { keeps_order: false, ..plan.timing };
+    (&plan.requests, plan.shape, timing, plan.priority, plan.retries, program.memory_limit_bytes, more)
 }
 
 /// For the steps that keep none of the tasks that they had, so that none can be compared with itself. They are
@@ -27,6 +30,14 @@ pub fn differ_in_new_steps(old: &[Step], steps: &[Step]) -> bool {
     now()
         .filter(|step| !keeping.contains(&step.name))
         .any(|step| !by_name.get(&step.name).unwrap_or(&all).contains(&of(step)))
+}
+
+/// Whether another order is given now, which an amendment would override.
+pub fn differ_in_amended_order(old: &[Step], steps: &[Step], standing: &Standing) -> bool {
+    let keeps_order =
+        |steps: &[Step]| steps.iter().any(|step| !step.plan.is_dropped && step.plan.timing.keeps_order);
+    let amended = standing.amendments.general().and_then(|amendment| amendment.keeps_order);
+    keeps_order(old) != keeps_order(steps) && amended == Some(keeps_order(old))
 }
 
 /// For the tasks that are still to come.

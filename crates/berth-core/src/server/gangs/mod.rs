@@ -18,7 +18,7 @@ use super::Server;
 use super::peer::HeldSeat;
 use super::records::{AttemptRecord, GangId, GangRecord, Outgoing};
 use crate::gang::{Go, Lead};
-use crate::job::Launcher;
+use crate::job::{Launcher, Plan};
 use crate::protocol::{Ticket, ToWorker};
 use crate::{JobId, LoanId, Outcome, StepId, Usage, WorkerId};
 
@@ -26,15 +26,16 @@ use crate::{JobId, LoanId, Outcome, StepId, Usage, WorkerId};
 const ALL_GANGS: WorkerId = WorkerId(0);
 
 /// When one member ends, the others fail because of it. The gravest outcome is the cause.
-fn gravity(outcome: &Outcome) -> u8 {
+fn gravity(outcome: &Outcome, plan: &Plan) -> u8 {
     match outcome {
+        _ if plan.is_continue_code(outcome) => 7,
         Outcome::Exited(0) | Outcome::Cancelled => 0,
-        Outcome::Exited(_) | Outcome::Signalled(_) => 1,
-        Outcome::TimedOut | Outcome::CouldNotStart(_) => 2,
-        Outcome::OutOfMemory => 3,
-        Outcome::Interrupted | Outcome::Lost => 4,
-        Outcome::CutOff => 5,
-        Outcome::Continued => 6,
+        Outcome::Continued => 1,
+        Outcome::Exited(_) | Outcome::Signalled(_) => 2,
+        Outcome::TimedOut | Outcome::CouldNotStart(_) => 3,
+        Outcome::OutOfMemory => 4,
+        Outcome::Interrupted | Outcome::Lost => 5,
+        Outcome::CutOff => 6,
     }
 }
 
@@ -250,20 +251,27 @@ impl Server {
         let record = &mut gang.record;
         record.usage = record.usage.combined(usage);
         let has_launcher = record.layout.lead.launcher != Launcher::None;
-        let was_over = record.verdict.is_some();
+        let plan = self.jobs.terms(record.step, record.tries);
+        let was_over = record.verdict.as_ref().is_some_and(|verdict| *verdict != Outcome::Continued);
+        // Ranks that have stopped at a checkpoint leave the others to finish writing it.
+        let spares_others = match outcome {
+            _ if position == 0 && (has_launcher || record.awaits_leader) => false,
+            Outcome::Exited(code) => code == 0 || has_launcher,
+            _ => outcome == Outcome::Continued,
+        };
         match (&outcome, &record.verdict) {
             // The launcher ends the other ranks, and knows best which was the first to fail.
             (Outcome::Exited(code), _) if has_launcher && position > 0 => {
                 record.rank_failure = record.rank_failure.or(Some(*code).filter(|code| *code != 0));
             }
             (Outcome::Exited(0), None) if !has_launcher => {}
-            (_, Some(verdict)) if gravity(&outcome) <= gravity(verdict) => {}
+            (_, Some(verdict)) if gravity(&outcome, plan) <= gravity(verdict, plan) => {}
             _ => record.verdict = Some(outcome),
         }
         gang.holding.remove(&position);
         if gang.unended == 0 {
             return self.end_gang(id, now);
-        } else if record.verdict.is_some() && !was_over {
+        } else if record.verdict.is_some() && !was_over && !spares_others {
             self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
         }
         self.release_if_all_hold(id);
@@ -277,8 +285,11 @@ impl Server {
     }
 
     fn tell_waiting_leader(&mut self, id: GangId) {
-        if self.is_time_for_then(&self.gangs[&id]) {
+        let gang @ Gang { record, unended, .. } = &self.gangs[&id];
+        if self.is_time_for_then(gang) {
             self.tell_members(id, |_, loan| ToWorker::Then(loan));
+        } else if record.leader_waits && *unended == 1 && record.verdict == Some(Outcome::Continued) {
+            self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
         }
     }
 
@@ -292,6 +303,7 @@ impl Server {
         let verdict = gang.record.verdict.clone().unwrap_or(Outcome::Exited(0));
         let outcome =
             gang.record.rank_failure.filter(|_| verdict.may_hide_a_rank()).map_or(verdict, Outcome::Exited);
+        let outcome = self.jobs.terms(step, tries).continued_or(outcome);
         // Lost members have reported nothing, so their time is known only from ours.
         let since_start_us = started_ms.map_or(0, |ms| self.epoch.unix_ms(now).saturating_sub(ms) * 1000);
         let usage = if usage.wall_us == 0 { Usage { wall_us: since_start_us, ..usage } } else { usage };

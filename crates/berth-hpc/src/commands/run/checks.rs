@@ -36,6 +36,9 @@ pub struct Checks<'a> {
 
 impl Checks<'_> {
     pub fn run(&self, job: &Job, steps: &[Step]) -> Result<()> {
+        if let Some(conflict) = steps.iter().find_map(|step| step.plan.conflict()) {
+            refuse!("{conflict}");
+        }
         match self.nodes {
             None => check_fit(steps, self.machine, 1, "")?,
             Some(nodes) => check_ranks(steps, |_| vec![vec![berth_topo::MAX_RANKS; nodes]], "")?,
@@ -147,7 +150,8 @@ fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: b
             continue;
         }
         let id = AttemptId { job: JobId(1), index: step.plan.indexes.start, attempt: 1 };
-        let cwd = Invocation { id, job, step, entry: None, placement: &Placement::default() }.cwd()?;
+        let cwd = Invocation { id, job, step, entry: None, placement: &Placement::default(), continues: 0 }
+            .cwd()?;
         if !cwd.to_path().is_ok_and(Path::is_dir) {
             refuse!("--cwd: there is no folder {}", cwd.as_bstr());
         }

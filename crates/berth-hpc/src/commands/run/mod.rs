@@ -3,17 +3,19 @@
 mod checks;
 pub mod dry;
 mod printer;
+mod resubmit;
 mod setup;
 mod summary;
 mod supervise;
 mod unprinted;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use berth_client::{Feed, runs};
+use berth_core::State;
 use berth_core::job::Intake;
-use berth_core::{IndexSet, State};
 use berth_instance::{OnSignal, Place, Starting, Workers, succession};
 use berth_server::{Claim, Store};
 use berth_spec::{Draft, JobArgs};
@@ -22,7 +24,8 @@ use clap::Args;
 
 use self::checks::Checks;
 use self::dry::DryRun;
-use self::printer::{Mode, Printer};
+use self::printer::{Backlog, Mode, Printer};
+use self::resubmit::Resubmitter;
 use self::setup::Wish;
 use self::summary::{Summary, print_json};
 use self::supervise::Course;
@@ -46,6 +49,9 @@ pub struct Run {
     /// With --dir: run these steps or tasks again, and what depends on them; also `failed` or `all`
     #[arg(long, value_name = "NAMES|IDS")]
     rerun: Vec<String>,
+    /// With --dir, in a Slurm job script: if time runs out after some progress, submit it again, at most N times
+    #[arg(long, value_name = "N", conflicts_with = "rerun")]
+    resubmit: Option<u32>,
     /// Use --dir at once, even if a run on another host may still have it
     #[arg(long)]
     take_over: bool,
@@ -59,6 +65,7 @@ impl Run {
     pub fn execute(mut self, global: &Global) -> Result<u8> {
         let started = Instant::now();
         self.place.time.fix_end(None);
+        self.keep_order.then(|| self.job.keep_order());
         let surroundings = Arc::new(Surroundings::detect());
         let nodes = self.place.nodes(&surroundings, show::tell)?;
         let machine = if nodes.is_some() {
@@ -71,6 +78,9 @@ impl Run {
         } else {
             global.dir.as_deref().map(|dir| berth_client::location::absolute(dir, show::tell)).transpose()?
         };
+        if self.resubmit.is_some() && (given.is_none() || global.last_run) {
+            refuse!("--resubmit needs --dir DIR, in which the next job finds what is left");
+        }
         let folder = given.clone().map_or_else(runs::new_folder, Ok)?;
         let (resumes, submitter) = (given.is_some() && !self.job.has_command(), &show::submitter());
         let wish = match resumes.then(|| self.job.amendment()).transpose()? {
@@ -113,6 +123,7 @@ impl Run {
             );
         }
 
+        let resubmitter = self.resubmit.and_then(|most| Resubmitter::prepare(most, &surroundings, &folder));
         let nodes_must_fit = nodes.is_some();
         let descriptors = draft.map(Draft::named_descriptors).unwrap_or_default();
         let mut workers = self.place.workers(nodes, machine.clone(), &surroundings, &folder)?;
@@ -169,7 +180,7 @@ impl Run {
         let end = store.last_step(id)?.map_or(0, |(_, step)| step.plan.indexes.end);
         let to_come = end..if job.intake == Intake::Open { berth_core::job::MAX_TASKS } else { end };
         let printer =
-            Printer::new(mode, unfinished(&store)?, to_come, folder.clone(), given.is_some(), global.json)?;
+            Printer::new(mode, backlog(&store, to_come)?, folder.clone(), given.is_some(), global.json)?;
         let unchecked = nodes_must_fit.then_some(steps);
         let course = Course {
             job,
@@ -188,14 +199,25 @@ impl Run {
         if is_closed_pipe {
             return Err(Error::ClosedPipe);
         }
+        summary.job.is_finished().then(|| resubmit::forget_count(&folder));
+        // Before anything is printed, since the batch system's KILL may be near.
+        let has_progressed = ending.has_continued || summary.job.counts[State::Succeeded] > before;
+        let sequel = resubmitter
+            .filter(|_| summary.is_out_of_time(&ending))
+            .map(|resubmitter| resubmitter.act(has_progressed, ending.signal.map(|(signal, _)| signal)));
         global.json.then(|| print_json(&summary.job, &folder)).transpose()?;
-        let code = summary.conclude(ending, started.elapsed(), &folder, &self.place.flags());
+        let code = summary.conclude(ending, started.elapsed(), &folder, &self.place.flags(), sequel);
         (code != SUCCESS && given.is_none()).then(super::clean::note_if_large);
         Ok(code)
     }
 }
 
-fn unfinished(store: &Store) -> Result<IndexSet> {
+fn backlog(store: &Store, to_come: Range<u64>) -> Result<Backlog> {
     let jobs = store.load()?.jobs;
-    Ok(jobs.iter().flat_map(|job| job.unlent()).flat_map(|(.., set)| Vec::from_iter(set.ranges())).collect())
+    let with = |least_continues| {
+        let unlent = jobs.iter().flat_map(|job| job.unlent());
+        let chosen = unlent.filter(|(_, tries, _)| tries.continues >= least_continues);
+        chosen.flat_map(|(.., set)| Vec::from_iter(set.ranges())).collect()
+    };
+    Ok(Backlog { unfinished: with(0), continued: with(1), to_come })
 }

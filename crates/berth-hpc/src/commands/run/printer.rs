@@ -35,10 +35,19 @@ pub enum Mode {
 /// Stores output that the server does not log by itself.
 pub type Keep<'a> = &'a mut dyn FnMut(&[Output]);
 
+/// The tasks whose output is still to be printed.
+pub struct Backlog {
+    pub unfinished: IndexSet,
+    /// Those of them that go on from a checkpoint, and so write nothing a second time.
+    pub continued: IndexSet,
+    /// The indexes that a stream may yet give tasks. Those can succeed before the printer has heard of them.
+    pub to_come: Range<u64>,
+}
+
 pub struct Printer {
     mode: Mode,
     unfinished: IndexSet,
-    /// The indexes that a stream may yet give tasks. Those can succeed before the printer has heard of them.
+    continued: IndexSet,
     to_come: Range<u64>,
     /// Whether the server logs all output, so that none is lost if it is never printed.
     is_logged: bool,
@@ -103,8 +112,7 @@ impl Printer {
     /// With `reserve_stdout`, all goes to stderr.
     pub fn new(
         mode: Mode,
-        unfinished: IndexSet,
-        to_come: Range<u64>,
+        Backlog { unfinished, continued, to_come }: Backlog,
         folder: PathBuf,
         is_logged: bool,
         reserve_stdout: bool,
@@ -119,6 +127,7 @@ impl Printer {
         Ok(Self {
             mode,
             unfinished,
+            continued,
             to_come,
             is_logged,
             has_warned: false,
@@ -152,6 +161,10 @@ impl Printer {
         output.iter().try_for_each(|piece| self.hold(piece, keep.is_some())).map_err(failed)?;
         let mut kept = Vec::new();
         for attempt in attempts.iter().filter(|attempt| attempt.outcome.is_some()) {
+            if attempt.outcome == Some(Outcome::Continued) {
+                self.continued.insert(attempt.id.index..attempt.id.index + 1);
+            }
+            let is_part = self.continued.contains(attempt.id.index);
             for stream in Stream::BOTH {
                 let key = (attempt.id, stream);
                 for mut text in self.older.remove(&key).into_iter().chain(self.held.remove(&key)) {
@@ -159,11 +172,14 @@ impl Printer {
                         attempt.outcome,
                         Some(Outcome::Exited(0) | Outcome::Cancelled | Outcome::Interrupted)
                     );
-                    if let Some(keep) = keep.as_mut().filter(|_| has_failed) {
+                    if let Some(keep) = keep.as_mut().filter(|_| has_failed || is_part) {
                         gather(key, &mut text, &mut kept, keep)?;
                     }
                     // A task that is to run again will write its results again.
-                    if stream == Stream::Stderr || matches!(attempt.state, State::Succeeded | State::Failed) {
+                    if stream == Stream::Stderr
+                        || is_part
+                        || matches!(attempt.state, State::Succeeded | State::Failed)
+                    {
                         self.print(attempt.id.index, stream, &mut text).map_err(failed)?;
                     }
                 }

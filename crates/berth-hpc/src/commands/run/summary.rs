@@ -19,6 +19,8 @@ pub struct Summary {
     pub job: JobSummary,
     findings: Vec<Tally>,
     is_stream_left: bool,
+    /// How many of the tasks that are left have been continued.
+    continued: u64,
     /// The most time that a task which is left is known to need.
     longest_need: Duration,
     /// The least that any of them asks for.
@@ -42,13 +44,26 @@ impl Summary {
                 && store.job(id)?.pattern.is_some_and(|pattern| pattern.is_streamed),
             job: store.summary(id)?,
             findings: store.tallies(id)?,
+            continued: unlent().filter(|(_, tries, _)| tries.continues > 0).map(|(.., set)| set.len()).sum(),
             longest_need,
             shortest_request,
         })
     }
 
-    /// `flags` are those that a resume needs again. Gives the exit code.
-    pub fn conclude(self, ending: Ending, elapsed: Duration, folder: &Path, flags: &[String]) -> u8 {
+    pub fn is_out_of_time(&self, ending: &Ending) -> bool {
+        let is_for_time = ending.signal.map_or(ending.out_of_time, |(_, leave)| leave.is_for_time());
+        is_for_time && ending.error.is_none() && !self.job.is_finished()
+    }
+
+    /// `flags` are those that a resume needs again, and `sequel` is what `--resubmit` has done. Gives the exit code.
+    pub fn conclude(
+        self,
+        ending: Ending,
+        elapsed: Duration,
+        folder: &Path,
+        flags: &[String],
+        sequel: Option<(String, bool)>,
+    ) -> u8 {
         let (counts, time, on_terminal) =
             (self.job.counts, show::duration(elapsed), std::io::stderr().is_terminal());
         self.findings.iter().for_each(show::findings::say);
@@ -99,10 +114,17 @@ impl Summary {
             ));
             if !self.longest_need.is_zero() {
                 show::say(&format!(
-                    "a task that was cut off starts again only with more time than it had (up to {}), or with --warn to checkpoint",
+                    "a task that was cut off starts again only with more time than it had (up to {}), or with --resumable if it checkpoints",
                     show::duration(self.longest_need)
                 ));
             }
+        }
+        if self.continued > 0 {
+            show::say(&format!("{} will go on from a checkpoint", show::count(self.continued, "task")));
+        }
+        sequel.iter().for_each(|(words, _)| show::say(words));
+        if sequel.is_some_and(|(_, goes_on)| goes_on) {
+            return code;
         }
         show::say(&match self.is_stream_left {
             true => format!(

@@ -7,10 +7,10 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use berth_client::{Feed, Folder};
-use berth_core::JobId;
 use berth_core::job::{Intake, Step};
 use berth_core::protocol::Leave;
 use berth_core::server::{Commit, Output};
+use berth_core::{JobId, Outcome};
 use berth_instance::{Control, Event, Instance, Settings, Starting};
 use berth_server::{Admission, Committed, Handle, Notice, Store};
 use berth_wire::api::JobSummary;
@@ -35,6 +35,8 @@ pub struct Ending {
     pub error: Option<Error>,
     /// Whether some worker left for lack of time.
     pub out_of_time: bool,
+    /// Whether some task has stopped at a checkpoint.
+    pub has_continued: bool,
 }
 
 /// What a run is to do.
@@ -90,10 +92,11 @@ pub fn run(
         .take()
         .map(|feed| start_feeding(folder, id, feed, instance.server.handle()))
         .transpose()?;
+    let server = instance.server.handle();
     let mut run = Running {
         instance,
         progress: if counts.total() > 1 || intake == Intake::Open {
-            Progress::new(&counts)
+            Progress::new(&counts).estimated_by(move || server.time_to_finish(id))
         } else {
             Progress::hidden()
         },
@@ -187,6 +190,8 @@ impl Running {
                 (self.printer, self.ending.error) = (None, Some(error));
             }
         }
+        self.ending.has_continued |=
+            attempts.iter().any(|attempt| attempt.outcome == Some(Outcome::Continued));
         self.ending.out_of_time |=
             workers.iter().any(|(_, worker)| worker.leaving.is_some_and(Leave::is_for_time));
 

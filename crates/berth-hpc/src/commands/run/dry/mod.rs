@@ -198,7 +198,8 @@ fn plan<'a>(
 ) -> Result<Planned<'a>> {
     let placement: Placement = layout.ranks().next().map(|(_, first)| first.clone()).unwrap_or_default();
     let id = AttemptId { job: JobId(1), index, attempt: 1 };
-    let invocation = Invocation { id, job, step, entry: entry.as_deref(), placement: &placement };
+    let invocation =
+        Invocation { id, job, step, entry: entry.as_deref(), placement: &placement, continues: 0 };
     let (mut argv, mut variables) = (invocation.argv()?, invocation.variables(context, &outlook)?);
     if step.plan.shape.is_some() {
         let (program, mut inherited) = (&step.program, context.inherited(job));
