@@ -1,13 +1,13 @@
 //! The worker that ships, less its processes: a task is over when its time has passed.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use berth_core::job::{Array, Job, Plan, Program, Step, Template};
 use berth_core::protocol::{Profile, Ticket};
-use berth_core::time::{Epoch, Overrides};
-use berth_core::worker::{Action, Backlog, Setup, Worker};
+use berth_core::time::{Allowance, Epoch, Overrides};
+use berth_core::worker::{Action, Backlog, Launch, Setup, Worker};
 use berth_core::{Outcome, Usage};
 use berth_topo::ids::Inventory;
 use berth_topo::{Machine, discover};
@@ -73,24 +73,41 @@ impl Backlog for Reports {
     }
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+/// How a worker differs from one that stays for ever and is given the tasks of [`step`].
+#[derive(Clone, Default)]
+pub struct Circumstances {
+    /// What `--lifetime` or a batch system grants it.
+    pub allowance: Option<Allowance>,
+    pub allocation: Option<String>,
+    pub of_run: bool,
+    /// Of the tasks of its one job, by index.
+    pub durations: Option<Arc<[Duration]>>,
+}
+
 struct Task {
-    ends: Instant,
-    ticket: Ticket,
-    wall_us: u64,
+    started: Instant,
     cores: u64,
 }
 
 pub struct FakeWorker {
     pub worker: Worker<Reports>,
     pub busy_cores: u64,
-    tasks: BinaryHeap<Reverse<Task>>,
+    /// The core-time of the tasks that ran to their end.
+    pub finished: Duration,
+    pub exited: Option<Instant>,
+    /// By when they end.
+    tasks: BTreeMap<(Instant, Ticket), Task>,
+    circumstances: Circumstances,
     random: fastrand::Rng,
 }
 
 impl FakeWorker {
     /// It counts as connected.
     pub fn new(machine: &Machine, token: u64, epoch: Epoch) -> Self {
+        Self::under(Circumstances::default(), machine, token, epoch)
+    }
+
+    pub fn under(circumstances: Circumstances, machine: &Machine, token: u64, epoch: Epoch) -> Self {
         let profile = Profile {
             token,
             host: format!("n{token}"),
@@ -98,50 +115,80 @@ impl FakeWorker {
             capacity: machine.capacity(),
             cpus: machine.topology.cpus(),
             lease: Some(Duration::from_secs(900)),
-            allocation: None,
-            of_run: false,
+            allocation: circumstances.allocation.clone(),
+            of_run: circumstances.of_run,
             slurm_node: None,
             protocol: Some(berth_core::protocol::VERSION),
             inventory: Inventory::of(machine),
         };
-        let setup = Setup {
-            machine,
-            profile,
-            idle_timeout: None,
-            epoch,
-            overrides: Overrides::default(),
-            first_guess: None,
+        let (stated, first_guess) = match circumstances.allocation {
+            Some(_) => (None, Some(circumstances.allowance.unwrap_or_default())),
+            None => (circumstances.allowance, None),
         };
+        let overrides = Overrides { stated: stated.unwrap_or_default(), ..Overrides::default() };
+        let setup = Setup { machine, profile, idle_timeout: None, epoch, overrides, first_guess };
         let mut worker = Worker::new(setup, Reports::default());
         worker.handle_connected(berth_core::protocol::VERSION);
-        Self { worker, busy_cores: 0, tasks: BinaryHeap::new(), random: fastrand::Rng::with_seed(token) }
+        Self {
+            worker,
+            busy_cores: 0,
+            finished: Duration::ZERO,
+            exited: None,
+            tasks: BTreeMap::new(),
+            circumstances,
+            random: fastrand::Rng::with_seed(token),
+        }
     }
 
     /// Ends the tasks whose time has passed, and starts all that it can.
     pub fn work(&mut self, now: Instant) {
-        while let Some(Reverse(Task { ticket, wall_us, cores, .. })) =
-            self.tasks.peek().is_some_and(|task| task.0.ends <= now).then(|| self.tasks.pop()).flatten()
-        {
-            let usage = Usage { wall_us, cpu_us: wall_us * cores, max_rss_bytes: 7 << 20, gpu_busy_us: None };
-            self.worker.handle_end(ticket, Outcome::Exited(0), usage, now);
-            self.busy_cores -= cores;
+        while let Some(due) = self.tasks.first_entry().filter(|first| first.key().0 <= now) {
+            let ((ends, ticket), task) = due.remove_entry();
+            self.finished += (ends - task.started) * task.cores as u32;
+            self.end(ticket, ends - task.started, task.cores, Outcome::Exited(0), now);
         }
         while let Some(action) = self.worker.poll_action(now) {
-            if let Action::Launch(launch) = action {
-                let mean_us = 1000 * mean_ms(&launch.batch.step).unwrap_or(0);
-                let (wall_us, cores) =
-                    (self.random.u64(mean_us / 2..=mean_us * 3 / 2), launch.placement.cores.len() as u64);
-                let ends = now + Duration::from_micros(wall_us);
-                self.tasks.push(Reverse(Task { ends, ticket: launch.ticket, wall_us, cores }));
-                self.busy_cores += cores;
+            match action {
+                Action::Launch(launch) => {
+                    let (wall, cores) = (self.duration(&launch), launch.placement.cores.len() as u64);
+                    self.tasks.insert((now + wall, launch.ticket), Task { started: now, cores });
+                    self.busy_cores += cores;
+                }
+                // Like `sleep`, it needs no grace.
+                Action::End { ticket, outcome, .. } => {
+                    let found = self.tasks.extract_if(.., |(_, other), _| *other == ticket).next();
+                    if let Some((_, task)) = found {
+                        self.end(ticket, now - task.started, task.cores, outcome, now);
+                    }
+                }
+                Action::ReadAllowance => {
+                    self.worker.handle_allowance(Some(self.circumstances.allowance.unwrap_or_default()), now);
+                }
+                _ => {}
             }
         }
+        self.exited = self.exited.or(self.worker.poll_exit().map(|_| now));
+    }
+
+    fn duration(&mut self, launch: &Launch) -> Duration {
+        if let Some(durations) = &self.circumstances.durations {
+            return durations[launch.ticket.index as usize];
+        }
+        let mean_us = 1000 * mean_ms(&launch.batch.step).unwrap_or(0);
+        Duration::from_micros(self.random.u64(mean_us / 2..=mean_us * 3 / 2))
+    }
+
+    fn end(&mut self, ticket: Ticket, wall: Duration, cores: u64, outcome: Outcome, now: Instant) {
+        let wall_us = wall.as_micros() as u64;
+        let usage = Usage { wall_us, cpu_us: wall_us * cores, max_rss_bytes: 7 << 20, gpu_busy_us: None };
+        self.worker.handle_end(ticket, outcome, usage, now);
+        self.busy_cores -= cores;
     }
 
     /// When it next has something to do unasked.
     pub fn due(&self) -> Option<Instant> {
         let times = [
-            self.tasks.peek().map(|task| task.0.ends),
+            self.tasks.first_key_value().map(|((ends, _), _)| *ends),
             self.worker.poll_timeout(),
             self.worker.transmit_due(),
         ];

@@ -3,11 +3,13 @@
 mod cluster;
 mod crowd;
 mod fake_worker;
+mod fill;
 mod launch;
 mod measure;
 mod placement;
 mod pressure;
 mod samples;
+mod simulation;
 mod submit;
 mod sweeps;
 mod table;
@@ -35,7 +37,7 @@ struct Options {
     /// How often the runners take turns in `launch`
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// Divide all sizes by this, for a quick look
+    /// Divide all sizes, and the number of seeds in `fill`, by this, for a quick look
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=100))]
     shrink: u64,
 }
@@ -64,11 +66,18 @@ enum Part {
     Pressure,
     /// The samples of 1,000 busy workers, and `berth top` on them
     Samples,
+    /// Finished work as a share of the core-time held, and a run's tail: the next two together
+    Fill,
+    /// The same, only in simulation
+    FillSimulated,
+    /// The same, only with real processes
+    FillReal,
 }
 
 fn run(options: Options) -> Result<()> {
     let (workspace, table) = (&Workspace::new(options.shrink, options.hq)?, &mut Table::start()?);
-    for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
+    let all = Part::value_variants().iter().filter(|part| !matches!(part, Part::Fill));
+    for part in if options.parts.is_empty() { all.copied().collect() } else { options.parts } {
         match part {
             Part::Launch => launch::short_tasks(workspace, options.rounds, table),
             Part::Array => submit::array(workspace, table),
@@ -81,6 +90,10 @@ fn run(options: Options) -> Result<()> {
             Part::Cluster => cluster::measure(workspace, table),
             Part::Pressure => pressure::chatter(workspace, table),
             Part::Samples => samples::measure(workspace, table),
+            Part::Fill => fill::in_simulation(workspace, table)
+                .and_then(|()| fill::with_real_processes(workspace, table)),
+            Part::FillSimulated => fill::in_simulation(workspace, table),
+            Part::FillReal => fill::with_real_processes(workspace, table),
         }?;
     }
     Ok(())

@@ -33,18 +33,30 @@ impl Row {
     }
 }
 
-pub struct Table(());
+pub struct Table {
+    /// Whether the last headings were those of [`Row`]s.
+    takes_rows: bool,
+}
 
 impl Table {
     pub fn start() -> Result<Self> {
         let cpus = std::fs::read_to_string("/proc/cpuinfo")?;
         let model = cpus.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
-        println!("{} CPUs, {}\n", std::thread::available_parallelism()?, model.unwrap_or("model unknown"));
-        println!("| Measure | Target | Measured | At a tenth of the size |\n|---|---|---|---|");
-        Ok(Self(()))
+        println!("{} CPUs, {}", std::thread::available_parallelism()?, model.unwrap_or("model unknown"));
+        Ok(Self { takes_rows: false })
+    }
+
+    /// For figures with columns of their own, which the caller then prints.
+    pub fn begin(&mut self, headings: &[&str]) {
+        println!("\n| {} |\n|{}", headings.join(" | "), "---|".repeat(headings.len()));
+        self.takes_rows = false;
     }
 
     pub fn add(&mut self, Row { what, unit, target, value, tenth }: Row) {
+        if !self.takes_rows {
+            self.begin(&["Measure", "Target", "Measured", "At a tenth of the size"]);
+            self.takes_rows = true;
+        }
         let with_unit = |number: String| format!("{number} {unit}").trim_end().to_owned();
         let (target, missed) = match target {
             Target::AtMost(most) => (with_unit(format!("≤ {most}")), value.median > most),
