@@ -95,6 +95,15 @@ pub struct Entry {
     /// How long its GPUs were busy, all added up, if that was measured.
     #[n(6)]
     pub gpu_busy_us: Option<u64>,
+    /// It was cut off as a gamble, or ran out of the memory that was guessed for it.
+    #[n(7)]
+    #[cbor(default)]
+    pub is_excused: bool,
+    /// It is known to have stopped at a checkpoint, and its task has not failed since. Its ending is then
+    /// [`Ending::Checkpointed`], which older clients can read.
+    #[n(8)]
+    #[cbor(default)]
+    pub is_continued: bool,
 }
 
 impl Entry {

@@ -67,7 +67,8 @@ fn known_times_give_known_parts_and_the_request_that_fits() {
     drop(db);
     assert_eq!(
         sh.out("TZ=UTC berth report"),
-        "8 attempts on 1 worker, from 1970-01-01 01:00:00 to 11:00:00 (10h00m)
+        "38% of the core-time held is finished work (15.00 of 40.00 core-hours)
+8 attempts on 1 worker, from 1970-01-01 01:00:00 to 11:00:00 (10h00m)
 
 CORE-HOURS         40.00  100%
 used                4.00   10%  ██
@@ -94,6 +95,53 @@ note       a task used 600 MiB, which is more than it asked for; a task took 1h0
     let narrowed = sh.json("berth report 1 --json");
     assert_eq!([hours(&narrowed, "total"), hours(&narrowed, "unassigned")].map(f64::round), [27.0, 0.0]);
     sh.refuses("berth report 2", "there is no job 2");
+}
+
+#[test]
+fn continued_attempts_are_finished_work_unless_their_task_has_failed() {
+    let sh = Shell::new();
+    // Each of the first three tasks gets an earlier attempt. Then one has succeeded, one waits and one has failed.
+    known_run(&sh, &format!("{FOUR} --cores 2 --resumable --warn USR1@1m"))
+        .execute_batch(&format!(
+            "UPDATE attempts SET attempt = 2 WHERE idx < 3;
+             INSERT INTO attempts (job, idx, attempt, state, worker, started_ms, outcome, wall_us, cpu_us, max_rss_bytes, cores_held, gpus_held, nodes)
+                 SELECT job, idx, 1, 'waiting', worker, started_ms - {HOUR_MS}, 'continued', wall_us, cpu_us, 0, 2, 0, 1 FROM attempts WHERE idx < 3;
+             UPDATE attempts SET state = 'waiting', outcome = 'cut_off', exit_code = NULL WHERE idx = 1 AND attempt = 2;
+             UPDATE attempts SET state = 'failed', outcome = 'continued', exit_code = NULL WHERE idx = 2 AND attempt = 2"
+        ))
+        .unwrap();
+    let report = report(&sh, "--html page.html");
+    assert_eq!(report["finished"], json!({"share": 0.4, "core_hours": 16.0, "continued_core_hours": 4.0}));
+    assert_eq!([hours(&report, "failed"), hours(&report, "cut_off")], [4.0, 2.0]);
+    assert_eq!(report["jobs"][0]["fit"]["time_request_s"], Value::Null);
+    assert_eq!(report["jobs"][0]["notes"], json!(["the durations leave out 2 continued attempts"]));
+    let rest =
+        "of the core-time held is finished work (16.00 of 40.00 core-hours, with 4.00 in continued attempts)";
+    assert!(sh.out("berth report").starts_with(&format!("40% {rest}\n")));
+    assert!(sh.out("cat page.html").contains(&format!("<big>40%</big> {rest}")));
+    assert!(sh.out("berth report 1").starts_with("73% of the core-time that these jobs held"));
+}
+
+#[test]
+fn guesses_that_went_wrong_are_no_failures() {
+    let sh = Shell::new();
+    known_run(&sh, &format!("{FOUR} --mem auto"))
+        .execute_batch(
+            "UPDATE attempts SET outcome = 'cut_off', exit_code = NULL WHERE idx < 3;
+             UPDATE attempts SET outcome = 'out_of_memory', exit_code = NULL WHERE idx = 3;
+             DELETE FROM guesses;
+             INSERT INTO guesses VALUES (1, 0, 1, 1, 0), (1, 1, 1, 1, NULL), (1, 2, 1, 0, 512), (1, 3, 1, 1, 1024)",
+        )
+        .unwrap();
+    let report = report(&sh, "");
+    let parts = ["gambled", "cut_off", "outgrown", "failed"].map(|part| hours(&report, part));
+    assert_eq!((parts, &report["finished"]["core_hours"]), ([2.0, 1.0, 1.0, 0.0], &json!(4.0)));
+    let job = &report["jobs"][0];
+    assert_eq!((&job["fit"]["flags"], &job["notes"]), (&json!("--cores 1 --time-request 72m"), &json!([])));
+    let text = sh.out("berth report");
+    assert!(text.contains("gambles cut off") && text.contains("outgrew memory"), "{text}");
+    assert_eq!(sh.tasks(1, "excused"), json!([true, true, false, true, false, false, false, false]));
+    assert_eq!(sh.tasks(1, "memory_given_bytes"), json!([null, null, 512, 1024, null, null, null, null]));
 }
 
 #[test]
@@ -185,6 +233,7 @@ fn running_lost_cancelled_and_forgotten_attempts_keep_their_time() {
     sh.out("berth server salvage");
     let after = report(&sh, "");
     assert_eq!(after["jobs"], json!([]));
+    assert!(sh.out("berth report").contains("without the work of forgotten jobs"));
     assert!((seconds(&after, "forgotten") - seconds(&before["jobs"][0], "total")).abs() < 1e-6);
     assert!((seconds(&after, "unassigned") - seconds(&before, "unassigned")).abs() < 0.01);
 }

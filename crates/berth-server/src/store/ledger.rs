@@ -23,8 +23,11 @@ const BYTES_PER_EFFORT: usize = 200;
 const STAYS_PAGE: u64 = 1_000;
 
 const ENTRIES: &str = "SELECT job, idx, attempt, worker, started_ms, outcome, exit_code, wall_us, cpu_us, max_rss_bytes, \
-    cores_held, gpus_held, nodes, gpu_busy_us \
-    FROM attempts WHERE (job, idx, attempt) >= (?, ?, ?) AND job < ? ORDER BY job, idx, attempt";
+    cores_held, gpus_held, nodes, gpu_busy_us, coalesce(is_excused, 0), \
+    CASE outcome WHEN 'continued' THEN (SELECT state != 'failed' FROM attempts AS last \
+        WHERE last.job = attempts.job AND last.idx = attempts.idx ORDER BY last.attempt DESC LIMIT 1) ELSE 0 END \
+    FROM attempts LEFT JOIN guesses USING (job, idx, attempt) \
+    WHERE (job, idx, attempt) >= (?, ?, ?) AND job < ? ORDER BY job, idx, attempt";
 
 impl Store {
     pub(crate) fn note_sightings(&self, sightings: &[(WorkerId, u64)]) -> Result<(), Error> {
@@ -88,6 +91,8 @@ impl Store {
                     _ => self.shares(whole, (job.0, index, row.get(2)?), &mut effort)?,
                 },
                 gpu_busy_us: row.get(13)?,
+                is_excused: row.get(14)?,
+                is_continued: row.get(15)?,
             });
         }
         Ok((sheets, None))
@@ -168,7 +173,9 @@ fn is_amended(plan: &Plan, amendments: &Amendments) -> bool {
     numbers.into_iter().filter_map(|number| amendments.get(number)).any(|amendment| {
         let mut new = plan.clone();
         amendment.apply_to_plan(&mut new);
-        (&new.requests, new.shape, &new.timing) != (&plan.requests, plan.shape, &plan.timing)
+        (new.timing.is_strict, new.timing.keeps_order) = (plan.timing.is_strict, plan.timing.keeps_order);
+        (&new.requests, new.shape, &new.timing, new.learns_memory())
+            != (&plan.requests, plan.shape, &plan.timing, plan.learns_memory())
     })
 }
 
@@ -180,7 +187,9 @@ fn ending(row: &Row, plan: &Plan, is_dead_run: bool) -> rusqlite::Result<Ending>
         Some("timed_out") => Ending::TimedOut,
         Some("out_of_memory") => Ending::OutOfMemory,
         Some("cancelled") => Ending::Cancelled,
-        Some("cut_off") if plan.timing.warning.is_some() => Ending::Checkpointed,
+        Some("continued") if row.get(15)? => Ending::Checkpointed,
+        // Had a resumable task stopped at its warning, it would have been continued.
+        Some("cut_off") if plan.timing.warning.is_some() && !plan.timing.is_resumable => Ending::Checkpointed,
         Some("cut_off" | "interrupted") => Ending::CutOff,
         Some("lost") => Ending::Lost,
         Some(_) => Ending::Failed,

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use berth_core::WorkerId;
 use berth_wire::api::JobSummary;
-use berth_wire::ledger::{Sheet, Stay};
+use berth_wire::ledger::{Ending, Sheet, Stay};
 
 use super::parts::{Part, Parts, Time};
 use super::steps::Steps;
@@ -20,9 +20,18 @@ pub struct Sums {
     /// Whether these are the sums of chosen jobs, with no regard to the rest of the workers' time.
     pub is_narrowed: bool,
     pub whole: Time,
+    pub finished: Finished,
     pub workers: Vec<WorkerSums>,
     pub steps: Steps,
     pub timeline: Timeline,
+}
+
+/// The core-time whose work has been kept.
+#[derive(Default)]
+pub struct Finished {
+    pub core_s: f64,
+    /// The part of it that continued attempts held.
+    pub continued_core_s: f64,
 }
 
 pub struct WorkerSums {
@@ -52,12 +61,13 @@ impl Account {
             stay,
         };
         let workers = stays.into_iter().map(unspent).collect();
-        let sums = Sums { is_narrowed, whole: Time::default(), workers, steps: Steps::default(), timeline };
+        let (whole, finished, steps) = Default::default();
+        let sums = Sums { is_narrowed, whole, finished, workers, steps, timeline };
         Self { sums, positions }
     }
 
     pub fn enter(&mut self, mut sheet: Sheet) {
-        let Sums { workers, steps, timeline, .. } = &mut self.sums;
+        let Sums { finished, workers, steps, timeline, .. } = &mut self.sums;
         let entries = std::mem::take(&mut sheet.entries);
         let step = steps.of(sheet);
         for entry in &entries {
@@ -80,9 +90,15 @@ impl Account {
                     entry.gpu_busy_us.map(|busy_us| busy_s(busy_us, share.gpus, gpus)),
                 );
                 let time = Time {
-                    cores: Parts::of(entry.ending, share.cores * held_s, Some(cores_busy_s)),
-                    gpus: Parts::of(entry.ending, share.gpus * held_s, gpus_busy_s),
+                    cores: Parts::of(entry, share.cores * held_s, Some(cores_busy_s)),
+                    gpus: Parts::of(entry, share.gpus * held_s, gpus_busy_s),
                 };
+                if entry.ending == Ending::Succeeded || entry.is_continued {
+                    finished.core_s += time.cores.total();
+                }
+                if entry.is_continued {
+                    finished.continued_core_s += time.cores.total();
+                }
                 let started_s = entry.started_ms as f64 / 1e3;
                 let unix_s = started_s..started_s + held_s;
                 step.time += &time;
@@ -124,6 +140,12 @@ impl Sums {
         self.involved().map(|(_, unix_s)| unix_s).fold(None, covering)
     }
 
+    /// From 0 to 1, if any cores were held.
+    pub fn finished_share(&self) -> Option<f64> {
+        let held_s = self.whole.cores.total();
+        (held_s > 0.0).then(|| self.finished.core_s / held_s)
+    }
+
     pub fn has_gpus(&self) -> bool {
         self.whole.gpus.total() > 0.0
     }
@@ -133,7 +155,7 @@ impl Sums {
 mod tests {
     use berth_core::JobId;
     use berth_core::job::Plan;
-    use berth_wire::ledger::{Ending, Entry, Share};
+    use berth_wire::ledger::{Entry, Share};
 
     use super::*;
 
@@ -149,6 +171,8 @@ mod tests {
             max_rss_bytes: 0,
             shares: vec![Share { worker: WorkerId(id), cores: 2.0, gpus: 2.0 }],
             gpu_busy_us: Some(5_000_000),
+            is_excused: false,
+            is_continued: false,
         };
         let mut account = Account::new(stays_ms.into_iter().zip(1..).map(stay).collect(), None);
         account.enter(Sheet {

@@ -59,6 +59,7 @@ impl Fit {
             (busy / unit - CORES_SLACK).ceil().max(1.0) * unit
         });
         let held_s = step.time.cores[Part::Used] + step.time.cores[Part::Idle];
+        let has_checkpoints = step.sheet.plan.timing.warning.is_some() || step.continued > 0;
         let freed_core_s = cores.map_or(0.0, |cores| held_s - cores * step.rank_s);
         // Of a task that was killed at a limit, nobody knows how much more it needed.
         let is_known = |killed: u64| step.wall_s.count > 0 && killed == 0;
@@ -72,13 +73,14 @@ impl Fit {
                 }
                 _ => None,
             },
-            memory_bytes: is_known(step.out_of_memory)
+            memory_bytes: (is_known(step.out_of_memory) && !step.sheet.plan.learns_memory())
                 .then(|| in_units(step.max_rss_bytes.most * HEADROOM, &[1 << 20, 1 << 30])),
-            time: is_known(step.timed_out)
+            // The attempt that succeeded is only the last piece of a task that was continued.
+            time: (is_known(step.timed_out) && step.continued == 0)
                 .then(|| Duration::from_secs(in_units(step.wall_s.most * HEADROOM, &[1, 60, 3600]))),
             // Less is rounding. Attempts that were checkpointed are in what was held, but not in `rank_s`.
             freed_core_s: Some(freed_core_s)
-                .filter(|freed| *freed > held_s / 100.0 && step.sheet.plan.timing.warning.is_none())
+                .filter(|freed| *freed > held_s / 100.0 && !has_checkpoints)
                 .unwrap_or(0.0),
         }
     }
@@ -122,6 +124,10 @@ pub fn cautions(step: &StepSums) -> Vec<String> {
     }
     if step.out_of_memory > 0 {
         cautions.push(format!("{} ran out of memory", attempts(step.out_of_memory)));
+    }
+    if step.continued > 0 && step.wall_s.count > 0 {
+        cautions
+            .push(format!("the durations leave out {}", show::count(step.continued, "continued attempt")));
     }
     if step.sheet.is_amended {
         cautions.push("its requests were changed later, so none is suggested".into());

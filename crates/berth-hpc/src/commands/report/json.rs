@@ -52,6 +52,11 @@ pub fn object(sums: &Sums) -> Value {
     });
     let others = &sums.steps.others;
     json!({
+        "finished": {
+            "share": sums.finished_share(),
+            "core_hours": sums.finished.core_s / 3600.0,
+            "continued_core_hours": sums.finished.continued_core_s / 3600.0,
+        },
         "from": sums.unix_s().map(|unix_s| unix_s.start),
         "until": sums.unix_s().map(|unix_s| unix_s.end),
         "attempts": sums.steps.attempts(),

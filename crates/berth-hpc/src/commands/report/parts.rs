@@ -2,7 +2,7 @@
 
 use std::ops::{AddAssign, Index, IndexMut};
 
-use berth_wire::ledger::Ending;
+use berth_wire::ledger::{Ending, Entry};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
@@ -10,6 +10,8 @@ pub enum Part {
     Idle,
     Unmeasured,
     Running,
+    Gambled,
+    Outgrown,
     Failed,
     CutOff,
     Cancelled,
@@ -18,11 +20,13 @@ pub enum Part {
 }
 
 impl Part {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 11] = [
         Self::Used,
         Self::Idle,
         Self::Unmeasured,
         Self::Running,
+        Self::Gambled,
+        Self::Outgrown,
         Self::Failed,
         Self::CutOff,
         Self::Cancelled,
@@ -33,12 +37,14 @@ impl Part {
     /// Its name in JSON and CSS, its name for people, and what it is.
     fn words(self) -> [&'static str; 3] {
         match self {
-            Self::Used => ["used", "used", "busy in attempts that succeeded"],
+            Self::Used => ["used", "used", "busy in attempts that succeeded or were continued"],
             Self::Idle => ["idle", "held but idle", "held by those attempts, and not busy"],
             Self::Unmeasured => {
                 ["unmeasured", "held, use unknown", "held by attempts that succeeded, and not measured"]
             }
             Self::Running => ["running", "still running", "held by attempts that have not ended"],
+            Self::Gambled => ["gambled", "gambles cut off", "held by attempts that started on a chance"],
+            Self::Outgrown => ["outgrown", "outgrew memory", "held by attempts that went again with more"],
             Self::Failed => ["failed", "failed", "held by attempts that failed"],
             Self::CutOff => ["cut_off", "cut off", "held by attempts that lost their worker"],
             Self::Cancelled => ["cancelled", "cancelled", "held by attempts that were cancelled"],
@@ -66,15 +72,17 @@ pub struct Parts([f64; Part::ALL.len()]);
 
 impl Parts {
     /// Of one attempt. Two threads on a core, or an unbound task, can be busier than what was held.
-    pub fn of(ending: Ending, held_s: f64, busy_s: Option<f64>) -> Self {
+    pub fn of(entry: &Entry, held_s: f64, busy_s: Option<f64>) -> Self {
         let mut parts = Self::default();
-        let rest = match (ending, busy_s) {
+        let rest = match (entry.ending, busy_s) {
             (Ending::Succeeded | Ending::Checkpointed, Some(busy_s)) => {
                 parts[Part::Used] = busy_s.min(held_s);
                 Part::Idle
             }
             (Ending::Succeeded | Ending::Checkpointed, None) => Part::Unmeasured,
             (Ending::Running, _) => Part::Running,
+            (Ending::CutOff, _) if entry.is_excused => Part::Gambled,
+            (Ending::OutOfMemory, _) if entry.is_excused => Part::Outgrown,
             (Ending::Failed | Ending::TimedOut | Ending::OutOfMemory, _) => Part::Failed,
             (Ending::CutOff | Ending::Lost, _) => Part::CutOff,
             (Ending::Cancelled, _) => Part::Cancelled,

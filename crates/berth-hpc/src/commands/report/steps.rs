@@ -16,7 +16,9 @@ pub struct StepSums {
     pub time: Time,
     pub attempts: u64,
     pub timed_out: u64,
+    /// Without those that `--mem auto` then gave more.
     pub out_of_memory: u64,
+    pub continued: u64,
     /// This and the rest are of the attempts that succeeded.
     pub wall_s: Spread,
     pub max_rss_bytes: Spread,
@@ -34,6 +36,7 @@ impl StepSums {
             attempts: 0,
             timed_out: 0,
             out_of_memory: 0,
+            continued: 0,
             wall_s: Spread::default(),
             max_rss_bytes: Spread::default(),
             busy_cores: Spread::default(),
@@ -45,7 +48,8 @@ impl StepSums {
         self.attempts += 1;
         match (entry.ending, entry.wall_us) {
             (Ending::TimedOut, _) => self.timed_out += 1,
-            (Ending::OutOfMemory, _) => self.out_of_memory += 1,
+            (Ending::OutOfMemory, _) if !entry.is_excused => self.out_of_memory += 1,
+            (Ending::Checkpointed, _) if entry.is_continued => self.continued += 1,
             (Ending::Succeeded, Some(wall_us)) => {
                 let wall_s = wall_us as f64 / 1e6;
                 let rank_s = wall_s * f64::from(self.sheet.plan.shape.map_or(1, |shape| shape.ranks));

@@ -16,6 +16,9 @@ const STEPS_SHOWN: usize = 12;
 const BAR_CELLS: f64 = 20.0;
 
 pub fn print(sums: &mut Sums) -> Result<()> {
+    if let Some((percent, rest)) = words::headline(sums) {
+        show::print(style(format!("{percent} {rest}")).bold())?;
+    }
     show::print(words::scope(sums))?;
     if sums.unix_s().is_none() {
         return Ok(());
@@ -46,6 +49,7 @@ fn print_parts(scale: &Scale, whole: &Parts) -> Result<()> {
             Part::Used => bar.green(),
             Part::Idle => bar.yellow(),
             Part::Unmeasured | Part::Running => bar.cyan(),
+            Part::Gambled | Part::Outgrown => bar.magenta(),
             Part::Failed | Part::CutOff | Part::Cancelled => bar.red(),
             Part::Forgotten | Part::Unassigned => bar.dim(),
         };

@@ -77,6 +77,26 @@ pub fn size(bytes: f64) -> String {
     berth_topo::Size(bytes as u64).to_string()
 }
 
+/// As in "38%" and "of the core-time held is finished work (15.00 of 40.00 core-hours)".
+pub fn headline(sums: &Sums) -> Option<(String, String)> {
+    let (whole, finished) = (&sums.whole.cores, &sums.finished);
+    let scale = Scale::new("core", whole);
+    let mut rest = format!(
+        "of the core-time {} is finished work ({} of {} {}",
+        if sums.is_narrowed { "that these jobs held" } else { "held" },
+        scale.amount(finished.core_s),
+        scale.amount(whole.total()),
+        scale.name(),
+    );
+    if finished.continued_core_s > 0.0 {
+        rest += &format!(", with {} in continued attempts", scale.amount(finished.continued_core_s));
+    }
+    if whole[Part::Forgotten] > 0.0 {
+        rest += ", without the work of forgotten jobs";
+    }
+    Some((format!("{:.0}%", 100.0 * sums.finished_share()?), rest + ")"))
+}
+
 /// As in "1,200 attempts on 4 workers, from … to …".
 pub fn scope(sums: &Sums) -> String {
     let Some(unix_s) = sums.unix_s() else { return "nothing has run yet".into() };

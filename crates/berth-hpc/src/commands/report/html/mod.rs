@@ -27,8 +27,11 @@ pub fn page(sums: &mut Sums, folder: &Path) -> String {
     let body = match sums.unix_s() {
         Some(_) => {
             let cards: String = wholes.iter().map(|(scale, whole)| card(scale, whole, sums)).collect();
+            let headline = words::headline(sums)
+                .map(|(percent, rest)| format!("<section><h2><big>{percent}</big> {rest}</h2></section>\n"));
             format!(
-                "<div class=cards>{cards}</div>\n{}\n{}",
+                "{}<div class=cards>{cards}</div>\n{}\n{}",
+                headline.unwrap_or_default(),
                 over_time(sums),
                 jobs::table(&sums.steps, &wholes)
             )
