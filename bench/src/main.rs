@@ -66,10 +66,12 @@ enum Part {
     Pressure,
     /// The samples of 1,000 busy workers, and `berth top` on them
     Samples,
-    /// Finished work as a share of the core-time held, and a run's tail: the next two together
+    /// Finished work as a share of the core-time held, and a run's tail: the next three together
     Fill,
-    /// The same, only in simulation
+    /// The same, only for 40 simulated seconds
     FillSimulated,
+    /// The same, only for a simulated hour on eight nodes
+    FillHour,
     /// The same, only with real processes
     FillReal,
 }
@@ -90,8 +92,8 @@ fn run(options: Options) -> Result<()> {
             Part::Cluster => cluster::measure(workspace, table),
             Part::Pressure => pressure::chatter(workspace, table),
             Part::Samples => samples::measure(workspace, table),
-            Part::Fill => fill::in_simulation(workspace, table)
-                .and_then(|()| fill::with_real_processes(workspace, table)),
+            Part::Fill => fill::measure_all(workspace, table),
+            Part::FillHour => fill::for_a_simulated_hour(workspace, table),
             Part::FillSimulated => fill::in_simulation(workspace, table),
             Part::FillReal => fill::with_real_processes(workspace, table),
         }?;

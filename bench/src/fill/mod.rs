@@ -23,7 +23,7 @@ const LEAST_WHEN_TOLD: f64 = 95.0;
 const MOST_OVER_BOUND: f64 = 1.1;
 
 /// Real runs only sleep, so this many fit on two cores.
-const SIDE_BY_SIDE: usize = 14;
+const SIDE_BY_SIDE: usize = 18;
 
 #[derive(Clone, Copy)]
 struct Setting {
@@ -34,6 +34,8 @@ struct Setting {
     /// The workloads' durations are stretched in proportion.
     lifetime: Duration,
     seeds: u64,
+    /// With known durations the share hardly varies, and a simulated hour of their many requests is slow.
+    seeds_when_known: u64,
 }
 
 const SIMULATED: Setting = Setting {
@@ -43,12 +45,15 @@ const SIMULATED: Setting = Setting {
     cores_each: 64,
     lifetime: workloads::LIFETIME,
     seeds: 20,
+    seeds_when_known: 20,
 };
 const AN_HOUR: Setting = Setting {
     title: "Simulated, an allocation of 8 × 16 cores for an hour",
     workers: 8,
     cores_each: 16,
     lifetime: Duration::from_secs(3600),
+    seeds: 10,
+    seeds_when_known: 1,
     ..SIMULATED
 };
 const REAL: Setting =
@@ -111,13 +116,21 @@ pub fn with_real_processes(workspace: &Workspace, table: &mut Table) -> Result<(
 }
 
 pub fn in_simulation(workspace: &Workspace, table: &mut Table) -> Result<()> {
-    [SIMULATED, AN_HOUR].into_iter().try_for_each(|setting| measure(workspace, setting, table))
+    measure(workspace, SIMULATED, table)
+}
+
+pub fn for_a_simulated_hour(workspace: &Workspace, table: &mut Table) -> Result<()> {
+    measure(workspace, AN_HOUR, table)
+}
+
+pub fn measure_all(workspace: &Workspace, table: &mut Table) -> Result<()> {
+    [SIMULATED, AN_HOUR, REAL].into_iter().try_for_each(|setting| measure(workspace, setting, table))
 }
 
 fn measure(workspace: &Workspace, setting: Setting, table: &mut Table) -> Result<()> {
     let setting = Setting { seeds: workspace.size(setting.seeds).max(1), ..setting };
     let missed = |is_missed: bool| if is_missed { ", **missed**" } else { "" };
-    let title = format!("{}, mean of {}", setting.title, setting.seeds);
+    let title = format!("{}, {} seeds", setting.title, setting.seeds);
 
     let variants = [Variant::Berth, Variant::IgnoringDeadline, Variant::KnownDurations];
     table.begin(&[
@@ -157,18 +170,27 @@ fn mean(tallies: &[Tally], figure: impl Fn(&Tally) -> f64) -> f64 {
     tallies.iter().map(figure).sum::<f64>() / tallies.len() as f64
 }
 
-/// For each workload and variant, a tally for each seed.
+/// For each of its variants, a tally for each seed.
+type Tried<'a, const N: usize> = (&'a Workload, [Vec<Tally>; N]);
+
 fn try_all<'a, const N: usize>(
     workspace: &Workspace,
     setting: Setting,
     workloads: &'a [Workload],
     variants: [Variant; N],
-) -> Result<Vec<(&'a Workload, [Vec<Tally>; N])>> {
-    let seeds = setting.seeds as usize;
+) -> Result<Vec<Tried<'a, N>>> {
     let stretch = setting.lifetime.div_duration_f64(workloads::LIFETIME);
-    let place = |number: usize| (number / N / seeds, (number / N % seeds) as u64, number % N);
-    let run = |number| {
-        let (position, seed, variant) = place(number);
+    let mut trials = Vec::new();
+    for position in 0..workloads.len() {
+        for seed in 0..setting.seeds {
+            let is_tried = |variant: &usize| {
+                variants[*variant] != Variant::KnownDurations || seed < setting.seeds_when_known
+            };
+            trials.extend((0..N).filter(is_tried).map(|variant| (position, seed, variant)));
+        }
+    }
+    let run = |number: usize| {
+        let (position, seed, variant) = trials[number];
         let tasks = workloads[position].draw(seed, setting.cores(), stretch);
         let trial = Trial { setting, variant: variants[variant], tasks };
         let tally =
@@ -178,11 +200,11 @@ fn try_all<'a, const N: usize>(
     // Runs that began together would also launch their first tasks and end together, and slow each other.
     let (threads, stagger) = match setting.is_real {
         true => (SIDE_BY_SIDE, setting.lifetime / SIDE_BY_SIDE as u32),
-        false => (1, Duration::ZERO),
+        false => (std::thread::available_parallelism()?.get(), Duration::ZERO),
     };
     let mut rows = Vec::from_iter(workloads.iter().map(|workload| (workload, [const { Vec::new() }; N])));
-    for (number, tally) in side_by_side(workloads.len() * seeds * N, threads, stagger, run)? {
-        let (position, _, variant) = place(number);
+    for (number, tally) in side_by_side(trials.len(), threads, stagger, run)? {
+        let (position, _, variant) = trials[number];
         rows[position].1[variant].push(tally);
     }
     Ok(rows)

@@ -12,6 +12,12 @@ use crate::Result;
 /// A task finds its duration by its id, so its command line tells no more than its workload means it to.
 const SLEEP: &str = r#"read seconds < "durations/$BERTH_TASK" && exec sleep "$seconds""#;
 
+/// Stated durations are rounded up to one of so many parts of the lifetime. The server looks at each different
+/// request four times a second, and with thousands a simulated hour would take minutes.
+const STATED_STEPS: u128 = 400;
+/// A real task takes up to this much longer than it sleeps, and a true request says so.
+const START_UP: Duration = Duration::from_millis(100);
+
 pub struct Workload {
     pub name: &'static str,
     /// Whether a parameter or the size of the input tells a task's duration.
@@ -128,7 +134,12 @@ impl Trial {
         let count = self.tasks.seconds.len();
         let (mut words, placeholders) = match self.variant {
             Variant::KnownDurations => {
-                let rows = self.tasks.durations().map(|duration| duration.as_millis().to_string());
+                let step_ms = self.setting.lifetime.as_millis() / STATED_STEPS;
+                let start_up = if self.setting.is_real { START_UP } else { Duration::ZERO };
+                let stated = |duration: Duration| {
+                    (duration + start_up).as_millis().next_multiple_of(step_ms).to_string()
+                };
+                let rows = self.tasks.durations().map(stated);
                 Source::Table("ms", rows.collect()).set_up(count, folder)?
             }
             _ => self.tasks.source.set_up(count, folder)?,
