@@ -159,6 +159,11 @@ impl Tries {
         self.attempts + 1
     }
 
+    /// Whether its next attempt asks for just what was submitted.
+    pub fn has_plain_terms(self) -> bool {
+        self.amendment == 0 && self.memory_bytes == 0
+    }
+
     pub fn at_least(self) -> Duration {
         Duration::from_secs(self.at_least_s)
     }

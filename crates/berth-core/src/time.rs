@@ -12,6 +12,9 @@ use minicbor::{Decode, Encode};
 
 use crate::{JobId, StepId};
 
+/// Tasks that start this soon after a worker's first count as first too, and no guess holds them back.
+pub(crate) const FIRST_WAVE: Duration = Duration::from_secs(2);
+
 /// In the units of the DB12 benchmark, which are meant to be those of HS06. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 #[cbor(transparent)]
@@ -21,7 +24,7 @@ pub struct Power(#[n(0)] pub Amount);
 #[cbor(transparent)]
 pub struct Work(#[n(0)] pub Amount);
 
-fn seconds(count: f64) -> Duration {
+pub(crate) fn seconds(count: f64) -> Duration {
     Duration::try_from_secs_f64(count).unwrap_or(Duration::MAX)
 }
 
@@ -120,7 +123,7 @@ impl Timing {
     }
 }
 
-/// How long a step's tasks take, judging by those that have succeeded.
+/// How long a task takes at most, as a rule, judging by those that have succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
 pub struct Guess {
     #[n(0)]
@@ -133,38 +136,6 @@ pub struct Guess {
 impl Guess {
     fn at(self, power: Option<Power>) -> Duration {
         self.scaled.zip(power).map_or(self.wall, |(work, power)| work.cpu_time_at(power))
-    }
-}
-
-/// The last durations of a step's tasks in milliseconds, each with the power that it ran at.
-#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
-#[cbor(transparent)]
-pub struct Durations(#[n(0)] Vec<(u64, Option<Power>)>);
-
-impl Durations {
-    /// Fewer say too little about the spread.
-    const FEWEST: usize = 3;
-    /// Enough for a high quantile, and few enough to follow a drift.
-    const KEPT: usize = 40;
-
-    pub fn add(&mut self, wall: Duration, power: Option<Power>) {
-        if self.0.len() >= Self::KEPT {
-            self.0.remove(0);
-        }
-        self.0.push((wall.as_millis() as u64, power));
-    }
-
-    /// The 95th percentile.
-    pub fn guess(&self) -> Option<Guess> {
-        fn high<T: Ord + Copy>(mut values: Vec<T>) -> T {
-            let position = (values.len() * 95).div_ceil(100) - 1;
-            *values.select_nth_unstable(position).1
-        }
-        let walls = || self.0.iter().map(|(ms, power)| (Duration::from_millis(*ms), *power));
-        (self.0.len() >= Self::FEWEST).then(|| Guess {
-            wall: high(walls().map(|(wall, _)| wall).collect()),
-            scaled: walls().map(|(wall, power)| Some(power?.work_in(wall))).collect::<Option<_>>().map(high),
-        })
     }
 }
 
@@ -310,6 +281,11 @@ impl Budget {
     /// When tasks are stopped.
     pub fn stop_ms(&self) -> Option<u64> {
         self.end_ms.map(|end| end.saturating_sub(self.reserve.as_millis() as u64))
+    }
+
+    /// Until then.
+    pub fn time_left(&self, now_ms: u64) -> Option<Duration> {
+        self.stop_ms().map(|stop_ms| between(now_ms, stop_ms))
     }
 
     /// Gives the CPU time to reserve for a task that fits. Wall time and CPU time are two separate

@@ -44,13 +44,9 @@ fn a_request_needs_the_reserve_but_no_margin() {
 }
 
 #[test]
-fn a_guess_needs_a_few_tasks_and_scales_with_power() {
-    let mut durations = Durations::default();
-    for wall_s in [80, 100, 90] {
-        assert_eq!(durations.guess(), None);
-        durations.add(s(wall_s), Power::new(10.0));
-    }
-    let guessed = TimeNeed { guess: durations.guess(), ..time_need(Timing::default(), 1) };
+fn a_guess_needs_the_margin_and_scales_with_power() {
+    let guess = Guess { wall: s(100), scaled: Power::new(10.0).map(|power| power.work_in(s(100))) };
+    let guessed = TimeNeed { guess: Some(guess), ..time_need(Timing::default(), 1) };
     assert_eq!(budget(124, 10.0).admit(&guessed, 0), Err(Short::Wall(s(100))));
     assert!(budget(125, 10.0).admit(&guessed, 0).is_ok() && budget(63, 20.0).admit(&guessed, 0).is_ok());
 }

@@ -37,8 +37,11 @@ impl Node {
 
     /// A worker starts its first tasks whatever their learned duration, so there is no margin on it.
     pub fn admit_first(&self, need: &Need, cores: Amount, now_ms: u64) -> Result<(), Short> {
-        let is_guessed = !need.timing.has_estimate() && need.timing.warning.is_none();
-        let learned = need.guess.filter(|_| is_guessed).map(|guess| guess.wall).unwrap_or_default();
+        let learned = need
+            .least
+            .or(need.guess.map(|guess| guess.wall))
+            .filter(|_| need.timing.is_guessed())
+            .unwrap_or_default();
         // One that a whole allocation was too short for must not get the next for a few seconds more.
         let retried = match need.has_outrun_its_request() {
             true => need.at_least + self.budget.reserve,
@@ -97,7 +100,7 @@ impl Forecast {
             }
             let ends_in_time =
                 load.left.is_some_and(|left| Some(later(self.now_ms, left)) < worker.budget.stop_ms());
-            if is_ending && load.tasks.timing.warning.is_some() && !ends_in_time && load.tasks.count > 0 {
+            if is_ending && load.tasks.timing.checkpoints() && !ends_in_time && load.tasks.count > 0 {
                 self.waiting.push(Waiting { need: load.tasks.clone(), will_resume: true });
             }
         }

@@ -72,8 +72,8 @@ pub(super) struct Class {
     rank: Option<Rank>,
 }
 
-/// Highest priority first, then followers, then oldest job first.
-type Rank = (Reverse<(i32, bool)>, StepRank, ClassId);
+/// Highest priority first, then followers, then by [`Timing::rank`].
+pub(super) type Rank = (Reverse<(i32, bool)>, StepRank, ClassId);
 
 impl Class {
     /// What a task would take of a worker, for each request that the worker can ever meet. Tasks
@@ -105,6 +105,10 @@ impl Class {
         let need =
             self.key.requests.get(usize::from(request)).and_then(|request| request.resolve(capacity).ok());
         need.unwrap_or_default().scaled(ranks)
+    }
+
+    pub fn rank(&self) -> Option<Rank> {
+        self.rank
     }
 
     pub fn ranks(&self) -> u32 {
@@ -164,6 +168,10 @@ impl Classes {
 
     pub fn is_empty(&self) -> bool {
         self.by_id.is_empty()
+    }
+
+    pub fn has_ready(&self) -> bool {
+        self.ranks.iter().any(|(.., id)| !self[*id].ready.is_empty())
     }
 
     pub fn any_has_shape(&self) -> bool {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use berth_topo::{Amount, Request, Resources, Shape};
 
 use super::Server;
+use super::choice::REAL_CHANCE;
 use super::classes::ClassId;
 use super::peer::Peer;
 use super::records::Progress;
@@ -42,6 +43,10 @@ pub struct Need {
     pub timing: Timing,
     pub at_least: Duration,
     pub guess: Option<Guess>,
+    /// The least time in which one has a real chance, if they may start on that.
+    pub least: Option<Duration>,
+    /// What is predicted of them on average.
+    pub learned: Option<Duration>,
     /// How long tasks with the same request have taken, in any job.
     pub typical: Option<Duration>,
     /// With its limit.
@@ -68,7 +73,7 @@ impl Need {
         let of_work = self.timing.work.zip(power).and_then(|(work, power)| {
             Duration::try_from_secs_f64(work.cpu_time_at(power).as_secs_f64() / cores.as_f64()).ok()
         });
-        let wall = self.guess.map(|guess| guess.wall).or(self.timing.request).or(of_work).or(self.typical);
+        let wall = self.learned.or(self.timing.request).or(of_work).or(self.typical);
         wall.map(|wall| wall.max(self.at_least))
     }
 }
@@ -137,7 +142,13 @@ impl Server {
                     let at_least = tries
                         .at_least()
                         .max(*witnessed.entry(step).or_insert_with(|| witnessed_time(progress)));
-                    let past = (at_least, None::<crate::time::Guess>.map(|guess| guess.wall));
+                    let past = (
+                        at_least,
+                        self.jobs
+                            .study(step)
+                            .and_then(|study| study.estimate(None))
+                            .map(|estimate| estimate.high()),
+                    );
                     alike.entry(past).or_insert_with(|| self.need(step, id, at_least, 0)).count += count;
                 }
             }
@@ -179,14 +190,21 @@ impl Server {
     }
 
     fn need(&self, step: StepId, class: ClassId, at_least: Duration, count: u64) -> Need {
-        let (step, class) = (&self.jobs[step], &self.jobs.classes[class]);
+        let (study, class) = (self.jobs.study(step), &self.jobs.classes[class]);
+        // An earlier job of the same command says how many nodes are worth asking for, but rules out no queue.
+        let estimate = study.and_then(|study| study.estimate(None)).map(|estimate| estimate.beyond(at_least));
+        let guess = estimate.filter(|estimate| !estimate.is_borrowed);
         Need {
             count,
             requests: class.key.requests.clone(),
             shape: class.key.shape,
             timing: class.key.timing,
             at_least,
-            guess: None::<crate::time::Guess>,
+            guess: guess.map(|estimate| estimate.guess()),
+            least: guess
+                .filter(|_| !class.key.timing.is_strict)
+                .map(|estimate| estimate.quantile(REAL_CHANCE)),
+            learned: study.filter(|_| estimate.is_some()).and_then(|study| study.mean_of_surveyed()),
             typical: class.wall_us.0.map(Duration::from_micros),
             throttle: class.key.throttle,
         }
@@ -220,7 +238,7 @@ impl Server {
                 self.need(gang.step, self.jobs.class(gang.step, gang.tries), gang.tries.at_least(), 1);
             // Under `--max-running`, and as something to resume, the task counts once.
             if seat.position > 0 {
-                (task.throttle, task.timing.warning) = (None, None);
+                (task.throttle, task.timing.warning, task.timing.is_resumable) = (None, None, false);
             }
             Some(Load { each: seat.need.clone(), ..self.load(peer, task, gang.request, so_far)? })
         })

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use berth_topo::affinity;
 
 use super::Server;
+use super::choice::{Purpose, Task};
 use super::classes::ClassId;
 use super::peer::{HeldLoan, Holding};
 use super::records::{AttemptRecord, LoanRecord, Outgoing, Output, Running, SavedLoan};
 use crate::protocol::{Loan, Start, Stream, Ticket};
+use crate::time::seconds;
 use crate::{AttemptId, Bytes, LoanId, Outcome, State, StepId, Tries, Usage, WorkerId};
 
 /// The entries of one loan travel in one frame.
@@ -18,6 +20,11 @@ const LOAN_ENTRY_BYTES: u64 = 1 << 20;
 impl HeldLoan {
     pub fn attempt(&self, index: u64) -> AttemptId {
         AttemptId { job: self.record.step.job, index, attempt: self.record.tries.attempt() }
+    }
+
+    pub fn next_task(&self) -> Task {
+        let LoanRecord { step, tries, unstarted, .. } = &self.record;
+        Task { step: *step, tries: *tries, index: unstarted.start, is_ranked: self.predicted.is_some() }
     }
 }
 
@@ -35,11 +42,16 @@ impl Server {
         class: ClassId,
         most: u64,
         has_turn: bool,
+        purpose: Purpose,
         now: Instant,
     ) -> u64 {
         let (mut lent, has_turn) = (0, has_turn || self.jobs.classes[class].key.follows);
         while lent < most {
-            let Some((step, tries)) = self.next_fitting(worker, class, now) else { break };
+            let Some((task @ Task { step, tries, .. }, odds)) =
+                self.next_task(&self.peers[&worker], class, purpose, now)
+            else {
+                break;
+            };
             let job = self.jobs.job(step.job);
             let fails_left =
                 job.limits().max_fails.map(|most| most.saturating_sub(job.counts[State::Failed]));
@@ -48,7 +60,16 @@ impl Server {
                 .terms
                 .entry_bytes
                 .map_or(u64::MAX, |bytes| (LOAN_ENTRY_BYTES / (bytes + 4)).max(1));
-            let Some(indexes) = self.jobs.lend(step, tries, (most - lent).min(per_loan)) else { break };
+            // A guess that is the task's own does not hold for the next.
+            let length = self.jobs.study(step).and_then(|study| study.length(task.index, tries.at_least()));
+            let is_single =
+                task.is_ranked || (length.is_some() && self.peers[&worker].record.budget.end_ms.is_some());
+            let estimate = self.estimate(step, tries, is_single.then_some(task.index));
+            let predicted = task.is_ranked.then(|| length.map_or(Duration::MAX, seconds));
+            // The worker would refuse a gamble for its guess.
+            let guess = estimate.filter(|_| !odds.is_gamble()).map(|estimate| estimate.guess());
+            let count = if is_single { 1 } else { (most - lent).min(per_loan) };
+            let Some(indexes) = self.jobs.lend(step, tries, task.index, count) else { break };
             lent += indexes.end - indexes.start;
 
             let id = self.next_loan(worker);
@@ -57,15 +78,18 @@ impl Server {
                 tries,
                 unstarted: indexes.clone(),
                 first: indexes.start,
-                is_gamble: false,
+                is_gamble: odds.is_gamble(),
             };
             self.hold(SavedLoan { worker, id, record, running: BTreeMap::new() }, revision, now);
+            self.peers[&worker]
+                .loans
+                .entry(id)
+                .and_modify(|loan| (loan.guess, loan.predicted) = (guess, predicted));
             self.next_commit.note_loan(worker, id);
             let quota = self.jobs.classes[class]
                 .key
                 .throttle
                 .map(|(throttle, _)| (throttle, self.quotas.of(throttle, worker)));
-            let guess = None;
             self.send(
                 worker,
                 Outgoing::Loan(Loan {
@@ -78,7 +102,7 @@ impl Server {
                     has_turn,
                     guess,
                     seat: None,
-                    predicted: None,
+                    predicted,
                     revision,
                 }),
             );
@@ -114,9 +138,19 @@ impl Server {
         if holding.unstarted > 0 {
             self.jobs.classes[class].holders.insert(worker);
         }
-        self.peers[&worker]
-            .loans
-            .insert(id, HeldLoan { record, running, class, recall: None, guess: None, revision });
+        self.peers[&worker].loans.insert(
+            id,
+            HeldLoan {
+                record,
+                running,
+                class,
+                recall: None,
+                guess: None,
+                predicted: None,
+                cut: Vec::new(),
+                revision,
+            },
+        );
     }
 
     /// Changes a loan and its class's holding, then tidies up after whatever has become empty. None if the
@@ -161,13 +195,18 @@ impl Server {
             (holding.unstarted, holding.moved) = (holding.unstarted - 1, now);
             loan.record.unstarted.start += 1;
             loan.running.insert(ticket.index, Running { request: start.request, started_ms: start.unix_ms });
-            Some((loan.record.step, loan.class))
+            Some((loan.record.step, loan.record.tries, loan.class))
         });
-        let Some((step, class)) = changed else { return };
+        let Some((step, tries, class)) = changed else { return };
         self.jobs.start(step, ticket.index);
+        self.note_start(step, tries, ticket.index, start.unix_ms);
         self.jobs.classes[class].moves = 0;
         self.next_commit.add_start(worker, ticket, start);
-        self.peers[&worker].last_start = Some((now, self.jobs.classes[class].key.priority));
+        let peer = &mut self.peers[&worker];
+        peer.last_start = Some((now, self.jobs.classes[class].key.priority));
+        peer.first_start.get_or_insert(now);
+        // The worker forgets its window when the task at the front starts, which this may be.
+        peer.window_ms = peer.window_ms.min(1);
     }
 
     pub(super) fn handle_output(&mut self, worker: WorkerId, ticket: Ticket, stream: Stream, bytes: Bytes) {
@@ -220,9 +259,9 @@ impl Server {
         let changed = self.update(worker, ticket.loan, |loan, holding| {
             let running = loan.running.remove(&ticket.index)?;
             holding.running[usize::from(running.request)] -= 1;
-            Some((loan.attempt(ticket.index), running, loan.record.step, loan.record.tries, loan.class))
+            Some((loan.attempt(ticket.index), running, loan.record.clone(), loan.class))
         });
-        let Some((id, running, step, tries, class)) = changed else { return };
+        let Some((id, running, LoanRecord { step, tries, is_gamble, .. }, class)) = changed else { return };
         let held = self.jobs.classes[class].need_of(running.request, 1, self.peers[&worker].capacity());
         let (start, outcome) =
             (self.next_commit.take_start(worker, ticket).filter(|start| start.unix_ms > 0), Some(outcome));
@@ -239,26 +278,46 @@ impl Server {
             learned_bytes: None,
         };
         self.peers[&worker].has_finished_any = true;
-        self.conclude(step, tries, record)
+        self.conclude(step, tries, is_gamble, record)
+    }
+
+    fn learned_bytes(&self, step: StepId, tries: Tries) -> Option<u64> {
+        self.jobs.terms(step, tries).learns_memory().then_some(tries.memory_bytes)
     }
 
     /// Learns from an attempt that has its outcome, and records it with the state that follows.
-    pub(super) fn conclude(&mut self, step: StepId, tries: Tries, mut record: AttemptRecord) {
-        let (outcome, usage) = (record.outcome.as_ref().expect("it has ended"), record.usage);
-        usage.iter().for_each(|usage| self.jobs.observe(step, tries, usage.wall_us));
-        let (plan, budget) =
-            (self.jobs.terms(step, tries), self.peers.get(&record.worker).map(|peer| &peer.record.budget));
-        let wall = Duration::from_micros(usage.unwrap_or_default().wall_us);
-        if self.vain_attempts.lacks_time(record.id, plan, outcome, wall, budget)
-            || *outcome == Outcome::CutOff
+    pub(super) fn conclude(
+        &mut self,
+        step: StepId,
+        tries: Tries,
+        is_gamble: bool,
+        mut record: AttemptRecord,
+    ) {
+        record.learned_bytes = self.learned_bytes(step, tries);
+        record.usage.iter().for_each(|usage| self.jobs.observe(step, tries, usage.wall_us));
+        self.learn_from(step, tries, &record);
+        let (outcome, usage) =
+            (record.outcome.as_ref().expect("it has ended"), record.usage.unwrap_or_default());
+        let terms = self.jobs.terms(step, tries);
+        record.is_excused = match outcome {
+            Outcome::CutOff => is_gamble,
+            Outcome::OutOfMemory => terms.learns_memory_up_to.is_some_and(|limit_bytes| {
+                usage.max_rss_bytes < limit_bytes
+                    && tries.memory_bytes < limit_bytes.min(self.jobs.most_memory_bytes.unwrap_or(0))
+            }),
+            _ => false,
+        };
+        let next = tries.after(outcome, usage, terms, record.is_excused);
+        let (budget, wall) = (
+            self.peers.get(&record.worker).map(|peer| &peer.record.budget),
+            Duration::from_micros(usage.wall_us),
+        );
+        if self.vain_attempts.lacks_time(record.id, terms, outcome, wall, budget)
+            || (*outcome == Outcome::CutOff && !is_gamble)
         {
-            self.keep_from_shorter_lived(
-                record.worker,
-                step,
-                tries.after(outcome, usage.unwrap_or_default(), self.jobs.terms(step, tries), false).1,
-            );
+            self.keep_from_shorter_lived(record.worker, step, next.1);
         }
-        record.state = self.jobs.finish(step, record.id.index, tries, outcome, usage.unwrap_or_default());
+        record.state = self.jobs.finish(step, record.id.index, next);
         self.next_commit.add_attempt(record);
     }
 
@@ -279,8 +338,10 @@ impl Server {
 
     pub(super) fn handle_declined(&mut self, worker: WorkerId, ticket: Ticket) {
         let peer = &mut self.peers[&worker];
-        let Some(HeldLoan { record: loan, .. }) = peer.loans.get(&ticket.loan) else { return };
-        peer.declined.insert((loan.step, loan.tries));
+        let Some(HeldLoan { record: loan, guess, .. }) = peer.loans.get(&ticket.loan) else { return };
+        let guess = guess.filter(|_| self.jobs.terms(loan.step, loan.tries).timing.is_guessed());
+        // Guesses waver, and one that is a little shorter would be declined too.
+        peer.decline(loan.step, loan.tries, guess.map(|guess| guess.wall.mul_f64(0.9)).unwrap_or_default());
         self.handle_returned(worker, ticket)
     }
 
@@ -331,7 +392,7 @@ impl Server {
             held: self.jobs.classes[loan.class].need_of(start.request, 1, peer.capacity()),
             layout: None,
             is_excused: false,
-            learned_bytes: None,
+            learned_bytes: self.learned_bytes(loan.record.step, loan.record.tries),
             start: Some(start),
             state: State::Running,
             outcome: None,

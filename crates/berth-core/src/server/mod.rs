@@ -8,10 +8,13 @@
 //! to disk, only then sends its messages, and calls [`Server::handle_committed`]. So no worker ever
 //! hears of something that a restarted server would not know.
 
+mod backfill;
 mod changes;
+mod choice;
 mod classes;
 pub mod demand;
 mod edges;
+mod gambles;
 mod gangs;
 mod intake;
 mod jobs;
@@ -19,7 +22,9 @@ mod learning;
 mod loans;
 mod next_commit;
 mod peer;
+mod predictions;
 mod quotas;
+mod ranking;
 mod records;
 mod reopening;
 mod roster;
@@ -59,6 +64,7 @@ pub struct Server {
     gangs: Gangs,
     quotas: Quotas,
     allocations: BTreeMap<String, timing::Allocation>,
+    learning: learning::Learning,
     rounds: Rounds,
     next_commit: NextCommit,
     epoch: Epoch,
@@ -77,6 +83,7 @@ impl Server {
             gangs: Gangs::default(),
             quotas: Quotas::default(),
             allocations: BTreeMap::new(),
+            learning: learning::Learning::default(),
             rounds: Rounds::new(now),
             next_commit: NextCommit::new(now),
             epoch,
@@ -92,6 +99,9 @@ impl Server {
             let (worker, LoanRecord { step, tries, unstarted, .. }) = (loan.worker, loan.record.clone());
             server.jobs.note_lent(step, tries, unstarted.end - unstarted.start + loan.running.len() as u64);
             let class = server.jobs.class(step, tries);
+            loan.running
+                .iter()
+                .for_each(|(index, start)| server.note_start(step, tries, *index, start.started_ms));
             server.hold(loan, 0, now);
             if let Some((throttle, limit)) = server.jobs.classes[class].key.throttle {
                 server.quotas.raise(
@@ -106,6 +116,7 @@ impl Server {
             server.enrol_gang(id, record, None, now);
         }
         server.link(&Vec::from_iter(&saved.jobs));
+        saved.jobs.iter().for_each(|job| server.recall_past(job));
         server
     }
 
@@ -113,6 +124,7 @@ impl Server {
     pub fn add_job(&mut self, job: &OpenJob) {
         self.jobs.add(job);
         self.link(&[job]);
+        self.recall_past(job);
     }
 
     /// Whether the store is yet to write the last commit. What it says of jobs cannot be relied on until then.
@@ -151,7 +163,15 @@ impl Server {
     pub fn poll_timeout(&self) -> Option<Instant> {
         let tick = (!self.peers.is_empty()).then(|| self.rounds.next_tick(self.peers.len()));
         let Some(commit) = self.next_commit.due() else { return tick };
-        [self.has_changes().then_some(commit), tick, self.rounds.due()].into_iter().flatten().min()
+        [
+            self.has_changes().then_some(commit),
+            tick,
+            self.rounds.due(),
+            self.learning.is_due().then_some(self.epoch.instant),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
@@ -162,6 +182,7 @@ impl Server {
             self.rounds.ticking.renew(self.peers.len());
         }
         self.replace_silent_timekeepers();
+        self.look_at_studies(now);
         let silent = self
             .peers
             .iter()
@@ -192,6 +213,7 @@ impl Server {
         let due = self.next_commit.due()?;
         self.send_cancellations();
         self.send_revisions();
+        self.learn(now);
         self.schedule(now);
         self.jobs.propagate();
         if !(self.next_commit.is_awaited() || self.jobs.has_ended_jobs() || self.has_changes() && now >= due)

@@ -1,6 +1,6 @@
 //! A worker as the server knows it, and the sums by which it judges the worker's room.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use berth_topo::Resources;
@@ -35,8 +35,13 @@ pub(super) struct Peer {
     /// Set while it waits for its turn to send reports again, which were dropped for lack of room.
     pub dropped_bytes: Option<usize>,
     pub has_finished_any: bool,
-    /// Tasks for which it has said that it lacks the time.
-    pub declined: BTreeSet<(StepId, Tries)>,
+    pub first_start: Option<Instant>,
+    /// Tasks for which it has said that it lacks the time: with a guess of this length, or with 0 whatever the guess.
+    pub declined: BTreeMap<(StepId, Tries), Duration>,
+    /// The last [`crate::protocol::ToWorker::Window`] that it was told, as far as that still holds.
+    pub window_ms: u64,
+    /// As seen at ticks, and only if it has a deadline.
+    pub most_busy_cores: f64,
     /// Since when it has been idle only for lack of time.
     pub exhausted_since: Option<Instant>,
 }
@@ -50,6 +55,10 @@ pub(super) struct HeldLoan {
     pub recall: Option<(Instant, u64)>,
     /// The last that the worker was told.
     pub guess: Option<Guess>,
+    /// See [`crate::protocol::Loan::predicted`].
+    pub predicted: Option<Duration>,
+    /// The tasks that it has been told to cut off.
+    pub cut: Vec<u64>,
     /// That of its job when it was lent, as far as we know.
     pub revision: u32,
 }
@@ -60,7 +69,6 @@ pub(super) struct HeldSeat {
     /// Among the members.
     pub position: usize,
     pub step: StepId,
-    pub tries: Tries,
     /// Of all its ranks here.
     pub need: Resources,
     /// Set while the room is only reserved.
@@ -108,13 +116,25 @@ impl Peer {
             barred_until: None,
             dropped_bytes: None,
             has_finished_any: false,
-            declined: BTreeSet::new(),
+            first_start: None,
+            declined: BTreeMap::new(),
+            window_ms: 0,
+            most_busy_cores: 0.0,
             exhausted_since: None,
         }
     }
 
     pub fn capacity(&self) -> &Resources {
         &self.record.profile.capacity
+    }
+
+    /// Whether the tasks that it starts now are its first, as far as we know.
+    pub fn is_fresh(&self, now: Instant) -> bool {
+        !self.has_finished_any && self.first_start.is_none_or(|first| now < first + crate::time::FIRST_WAVE)
+    }
+
+    pub fn decline(&mut self, step: StepId, tries: Tries, guess: Duration) {
+        self.declined.entry((step, tries)).and_modify(|least| *least = guess.min(*least)).or_insert(guess);
     }
 
     pub fn takes_work(&self) -> bool {

@@ -116,9 +116,11 @@ impl Progress {
         self.unlent.iter().chain(&self.parked)
     }
 
-    /// Takes up to `most` consecutive tasks with this past.
-    pub(super) fn take(&mut self, tries: Tries, most: u64) -> Option<Range<u64>> {
-        let taken = self.unlent.iter_mut().find(|(other, _)| *other == tries)?.1.take_first(most)?;
+    /// Takes up to `most` consecutive tasks with this past, from `first` on.
+    pub(super) fn take(&mut self, tries: Tries, first: u64, most: u64) -> Option<Range<u64>> {
+        let (_, set) = self.unlent.iter_mut().find(|(other, _)| *other == tries)?;
+        let taken = set.within(first..first.saturating_add(most)).next()?;
+        set.take(taken.clone());
         self.unlent.retain(|(_, set)| !set.is_empty());
         Some(taken)
     }

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 use berth_topo::Resources;
 
 use super::Server;
+use super::choice::Purpose;
 use super::classes::ClassId;
 use super::records::Outgoing;
 use crate::protocol::{Ticket, ToWorker};
@@ -68,20 +69,30 @@ impl Server {
         self.review_gangs(&round.ranked, now);
         let outranked = self.form_gangs(&round.ranked, now);
         workers.retain(|worker| self.fill(*worker, round));
-        outranked.into_iter().for_each(|class| self.form_in_free_room(class, now));
+        outranked.into_iter().for_each(|class| self.form_in_free_room(class, false, now));
+        if self.jobs.classes.any_has_shape() && self.learning.has_deadline {
+            let with_ranks =
+                round.ranked.iter().filter(|class| self.jobs.classes[**class].key.shape.is_some());
+            Vec::from_iter(with_ranks.copied())
+                .into_iter()
+                .for_each(|class| self.form_in_free_room(class, true, now));
+        }
         workers.iter().for_each(|worker| self.backfill(*worker, &round.ranked, now));
         // Where a task has just started, the next one is likely to start soon.
         workers.sort_by_key(|worker| Reverse(self.peers[worker].last_start.map(|(when, _)| when)));
         workers.iter().for_each(|worker| self.stock(*worker, round));
+        workers.iter().for_each(|worker| self.send_home_if_exhausted(*worker, &round.ranked, now));
         if !ticked.is_empty() {
             ticked.sort_unstable();
-            workers.retain(|worker| ticked.binary_search(worker).is_ok());
+            workers.retain(|worker| ticked.binary_search(worker).is_ok() && self.peers[worker].takes_work());
             self.give_a_turn(&workers, round);
             for worker in workers {
                 self.fetch_more_urgent(worker, round);
                 self.free_unused_quota(worker, round);
                 self.update_guesses(worker);
-                self.send_home_if_exhausted(worker, &round.ranked, now);
+                self.recall_outdated(worker, now);
+                self.cut_hopeless(worker, &round.ranked, now);
+                self.give_back_if_unpromising(worker, now);
             }
         }
         let is_spent = |id: &ClassId| {
@@ -117,38 +128,60 @@ impl Server {
 
     /// Tells whether the worker is settled, or keeps room for tasks that are being recalled.
     fn fill(&mut self, worker: WorkerId, round: &mut Round) -> bool {
-        let capacity = self.peers[&worker].capacity().clone();
         let mut free = self.after_starts(worker, self.peers[&worker].free(&self.jobs.classes));
         let mut settled = true;
         for position in 0..round.ranked.len() {
-            let class = round.ranked[position];
             if free.cores.0 == 0 {
-                break;
-            } else if !self.jobs.classes[class].may_fit(&free) {
-                continue;
+                return settled;
             }
-            let needs = self.jobs.classes[class].needs(&capacity);
-            let mut room = free.clone().fill(&needs, u64::MAX);
-            if let Some(throttle) = self.jobs.classes[class].key.throttle {
-                let held = self.peers[&worker].held_under(throttle.0, &self.jobs.classes);
-                let ready = self.jobs.classes[class].ready_tasks;
-                let (quota, available) =
-                    (self.quotas.of(throttle.0, worker), self.quotas.available(throttle, worker));
-                room = room.min(available.saturating_sub(held.min(quota)));
-                if room.min(ready) > 0 {
-                    self.quotas.raise(throttle.0, worker, held.min(quota) + room.min(ready));
-                }
-            }
-            let lent = self.lend(worker, class, room, false, round.now);
-            let awaited = if self.peers[&worker].unstarted(class) > lent {
-                0
-            } else {
-                self.await_recalled(class, room - lent, worker, round)
-            };
-            settled &= awaited == 0;
-            free.fill(&needs, lent + awaited);
+            settled &= self.fill_with(worker, round.ranked[position], Purpose::Now, &mut free, round);
+        }
+        let peer = &self.peers[&worker];
+        if peer.record.budget.end_ms.is_some() && free.cores.0 > 0 {
+            let possible = round.ranked.iter().filter(|class| self.jobs.classes[**class].may_fit(&free));
+            let mut chances = Vec::from_iter(possible.filter_map(|&class| {
+                Some((self.next_task(peer, class, Purpose::LastResort, round.now)?.1.chance(), class))
+            }));
+            chances.sort_by(|a, b| b.0.total_cmp(&a.0));
+            chances.into_iter().for_each(|(_, class)| {
+                settled &= self.fill_with(worker, class, Purpose::LastResort, &mut free, round)
+            });
         }
         settled
+    }
+
+    /// The same for one class, which takes its part of what is `free`.
+    fn fill_with(
+        &mut self,
+        worker: WorkerId,
+        class: ClassId,
+        purpose: Purpose,
+        free: &mut Resources,
+        round: &mut Round,
+    ) -> bool {
+        if !self.jobs.classes[class].may_fit(free) {
+            return true;
+        }
+        let needs = self.jobs.classes[class].needs(self.peers[&worker].capacity());
+        let mut room = free.clone().fill(&needs, u64::MAX);
+        if let Some(throttle) = self.jobs.classes[class].key.throttle {
+            let held = self.peers[&worker].held_under(throttle.0, &self.jobs.classes);
+            let ready = self.jobs.classes[class].ready_tasks;
+            let (quota, available) =
+                (self.quotas.of(throttle.0, worker), self.quotas.available(throttle, worker));
+            room = room.min(available.saturating_sub(held.min(quota)));
+            if room.min(ready) > 0 {
+                self.quotas.raise(throttle.0, worker, held.min(quota) + room.min(ready));
+            }
+        }
+        let lent = self.lend(worker, class, room, false, purpose, round.now);
+        let awaited = if self.peers[&worker].unstarted(class) > lent || purpose == Purpose::LastResort {
+            0
+        } else {
+            self.await_recalled(class, room - lent, worker, round)
+        };
+        free.fill(&needs, lent + awaited);
+        awaited == 0
     }
 
     fn stock(&mut self, worker: WorkerId, round: &Round) {
@@ -182,7 +215,22 @@ impl Server {
             let wall_us =
                 class.wall_us.0.or_else(|| self.jobs.get(job)?.wall_us.0.filter(|_| depth.is_some()));
             let waves = wall_us.map_or(UNTIMED_WAVES, |wall_us| (STOCK_US / wall_us.max(1)).max(MIN_WAVES));
-            self.top_up(worker, id, slots, first_wave, waves, round.now);
+            // A queue would fix choices too early, but without one other classes could take the places.
+            let is_near_the_end = self.is_near_the_end(peer, id, round.now);
+            let has_no_rival =
+                round.ranked.len() == 1 || (peer.holdings.len() == 1 && peer.held(id) >= slots);
+            if is_near_the_end == Some(true) && has_no_rival {
+                left.fill(&needs, slots);
+            } else {
+                self.top_up(
+                    worker,
+                    id,
+                    slots,
+                    first_wave,
+                    is_near_the_end.map_or(waves, |is_near| if is_near { 1 } else { MIN_WAVES }),
+                    round.now,
+                );
+            }
 
             let (class, peer) = (&self.jobs.classes[id], &self.peers[&worker]);
             let filled = peer.unstarted(id) as f64 / slots.saturating_mul(waves).clamp(1, MAX_STOCK) as f64;
@@ -221,7 +269,7 @@ impl Server {
             if let Some((throttle, _)) = class.key.throttle {
                 self.quotas.raise(throttle, worker, slots.min(peer.held(id) + count));
             }
-            self.lend(worker, id, count, false, now);
+            self.lend(worker, id, count, false, Purpose::Later, now);
         }
     }
 
@@ -278,9 +326,10 @@ impl Server {
             }
             let mut queued =
                 peer.loans.values().filter(|loan| loan.class == class && !loan.record.unstarted.is_empty());
-            if !queued
-                .all(|loan| self.fits(&self.peers[&taker], loan.record.step, loan.record.tries, now).is_ok())
-            {
+            if !queued.all(|loan| {
+                self.odds(&self.peers[&taker], loan.next_task(), now)
+                    .is_ok_and(|odds| Purpose::Now.accepts(odds))
+            }) {
                 return None;
             }
             let starting = match now < holding.moved + PATIENCE {
@@ -298,7 +347,10 @@ impl Server {
         let peer = &mut self.peers[&worker];
         peer.barred_until = Some(now + PATIENCE);
         let mut loans: Vec<_> = peer.loans.iter_mut().filter(|(_, loan)| loan.class == class).collect();
-        loans.sort_by_key(|(_, loan)| Reverse((loan.record.step, loan.record.unstarted.start)));
+        // Another worker can start a long task sooner than this one.
+        loans.sort_by_key(|(_, loan)| {
+            Reverse((loan.predicted, loan.record.step, loan.record.unstarted.start))
+        });
         let (mut recalled, mut tickets) = (0, Vec::new());
         for (&id, loan) in loans {
             let unstarted = &loan.record.unstarted;
@@ -325,7 +377,7 @@ impl Server {
         let chosen = left_out.find_map(|&class| {
             let able = workers.iter().find(|worker| {
                 !classes[class].needs(self.peers[*worker].capacity()).is_empty()
-                    && self.next_fitting(**worker, class, round.now).is_some()
+                    && self.next_task(&self.peers[*worker], class, Purpose::Later, round.now).is_some()
             });
             Some((class, *able?))
         });
@@ -337,7 +389,7 @@ impl Server {
             self.quotas.raise(throttle.0, worker, 1);
         }
         self.jobs.classes[class].had_turn = true;
-        self.lend(worker, class, 1, true, round.now);
+        self.lend(worker, class, 1, true, Purpose::Later, round.now);
     }
 
     /// A worker that keeps starting tasks of low priority fetches those of higher priority that

@@ -6,6 +6,7 @@ use berth_topo::{Request, Resource, Shape, Shortfall};
 use minicbor::{Decode, Encode};
 
 use super::Server;
+use super::choice::Task;
 use super::peer::Peer;
 use super::records::Progress;
 use super::steps::StepState;
@@ -188,10 +189,10 @@ impl Server {
         if newest.is_some_and(|newest| newest < step.terms.least_protocol) {
             return Some(Obstacle::TooLarge("a newer Berth than the workers run".into()));
         }
-        let shorts = past.and_then(|(tries, _)| {
-            able.clone()
-                .map(|peer| self.fits(peer, StepId { job: id, position }, *tries, now).err())
-                .collect::<Option<Vec<_>>>()
+        let shorts = past.and_then(|(tries, indexes)| {
+            let task =
+                Task { step: step_id, tries: *tries, index: index.or(indexes.first())?, is_ranked: false };
+            able.clone().map(|peer| self.odds(peer, task, now).err()).collect::<Option<Vec<_>>>()
         });
         match shorts.unwrap_or_default().first() {
             Some(Short::Wall(needed)) => return Some(Obstacle::NoTime(*needed, false)),

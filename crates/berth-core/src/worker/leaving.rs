@@ -53,7 +53,16 @@ impl<B: Backlog> Worker<B> {
     }
 
     pub(super) fn cut_off(&mut self, hopeless: Ticket, now: Instant) {
-        self.end_running(|ticket| ticket == hopeless, &Outcome::CutOff, CUT_OFF_GRACE, now);
+        self.end_running(|ticket| ticket == hopeless, &Outcome::CutOff, self.cut_off_grace(now), now);
+    }
+
+    /// When we stop by our own clock, there is the reserve to do it in. No grace lasts beyond half of that.
+    fn cut_off_grace(&self, now: Instant) -> Duration {
+        let half_reserve = self.clock.budget().reserve / 2;
+        match self.clock.stop_at().map(|stop| stop.saturating_duration_since(now)) {
+            Some(Duration::ZERO) => half_reserve,
+            left => left.map_or(CUT_OFF_GRACE, |left| CUT_OFF_GRACE.min(left + half_reserve)),
+        }
     }
 
     /// The server or a signal tells the worker to go.
@@ -73,12 +82,7 @@ impl<B: Backlog> Worker<B> {
         loans.for_each(|loan| self.give_back(Ticket { loan, index: 0 }, now));
         match leave {
             Leave::Drain | Leave::Exhausted => {}
-            Leave::CutOff => {
-                // When we stop by our own clock, there is the reserve to do it in.
-                let by_clock =
-                    self.clock.stop_at().filter(|stop| *stop <= now).map(|_| self.clock.budget().reserve / 2);
-                self.end_running(|_| true, &Outcome::CutOff, by_clock.unwrap_or(CUT_OFF_GRACE), now);
-            }
+            Leave::CutOff => self.end_running(|_| true, &Outcome::CutOff, self.cut_off_grace(now), now),
             Leave::Stop => self.end_running(|_| true, &Outcome::Interrupted, Duration::MAX, now),
             Leave::Kill => {
                 self.end_running(|_| true, &Outcome::Interrupted, Duration::ZERO, now);

@@ -34,12 +34,9 @@ use self::shortage::Ceiling;
 pub use self::warnings::NEST_OUT_OF_TIME;
 use crate::job::{Job, Stage};
 use crate::protocol::{Event, Leave, Lend, Profile, Start, Stream, Ticket, ToServer, ToWorker};
-use crate::time::{Allowance, Budget, Epoch, Overrides, Power, TimeNeed};
+use crate::time::{Allowance, Budget, Epoch, FIRST_WAVE, Overrides, Power, TimeNeed};
 use crate::watch::{Fault, Finding, Findings};
 use crate::{Outcome, State, Usage};
-
-/// Tasks that start this soon after a worker's first count as first too, and no guess holds them back.
-const FIRST_WAVE: Duration = Duration::from_secs(2);
 
 /// What a worker is told as it starts.
 pub struct Setup<'a> {

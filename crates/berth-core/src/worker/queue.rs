@@ -224,13 +224,14 @@ impl Queue {
             else {
                 // With as many running as ever fit, only the end of one of its own can help it.
                 if let Some((_, demand, _)) = in_time.first().filter(|_| line.running < line.slots) {
+                    if unreserved.is_none() {
+                        window =
+                            self.window_end.map(|end| end.saturating_duration_since(now)).unwrap_or_default();
+                    }
                     let left = unreserved.get_or_insert_with(|| self.pool.free().clone());
                     // Enough in sum but in the wrong places: only draining the machine is sure to help.
                     let count = if self.pool.free().lacks(&demand.need).is_none() { u64::MAX } else { 1 };
                     left.subtract(&demand.need, count);
-                    window = window.min(
-                        self.window_end.map(|end| end.saturating_duration_since(now)).unwrap_or_default(),
-                    );
                     is_passing = true;
                 }
                 continue;

@@ -65,10 +65,15 @@ fn check_attempts(disk: &Disk, job: JobId, index: u64, plan: &Plan) {
 
     let counted = &attempts[disk.forgiven.get(&(job, index)).copied().unwrap_or(0)..];
     let count = |test: fn(&Outcome) -> bool| {
-        counted.iter().filter(|record| test(record.outcome.as_ref().unwrap())).count() as u32
+        counted.iter().filter(|record| !record.is_excused && test(record.outcome.as_ref().unwrap())).count()
+            as u32
     };
-    let failures =
-        count(|o| matches!(o, Outcome::Exited(1..) | Outcome::TimedOut | Outcome::CouldNotStart(_)));
+    let failures = count(|o| {
+        matches!(
+            o,
+            Outcome::Exited(1..) | Outcome::TimedOut | Outcome::OutOfMemory | Outcome::CouldNotStart(_)
+        )
+    });
     let losses = count(|o| matches!(o, Outcome::Lost | Outcome::Interrupted | Outcome::CutOff));
     // The disk does not say which amendment an attempt had, so any will do.
     let amendments = (1..).map_while(|number| disk.jobs[&job].standing.amendments.get(number));

@@ -78,6 +78,7 @@ impl Disk {
         let mut open = OpenJob {
             after: job.after.iter().map(|earlier| (*earlier, self.jobs[earlier].state())).collect(),
             standing: standing.clone(),
+            has_past: !self.attempts.is_empty(),
             progress: (0..)
                 .zip(steps)
                 .filter(|(_, (step, progress))| *progress != at_first(step))
@@ -261,6 +262,9 @@ impl Disk {
                 .get(loan.tries.amendment)
                 .expect("an amendment is not on disk")
                 .apply(&mut step);
+        }
+        if step.plan.learns_memory() {
+            step.plan.set_memory(loan.tries.memory_bytes);
         }
         assert!(loan.indexes.end <= step.plan.indexes.end, "tasks that are lent are not on disk");
         Lend { job: Some(stored.job.clone()), step, entries: None, loan }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
+use berth_core::Outcome;
 use berth_core::Usage;
 use berth_core::gang::Lead;
 use berth_core::job::{Launcher, Stage};
@@ -124,18 +125,23 @@ impl World {
                 Some(Report::Started) if goes_first => node.machine.handle_opened(ticket, now),
                 Some(Report::RanksGone) => node.machine.handle_ranks_gone(ticket, now),
                 Some(Report::Finished(outcome, wall)) => {
-                    self.checker.ended(
-                        token,
-                        &node.attempts.remove(&ticket).unwrap().launch,
-                        Some(&outcome),
-                        now,
+                    let (launch, max_rss_bytes) = (
+                        node.attempts.remove(&ticket).unwrap().launch,
+                        self.natures.of(id, self.has_quirks).peak_bytes,
                     );
+                    let has_outgrown = (1..max_rss_bytes).contains(&launch.batch.loan.tries.memory_bytes);
+                    let outcome = if has_outgrown && outcome == Outcome::Exited(0) {
+                        Outcome::OutOfMemory
+                    } else {
+                        outcome
+                    };
+                    self.checker.ended(token, &launch, Some(&outcome), now);
                     node.machine.handle_output(ticket, Stream::Stdout, words(id), now);
                     let wall_us = wall.as_micros() as u64;
                     node.machine.handle_end(
                         ticket,
                         outcome,
-                        Usage { wall_us, cpu_us: wall_us, ..Usage::default() },
+                        Usage { wall_us, cpu_us: wall_us, max_rss_bytes, ..Usage::default() },
                         now,
                     );
                 }
@@ -155,6 +161,7 @@ impl World {
                     self.checker.launched(&self.disk, token, &launch);
                     let (time, fail_percent) = behaviour(&launch.batch.step);
                     let share = if launch.stage == Stage::Command { 1.0 } else { 0.2 };
+                    let share = share * self.natures.of(launch.invocation().id, self.has_quirks).share;
                     let time = time.mul_f64(share * (1.0 + self.spread * (2.0 * self.random.f64() - 1.0)));
                     let fails = self.random.u8(0..100) < fail_percent;
                     node.machine.handle_output(

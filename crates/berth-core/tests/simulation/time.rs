@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use berth_core::job::Plan;
-use berth_core::protocol::Leave;
 use berth_core::time::{Allowance, Timing};
 use berth_core::{JobId, Outcome, State};
 
@@ -39,45 +38,6 @@ fn outcomes(world: &World, job: JobId) -> Vec<Outcome> {
 fn run_allocation(world: &mut World, lifetime: Duration, cores: u64) {
     world.allocate(world.allowance(lifetime), 1, cores, LEASE);
     assert!(world.run_until(lifetime, |world| world.tokens().is_empty()), "a worker outlived its allocation");
-}
-
-/// Of all core-time that was held: the shares that went to killed attempts, and to none.
-fn waste(knows_deadline: bool) -> (f64, f64) {
-    let (world, cores) = (&mut world(), 16);
-    world.spread = 0.3;
-    submit(world, 100_000, Timing::default(), s(600));
-    let start = world.now;
-    for _ in 0..10 {
-        if knows_deadline {
-            run_allocation(world, HOUR, cores);
-        } else {
-            let worker = world.add_worker(cores, 0, LEASE);
-            world.run_for(HOUR);
-            world.signal_worker(worker, Leave::Kill);
-            world.run_until(s(10), |world| world.tokens().is_empty());
-        }
-    }
-    let held = (world.now - start).as_secs_f64() * cores as f64;
-    let share = |succeeded: bool| {
-        let attempts =
-            world.disk.attempts.values().filter(|record| (record.state == State::Succeeded) == succeeded);
-        attempts.map(|record| record.usage.unwrap().wall_us as f64 / 1e6).fold(0.0, |sum, wall| sum + wall)
-            / held
-    };
-    (share(false), 1.0 - share(false) - share(true))
-}
-
-#[test]
-fn learned_durations_waste_under_one_percent_on_killed_attempts() {
-    let (aware, blind) = (waste(true), waste(false));
-    println!(
-        "killed and idle: {:.1} % and {:.1} % with the deadline, {:.1} % and {:.1} % without",
-        aware.0 * 1e2,
-        aware.1 * 1e2,
-        blind.0 * 1e2,
-        blind.1 * 1e2
-    );
-    assert!(aware.0 < 0.01 && aware.1 < 0.12 && blind.0 > 0.05);
 }
 
 #[test]

@@ -65,6 +65,7 @@ pub fn free_step(random: &mut Rng, first: u64, is_long: bool) -> Step {
             limit: (random.u8(0..5) == 0).then_some(ms(time_ms)),
             ..Timing::default()
         },
+        learns_memory_up_to: (shape.is_none() && random.u8(0..6) == 0).then_some(u64::MAX),
         ..Plan::new(first..first + count)
     };
     let mut step = step(plan, ms(time_ms), random.choice([0, 0, 20, 50]).unwrap());

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use berth_core::job::{Job, Step};
+use berth_core::learn::Survey;
 use berth_core::protocol::*;
 use berth_core::server::{Commit, Outgoing, Server, Session, WorkerEnd};
 use berth_core::time::{Allowance, Epoch, Overrides};
@@ -12,6 +13,7 @@ use berth_core::*;
 
 use crate::checks::Checker;
 use crate::disk::Disk;
+use crate::natures::Natures;
 use crate::node::{Node, Reports};
 pub use crate::things::*;
 
@@ -41,6 +43,9 @@ pub struct World {
     pub has_quirks: bool,
     /// What the batch system says of each allocation, and how often it has been asked.
     pub allocations: BTreeMap<String, (Option<Allowance>, u32)>,
+    pub natures: Natures,
+    /// With when each is answered.
+    surveys: Vec<(Instant, Survey)>,
     /// How many have been written.
     pub commits: u64,
     epoch: Epoch,
@@ -69,6 +74,8 @@ impl World {
             spread: 0.2,
             has_quirks: false,
             allocations: BTreeMap::new(),
+            natures: Natures::default(),
+            surveys: Vec::new(),
             commits: 0,
             epoch,
             committing: None,
@@ -172,6 +179,7 @@ impl World {
             self.write(&commit);
         }
         self.server = None;
+        self.surveys.clear();
         self.checker.promises.server_crashed();
         self.sessions.keys().copied().collect::<Vec<_>>().into_iter().for_each(|session| self.reset(session));
         self.sessions.clear();
@@ -277,12 +285,19 @@ impl World {
         if self.committing.as_ref().is_some_and(|(done, _)| *done <= self.now) {
             self.finish_commit();
         }
+        for (_, survey) in Vec::from_iter(self.surveys.extract_if(.., |(due, _)| *due <= self.now)) {
+            let surveyed = self.answer(&survey);
+            self.server.as_mut().unwrap().handle_survey(survey.subject, surveyed, self.now);
+        }
         let Some(server) = &mut self.server else { return };
         self.checker.promises.acknowledge(&self.disk, server);
         server.handle_timeout(self.now);
         if let Some(commit) = server.poll_commit(self.now) {
             self.checker.promises.commit_begun();
             self.committing = Some((self.now + ms(self.random.u64(1..=self.latency_ms)), commit));
+        }
+        while let Some(survey) = server.poll_survey() {
+            self.surveys.push((self.now + ms(self.random.u64(1..=5 * self.latency_ms)), survey));
         }
     }
 
@@ -310,6 +325,7 @@ impl World {
                 self.server.as_ref().and_then(Server::poll_timeout),
                 self.committing.as_ref().map(|(done, _)| *done),
                 self.packets.keys().next().map(|(when, _)| *when),
+                self.surveys.iter().map(|(due, _)| *due).min(),
                 self.has_launcher_news.then_some(self.now),
             ];
             self.now = of_nodes.chain(others.into_iter().flatten()).fold(end, Instant::min).max(self.now);

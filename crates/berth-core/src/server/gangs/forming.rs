@@ -11,10 +11,11 @@ use super::ALL_GANGS;
 use crate::gang::{Layout, Member, Seat};
 use crate::protocol::Loan;
 use crate::server::Server;
+use crate::server::choice::{Odds, Task};
 use crate::server::classes::ClassId;
 use crate::server::peer::Peer;
 use crate::server::records::{GangRecord, Outgoing};
-use crate::{StepId, Tries, Usage, WorkerId};
+use crate::{Usage, WorkerId};
 
 /// Each choice looks at all workers. The answers to these bring the next round.
 const MOST_PER_ROUND: usize = 64;
@@ -107,9 +108,9 @@ impl Server {
         by_allocation.into_values().collect()
     }
 
-    pub(super) fn sites_with_time(&self, step: StepId, tries: Tries, now: Instant) -> Vec<Candidates<'_>> {
-        self.by_allocation(self.jobs.class(step, tries), |peer| {
-            peer.takes_work() && self.fits(peer, step, tries, now).is_ok()
+    pub(super) fn sites_with_time(&self, task: Task, may_gamble: bool, now: Instant) -> Vec<Candidates<'_>> {
+        self.by_allocation(self.jobs.class(task.step, task.tries), |peer| {
+            peer.takes_work() && self.odds(peer, task, now).is_ok_and(|odds| may_gamble || !odds.is_gamble())
         })
     }
 
@@ -119,19 +120,29 @@ impl Server {
     }
 
     /// The class's first ready task that some allocation has the time and the nodes for.
-    fn next_gang(&self, class: ClassId, now: Instant) -> Option<(StepId, Tries, Vec<Candidates<'_>>)> {
+    fn next_gang(
+        &self,
+        class: ClassId,
+        may_gamble: bool,
+        now: Instant,
+    ) -> Option<(Task, Vec<Candidates<'_>>)> {
         let has_quota = self.jobs.classes[class].key.throttle.is_none_or(|throttle| {
             self.quotas.available(throttle, ALL_GANGS) > self.quotas.of(throttle.0, ALL_GANGS)
         });
-        let mut tasks = self.ready_tasks(class, true).take_while(|_| has_quota).peekable();
-        tasks.peek().filter(|_| self.has_site(class, Peer::takes_work))?;
-        tasks.find_map(|(step, tries)| {
-            let by_allocation = self.sites_with_time(step, tries, now);
-            by_allocation.iter().any(|candidates| candidates.ideal_split().is_some()).then_some((
-                step,
-                tries,
-                by_allocation,
-            ))
+        if !has_quota || self.jobs.classes[class].ready.is_empty() || !self.has_site(class, Peer::takes_work)
+        {
+            return None;
+        }
+        let able = self.peers.values().filter(|peer| {
+            peer.takes_work() && !self.jobs.classes[class].rank_needs(peer.capacity()).is_empty()
+        });
+        let longest_lived = able.max_by_key(|peer| peer.record.budget.end_ms.unwrap_or(u64::MAX))?;
+        self.ready_tasks(longest_lived, class, now).find_map(|task| {
+            let by_allocation = self.sites_with_time(task, may_gamble, now);
+            by_allocation
+                .iter()
+                .any(|candidates| candidates.ideal_split().is_some())
+                .then_some((task, by_allocation))
         })
     }
 
@@ -152,30 +163,30 @@ impl Server {
                 most = usize::from(priority == class.key.priority && class.lent.is_empty() && has_waited);
             }
             for _ in 0..most {
-                let Some((step, tries, by_allocation)) = self.next_gang(id, now) else { break };
+                let Some((task, by_allocation)) = self.next_gang(id, false, now) else { break };
                 let free = |offer: &Offer| offer.peer.free(&self.jobs.classes);
                 let at_once = best(by_allocation.iter().filter_map(|candidates| candidates.choose(free)));
                 let Some(choice) = at_once
-                    .or_else(|| self.choose_backfill((step, tries), &by_allocation, now))
-                    .or_else(|| self.choose_reservation(step, tries, &by_allocation, now))
+                    .or_else(|| self.choose_backfill(task, &by_allocation, now))
+                    .or_else(|| self.choose_reservation(task, &by_allocation, now))
                 else {
                     break;
                 };
-                self.form(step, tries, choice, now);
+                self.form(task, choice, now);
             }
         }
         outranked
     }
 
-    pub(in crate::server) fn form_in_free_room(&mut self, class: ClassId, now: Instant) {
+    pub(in crate::server) fn form_in_free_room(&mut self, class: ClassId, may_gamble: bool, now: Instant) {
         for _ in 0..MOST_PER_ROUND {
-            let Some((step, tries, by_allocation)) = self.next_gang(class, now) else { return };
+            let Some((task, by_allocation)) = self.next_gang(class, may_gamble, now) else { return };
             let free = |offer: &Offer| self.after_starts(offer.worker, offer.peer.free(&self.jobs.classes));
             let Some(choice) = best(by_allocation.iter().filter_map(|candidates| candidates.choose(free)))
             else {
                 return;
             };
-            self.form(step, tries, choice, now);
+            self.form(task, choice, now);
         }
     }
 
@@ -197,8 +208,12 @@ impl Server {
         waiting.map(|id| self.jobs.classes[*id].key.priority)
     }
 
-    fn form(&mut self, step: StepId, tries: Tries, mut choice: Choice, now: Instant) {
-        let index = self.jobs.lend(step, tries, 1).expect("it was chosen among the ready tasks").start;
+    fn form(&mut self, task @ Task { step, tries, index, .. }: Task, mut choice: Choice, now: Instant) {
+        let is_gamble = choice
+            .parts
+            .iter()
+            .any(|(worker, _)| self.odds(&self.peers[worker], task, now).is_ok_and(Odds::is_gamble));
+        self.jobs.lend(step, tries, index, 1).expect("it was chosen among the ready tasks");
         // Under Slurm, launchers give ranks to nodes in Slurm's order, whatever they are told.
         choice.parts.sort_by_key(|(worker, ranks)| {
             let profile = &self.peers[worker].record.profile;
@@ -251,7 +266,7 @@ impl Server {
             awaits_leader: false,
             rank_failure: None,
             leader_waits: false,
-            is_gamble: false,
+            is_gamble,
             usage: Usage::default(),
         };
         self.enrol_gang(id, record, backfill_until_ms, now);

@@ -55,15 +55,7 @@ impl Server {
             let need = self.jobs.classes[class].need_of(record.request, member.ranks, peer.capacity());
             held.add(&need);
             let (step, started_ms) = (record.step, record.started_ms);
-            let seat = HeldSeat {
-                gang: id,
-                position,
-                step,
-                tries: record.tries,
-                need,
-                backfill_until_ms,
-                started_ms,
-            };
+            let seat = HeldSeat { gang: id, position, step, need, backfill_until_ms, started_ms };
             peer.seats.extend(record.loans[position].map(|loan| (loan, seat)));
         }
         if let Some((throttle, _)) = self.jobs.classes[class].key.throttle {
@@ -159,7 +151,12 @@ impl Server {
         let mut peers = record.seats().map(|(_, worker, _)| &self.peers[&worker]);
         self.jobs[record.step].closed().is_none()
             && !self.is_barred(record)
-            && peers.all(|peer| peer.takes_work() && self.fits(peer, record.step, record.tries, now).is_ok())
+            && peers.all(|peer| {
+                peer.takes_work()
+                    && self
+                        .odds(peer, record.task(), now)
+                        .is_ok_and(|odds| record.is_gamble || !odds.is_gamble())
+            })
     }
 
     fn go(&mut self, id: GangId, now: Instant) {
@@ -167,6 +164,7 @@ impl Server {
         gang.record.started_ms = started_ms;
         for (_, worker, loan) in gang.record.seats() {
             self.peers[&worker].last_gang_ms = started_ms;
+            self.peers[&worker].first_start.get_or_insert(now);
             let seat = self.peers[&worker].seat_mut(loan);
             (seat.started_ms, seat.backfill_until_ms) = (started_ms, None);
         }
@@ -174,7 +172,8 @@ impl Server {
         self.next_commit.add_attempt(gang.attempt_record());
         let record = &mut gang.record;
         record.awaits_leader = record.layout.lead.goes_first;
-        let last = if record.awaits_leader { 0 } else { usize::MAX };
+        let (last, task) = (if record.awaits_leader { 0 } else { usize::MAX }, record.task());
+        self.note_start(task.step, task.tries, task.index, self.epoch.unix_ms(now));
         self.send_go(id, 0..=last);
     }
 
@@ -310,6 +309,7 @@ impl Server {
         self.conclude(
             step,
             tries,
+            gang.record.is_gamble,
             AttemptRecord { outcome: Some(outcome), usage: Some(usage), ..gang.attempt_record() },
         )
     }
@@ -324,7 +324,7 @@ impl Server {
 
     pub(super) fn decline_seat(&mut self, worker: WorkerId, loan: LoanId, now: Instant) {
         let GangRecord { step, tries, .. } = self.gangs[&self.peers[&worker].seats[&loan].gang].record;
-        self.peers[&worker].declined.insert((step, tries));
+        self.peers[&worker].decline(step, tries, std::time::Duration::ZERO);
         self.lose_seat(worker, loan, now)
     }
 

@@ -1,71 +1,25 @@
 //! A gang for which there is no room reserves it on the workers that are expected to have it first.
 //! Until then, tasks that are expected to end in time may use what is free there.
 
-use std::time::{Duration, Instant};
-
-use berth_topo::Resources;
+use std::time::Instant;
 
 use super::Gang;
 use super::forming::{Candidates, Choice, Offer};
 use crate::protocol::ToWorker;
+use crate::server::backfill::{has_gone, is_notable_shift};
+use crate::server::choice::Task;
 use crate::server::classes::ClassId;
-use crate::server::peer::{HeldSeat, Peer};
+use crate::server::peer::Peer;
 use crate::server::records::GangId;
 use crate::server::scheduler::PATIENCE;
 use crate::server::{Obstacle, Server};
-use crate::{StepId, Tries, WorkerId};
-
-/// A task of which nothing is known, or that is overdue, is expected to run on for this part of the
-/// time that it has run. So backfilling never delays a gang by more than a fraction of its wait.
-const UNKNOWN_REST: f64 = 0.25;
-/// Members are told of a new expected start when it has moved by this part of the wait.
-const NOTABLE_SHIFT: f64 = 0.2;
-
-fn has_gone(seat: &HeldSeat) -> bool {
-    seat.started_ms.is_some()
-}
+use crate::{StepId, WorkerId};
 
 impl Server {
-    /// When the tasks that run on a worker are expected to have left room for `need`. `None` if they have.
-    fn room_at_ms(&self, peer: &Peer, need: &Resources, now: Instant) -> Option<u64> {
-        let (classes, now_ms) = (&self.jobs.classes, self.epoch.unix_ms(now));
-        let mut free = peer.free_but_for(classes, has_gone);
-        free.lacks(need)?;
-        let plain = peer.loans.values().flat_map(|loan| {
-            loan.running.values().map(|start| {
-                (
-                    (loan.record.step, loan.record.tries),
-                    classes[loan.class].need_of(start.request, 1, peer.capacity()),
-                    1,
-                    start.started_ms,
-                )
-            })
-        });
-        let seats = peer.seats.values().filter_map(|seat| {
-            let ranks = self.gangs.get(&seat.gang)?.record.layout.members[seat.position].ranks;
-            Some(((seat.step, seat.tries), seat.need.clone(), ranks, seat.started_ms?))
-        });
-        let end = |(step, held, ranks, started_ms): ((StepId, Tries), Resources, u32, u64)| {
-            let expected_ms = self
-                .expected(peer, step, &held, ranks)
-                .map(|time| started_ms.saturating_add(time.as_millis() as u64));
-            let rest_ms = (now_ms.saturating_sub(started_ms) as f64 * UNKNOWN_REST) as u64;
-            (expected_ms.filter(|end_ms| *end_ms > now_ms).unwrap_or(now_ms + rest_ms), held)
-        };
-        let mut ends: Vec<(u64, Resources)> = plain.chain(seats).map(end).collect();
-        ends.sort_unstable_by_key(|(end_ms, _)| *end_ms);
-        let enough = ends.into_iter().find(|(_, held)| {
-            free.add(held);
-            free.lacks(need).is_none()
-        });
-        Some(enough.map_or(now_ms, |(end_ms, _)| end_ms))
-    }
-
     /// A worker reserves for one gang at a time, and only if that can still finish by then.
     pub(super) fn choose_reservation(
         &self,
-        step: StepId,
-        tries: Tries,
+        task: Task,
         by_allocation: &[Candidates],
         now: Instant,
     ) -> Option<Choice> {
@@ -79,7 +33,8 @@ impl Server {
                 let mut timed: Vec<(u64, WorkerId)> = able
                     .map(|offer| {
                         (
-                            self.room_at_ms(offer.peer, &offer.need.scaled(ranks), now).unwrap_or(0),
+                            self.room_at_ms(offer.peer, &offer.need.scaled(ranks), u64::MAX, now)
+                                .unwrap_or(0),
                             offer.worker,
                         )
                     })
@@ -91,8 +46,9 @@ impl Server {
                 open.retain(|offer| chosen.iter().all(|(_, worker)| *worker != offer.worker));
             }
             let then = self.epoch.instant(start_ms);
-            let has_time =
-                parts.iter().all(|(worker, _)| self.fits(&self.peers[worker], step, tries, then).is_ok());
+            let has_time = parts.iter().all(|(worker, _)| {
+                self.odds(&self.peers[worker], task, then).is_ok_and(|odds| !odds.is_gamble())
+            });
             has_time.then_some(Choice {
                 request: candidates.request,
                 parts,
@@ -103,16 +59,10 @@ impl Server {
         by_allocation.iter().filter_map(of_site).min_by_key(|choice| choice.backfill_until_ms)
     }
 
-    fn ends_in_time(&self, peer: &Peer, task: (StepId, Tries), need: &Resources, now: Instant) -> bool {
-        let window_ms = peer.backfill_until_ms().unwrap_or(0).saturating_sub(self.epoch.unix_ms(now));
-        window_ms > 0
-            && self.expected(peer, task, need, 1).is_some_and(|time| time < Duration::from_millis(window_ms))
-    }
-
     /// Only a gang of one may go past another: it holds nothing while it waits.
     pub(super) fn choose_backfill(
         &self,
-        task: (StepId, Tries),
+        task: Task,
         by_allocation: &[Candidates],
         now: Instant,
     ) -> Option<Choice> {
@@ -121,7 +71,7 @@ impl Server {
             .filter(|candidates| candidates.shape.nodes.is_none_or(|nodes| nodes == 1))
             .find_map(|candidates| {
                 let offer = candidates.offers.iter().find(|Offer { peer, need, .. }| {
-                    self.ends_in_time(peer, task, need, now)
+                    self.ends_by(peer, task, need, peer.backfill_until_ms().unwrap_or(0), now)
                         && peer.free_but_for(&self.jobs.classes, has_gone).room_for(need)
                             >= candidates.shape.ranks
                 })?;
@@ -133,27 +83,6 @@ impl Server {
                     is_backfill: true,
                 })
             })
-    }
-
-    /// Lends plain tasks for the reserved room of a worker.
-    pub(in crate::server) fn backfill(&mut self, worker: WorkerId, ranked: &[ClassId], now: Instant) {
-        let peer = &self.peers[&worker];
-        if peer.backfill_until_ms().is_none() {
-            return;
-        }
-        let mut free = peer.free_but_for(&self.jobs.classes, has_gone);
-        for &id in ranked {
-            let (peer, class) = (&self.peers[&worker], &self.jobs.classes[id]);
-            let Some(task) = self.next_fitting(worker, id, now).filter(|_| class.key.throttle.is_none())
-            else {
-                continue;
-            };
-            let mut needs = class.needs(peer.capacity());
-            needs.retain(|need| self.ends_in_time(peer, task, need, now));
-            let queued = peer.unstarted(id);
-            let wanted = free.fill(&needs, queued + class.ready_tasks).saturating_sub(queued);
-            self.lend(worker, id, wanted, false, now);
-        }
     }
 
     /// Disbands the forming gangs that should not go on waiting where they are, and tells the
@@ -207,7 +136,7 @@ impl Server {
         let free = |offer: &Offer| offer.peer.free_but_for(&self.jobs.classes, |seat| seat.gang != id);
         self.expected_start_ms(gang, now).is_some()
             && self
-                .sites_with_time(gang.record.step, gang.record.tries, now)
+                .sites_with_time(gang.record.task(), gang.record.is_gamble, now)
                 .iter()
                 .any(|candidates| candidates.choose(free).is_some())
     }
@@ -216,7 +145,7 @@ impl Server {
     fn expected_start_ms(&self, gang: &Gang, now: Instant) -> Option<u64> {
         let of_member = |(_, worker, loan)| {
             let peer = &self.peers[&worker];
-            self.room_at_ms(peer, &peer.seats.get(&loan)?.need, now)
+            self.room_at_ms(peer, &peer.seats.get(&loan)?.need, u64::MAX, now)
         };
         gang.record.seats().filter_map(of_member).max()
     }
@@ -224,13 +153,11 @@ impl Server {
     fn update_backfill(&mut self, id: GangId, now: Instant) {
         let until_ms = self.expected_start_ms(&self.gangs[&id], now);
         let gang = &mut self.gangs[&id];
-        if let Some((new_ms, told_ms)) = until_ms.zip(gang.backfill_until_ms) {
-            let wait_ms = new_ms.max(told_ms).saturating_sub(self.epoch.unix_ms(now));
-            if new_ms.abs_diff(told_ms)
-                <= ((wait_ms as f64 * NOTABLE_SHIFT) as u64).max(PATIENCE.as_millis() as u64 / 10)
-            {
-                return;
-            }
+        if until_ms
+            .zip(gang.backfill_until_ms)
+            .is_some_and(|(new_ms, told_ms)| !is_notable_shift(told_ms, new_ms, self.epoch.unix_ms(now)))
+        {
+            return;
         }
         gang.backfill_until_ms = until_ms;
         for (_, worker, loan) in gang.record.seats() {

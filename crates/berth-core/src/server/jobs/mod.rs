@@ -1,9 +1,11 @@
 //! Unfinished jobs, and where each of their tasks is: ready, parked, on loan or at its end.
 //!
-//! [`order`] has what follows from an end, and [`standing`] what follows from a user's change.
+//! [`order`] has what follows from an end, [`standing`] what follows from a user's change, and [`studies`] what from
+//! learning.
 
 mod order;
 mod standing;
+mod studies;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut, Range};
@@ -15,7 +17,7 @@ use super::edges::Edges;
 use super::records::{Commit, OpenJob, Verdict, take_within};
 use super::steps::{Dependents, StepState};
 use crate::job::{Intake, Limits, Plan, Standing};
-use crate::{Counts, IndexSet, JobId, Outcome, State, StepId, Tries, Usage};
+use crate::{Counts, IndexSet, JobId, State, StepId, Tries};
 
 pub(super) struct Job {
     /// As it was submitted with.
@@ -29,8 +31,12 @@ pub(super) struct Job {
     tolerates: Vec<JobId>,
     /// Of the steps that are in several parts, by their head: the parts, and their counts together.
     wholes: BTreeMap<u32, (Vec<u32>, Counts)>,
-    /// By a step's position and an amendment's number.
-    amended: BTreeMap<(u32, u32), (Arc<Plan>, ClassId)>,
+    /// By a step's position, an amendment's number and the memory that the server has chosen.
+    amended: BTreeMap<(u32, u32, u64), (Arc<Plan>, ClassId)>,
+    is_workflow: bool,
+    has_past: bool,
+    /// By [`Job::subject_of`].
+    courses: BTreeMap<u32, Box<studies::Course>>,
     /// Whether its `--max-fails` has closed it since it was last revised.
     has_failed_out: bool,
     pub wall_us: RunningMean,
@@ -81,6 +87,10 @@ pub(super) struct Jobs {
     pub revised: BTreeSet<JobId>,
     /// Set when a step gets tasks to lend, which any worker may want.
     pub has_new_work: bool,
+    /// The steps that have a course.
+    pub studied: BTreeSet<StepId>,
+    /// Of the largest worker that is there, or was last.
+    pub most_memory_bytes: Option<u64>,
     changed: BTreeSet<StepId>,
     changed_standings: BTreeSet<JobId>,
     /// What has happened since the last commit, and cannot be read off the open jobs.
@@ -130,30 +140,33 @@ impl Jobs {
 
     /// Of the step's tasks with this past.
     pub fn terms(&self, id: StepId, tries: Tries) -> &Plan {
-        if tries.amendment == 0 {
+        if tries.has_plain_terms() {
             &self[id].terms
         } else {
-            &self.open[&id.job].amended[&(id.position, tries.amendment)].0
+            &self.open[&id.job].amended[&(id.position, tries.amendment, tries.memory_bytes)].0
         }
     }
 
     pub fn class(&self, id: StepId, tries: Tries) -> ClassId {
-        if tries.amendment == 0 {
+        if tries.has_plain_terms() {
             self[id].class
         } else {
-            self.open[&id.job].amended[&(id.position, tries.amendment)].1
+            self.open[&id.job].amended[&(id.position, tries.amendment, tries.memory_bytes)].1
         }
     }
 
     /// As [`Self::class`], for tasks that may be the step's first with their amendment.
     fn enter_class(&mut self, id: StepId, tries: Tries) -> ClassId {
-        let (job, key) = (&self.open[&id.job], (id.position, tries.amendment));
-        if tries.amendment > 0 && !job.amended.contains_key(&key) {
+        let (job, key) = (&self.open[&id.job], (id.position, tries.amendment, tries.memory_bytes));
+        if !tries.has_plain_terms() && !job.amended.contains_key(&key) {
             let (mut plan, amendment) = (
                 Plan::clone(&self[id].terms),
                 job.standing.amendments.get(tries.amendment).cloned().unwrap_or_default(),
             );
             amendment.apply_to_plan(&mut plan);
+            if plan.learns_memory() {
+                plan.set_memory(tries.memory_bytes);
+            }
             let class = self.classes.join(ClassKey::of(&plan, id, amendment.limits_over(job.limits)));
             self.job_mut(id.job).amended.insert(key, (Arc::new(plan), class));
         }
@@ -202,6 +215,9 @@ impl Jobs {
                 tolerates,
                 wholes,
                 amended,
+                is_workflow: outline.is_workflow,
+                has_past: job.has_past,
+                courses: BTreeMap::new(),
                 has_failed_out,
                 wall_us,
             },
@@ -249,9 +265,10 @@ impl Jobs {
         }
     }
 
-    /// Takes up to `most` tasks of a ready step for a loan.
-    pub fn lend(&mut self, id: StepId, tries: Tries, most: u64) -> Option<Range<u64>> {
-        let indexes = self[id].progress_mut().take(tries, most)?;
+    /// Takes a ready task for a loan, and up to `most` in all with those that follow it.
+    pub fn lend(&mut self, id: StepId, tries: Tries, first: u64, most: u64) -> Option<Range<u64>> {
+        let indexes = self[id].progress_mut().take(tries, first, most)?;
+        self.unrank(id, indexes.clone());
         self.withdraw(id, tries, indexes.end - indexes.start);
         self.note_lent(id, tries, indexes.end - indexes.start);
         self.changed.insert(id);
@@ -296,12 +313,15 @@ impl Jobs {
         for run in Vec::from_iter(cancelled.within(indexes)) {
             self.rule(id, tries, run, State::Cancelled);
         }
-        for (amendment, run) in runs {
-            let tries = Tries { amendment, ..tries };
+        let runs = Vec::from_iter(
+            runs.into_iter().flat_map(|(amendment, run)| self.sized(id, Tries { amendment, ..tries }, run)),
+        );
+        for (tries, run) in runs {
             kept.within(run.clone()).for_each(|part| self[id].progress_mut().park(tries, part));
             for part in kept.gaps(run) {
                 self.offer(id, tries, part.end - part.start);
-                self[id].progress_mut().put_back(tries, part);
+                self[id].progress_mut().put_back(tries, part.clone());
+                self.rank(id, tries, part);
             }
         }
     }
@@ -313,6 +333,7 @@ impl Jobs {
         }
         let mut taken = take_within(&mut self[id].progress_mut().unlent, indexes.clone());
         taken.iter().for_each(|(tries, run)| self.withdraw(id, *tries, run.end - run.start));
+        self.unrank(id, indexes.clone());
         taken.append(&mut take_within(&mut self[id].progress_mut().parked, indexes));
         taken
     }
@@ -348,9 +369,8 @@ impl Jobs {
         self.shift(id, State::Waiting, State::Running, index..index + 1);
     }
 
-    /// Ends a running task's attempt, and tells the state that this leaves it in.
-    pub fn finish(&mut self, id: StepId, index: u64, tries: Tries, outcome: &Outcome, usage: Usage) -> State {
-        let (state, tries) = tries.after(outcome, usage, self.terms(id, tries), false);
+    /// Ends a running task's attempt with what [`Tries::after`] gives, and tells the state that this leaves it in.
+    pub fn finish(&mut self, id: StepId, index: u64, (state, tries): (State, Tries)) -> State {
         let is_cancelled =
             || self.open[&id.job].standing.cancelled.contains(index).then_some(State::Cancelled);
         let state = if state == State::Waiting {
@@ -403,6 +423,10 @@ impl Jobs {
         self.blocked_steps = self.blocked_steps + usize::from(step.is_blocked()) - usize::from(was_blocked);
         job.wholes.entry(head).and_modify(|(_, counts)| counts.shift(from, to, count));
         if count > 0 && to.is_final() {
+            if let Some(course) = job.courses.get_mut(&job.subject_of(id.position)) {
+                course.study.forget(indexes.clone());
+                course.probes.retain(|probe| !indexes.contains(probe));
+            }
             self.news.extend(
                 (job.counts_of(head).unfinished() == 0)
                     .then_some(order::News::Step(StepId { position: head, ..id })),

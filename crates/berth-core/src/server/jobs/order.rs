@@ -45,7 +45,9 @@ impl Jobs {
         let (mut doomed, is_revised) = (Vec::new(), self.open[&job].standing.revision > 0);
         for id in step_ids(job, self.open[&job].steps.len()) {
             let (terms, indexes) = (self[id].terms.clone(), self[id].indexes.clone());
-            if self[id].counts()[State::Waiting] == 0 || (terms.follows.is_empty() && !is_revised) {
+            if self[id].counts()[State::Waiting] == 0
+                || (terms.follows.is_empty() && !is_revised && !terms.learns_memory())
+            {
                 continue;
             }
             for follow in &terms.follows {
@@ -142,6 +144,9 @@ impl Jobs {
                 Some(News::Tasks(job, indexes, state)) => self.tell_followers(job, indexes, state),
                 Some(News::Job(job)) => touched.push(job),
                 Some(News::Step(id)) => {
+                    if self.open[&id.job].is_workflow {
+                        self.end_course(id);
+                    }
                     let succeeded = self.open[&id.job].counts_of(id.position).all_succeeded();
                     for position in self.open[&id.job].dependents.get(id.position).to_vec() {
                         let dependent = StepId { position, ..id };
@@ -189,6 +194,7 @@ impl Jobs {
         self.unwritten.ended.push(id);
         self.unwritten.standings.extend(self.changed_standings.remove(&id).then_some((id, job.standing)));
         self.revised.remove(&id);
+        job.courses.keys().for_each(|&position| _ = self.studied.remove(&StepId { job: id, position }));
         job.amended.into_values().for_each(|(_, class)| self.classes.leave(class));
         for (step_id, step) in step_ids(id, job.steps.len()).zip(job.steps) {
             self.classes.leave(step.class);
