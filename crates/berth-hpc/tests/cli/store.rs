@@ -93,6 +93,25 @@ fn a_folder_of_format_3_opens_whole() {
 }
 
 #[test]
+fn a_folder_of_format_4_opens_whole() {
+    let sh = Shell::new();
+    sh.out(&format!("cp -r {} .berth", crate_file("tests/data/format-4").display()));
+    let _server = sh.server();
+    assert_eq!((sh.tasks(1, "state"), sh.tasks(1, "outcome")), (json!(["waiting"]), json!(["continued"])));
+    let gambles = sh.json("berth task list 2 --outcome cut_off --json");
+    assert_eq!(column(&gambles, "excused"), json!([true, true, true]));
+    assert_eq!(column(&gambles, "memory_given_bytes"), json!([16 << 20, 16 << 20, 16 << 20]));
+
+    // Their first attempts would sleep for long.
+    sh.out("berth task cancel 2.11 2.12");
+    let _worker = sh.worker(FOUR);
+    sh.run("berth job wait all").exits(1);
+    assert_eq!(sh.out("berth log 1"), "part 0\npart 1\n");
+    assert_eq!(sh.json("berth job list --json")[1]["counts"]["succeeded"], 10);
+    assert_eq!((sh.tasks(3, "state"), sh.tasks(3, "attempts")), (json!(["failed"]), json!([2])));
+}
+
+#[test]
 fn a_job_of_format_1_is_retried_and_followed() {
     let sh = Shell::new();
     sh.out(&format!("cp -r {} .berth", crate_file("tests/data/format-1").display()));
