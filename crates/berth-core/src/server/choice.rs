@@ -22,6 +22,9 @@ const LIKELY: f64 = 0.9;
 /// An estimate from earlier jobs alone leaves any task this chance.
 const BORROWED_CHANCE: f64 = 0.5;
 
+/// The parts of the time left that are tried in turn, when the best task for all of it is refused.
+const BRIEFER: [f64; 5] = [0.75, 0.6, 0.4, 0.2, 0.0];
+
 /// A ready task. Unless it is ranked, it stands for those with the same past that follow it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Task {
@@ -171,6 +174,34 @@ impl Server {
         Some(ranking.is_near_the_end(class, left.unwrap_or(f64::MAX), self.slots_in_all(peer, class)))
     }
 
+    /// A ranking's probes, and then its best task that may start on the worker.
+    fn ranked_tasks(
+        &self,
+        peer: &Peer,
+        class: ClassId,
+        ranking: &Ranking,
+        left: Option<f64>,
+        now: Instant,
+    ) -> Vec<Task> {
+        let may = |task: Ranked| {
+            self.jobs.classes[class].ready.contains(&task.step)
+                && peer.declined.get(&(task.step, task.tries)) != Some(&Duration::ZERO)
+                && (task.tries.at_least_s == 0 || self.admit(peer, task.into(), None, now).is_ok())
+        };
+        let best = ranking.choose(class, left, self.slots_in_all(peer, class), may);
+        // The strict test wants more room than the best choice leaves.
+        let bounds = left.into_iter().flat_map(|left| BRIEFER.map(|share| left * share));
+        let briefer = bounds.filter_map(|left| ranking.choose(class, Some(left), f64::MAX, may));
+        let is_possible = |task: &Task| self.odds(peer, *task, now).is_ok();
+        let best = best.into_iter().chain(briefer).map(Task::from).find(is_possible);
+        ranking
+            .probes(class)
+            .map(Task::from)
+            .filter(|task| self.jobs.classes[class].ready.contains(&task.step))
+            .chain(best)
+            .collect()
+    }
+
     /// The class's ready tasks, in the order in which they should start on a worker like this. Where time is short, those
     /// that have failed before go last, or they might eat every allocation.
     pub(super) fn ready_tasks<'a>(
@@ -179,49 +210,34 @@ impl Server {
         class: ClassId,
         now: Instant,
     ) -> impl Iterator<Item = Task> + 'a {
-        let (ready, is_short, mut last_subject) =
-            (&self.jobs.classes[class].ready, peer.record.budget.is_limited(), None);
         let is_held = |step: &StepId| {
             !self.learning.held.is_empty() && self.learning.held.contains(&self.jobs.subject(*step))
         };
-        ready.iter().take(STEPS_TRIED).take_while(move |step| !is_held(step)).flat_map(move |&step| {
-            let ranking = self.ranking_for(peer, step, now);
-            let ranked = ranking
-                .filter(|_| last_subject.replace(self.jobs.subject(step)) != last_subject)
-                .and_then(|(ranking, left)| {
-                    let may = |task: Ranked| {
-                        ready.contains(&task.step)
-                            && peer.declined.get(&(task.step, task.tries)) != Some(&Duration::ZERO)
-                            && (task.tries.at_least_s == 0
-                                || self.admit(peer, task.into(), None, now).is_ok())
-                    };
-                    let best =
-                        ranking.choose(class, left, self.slots_in_all(peer, class), may).map(Task::from)?;
-                    // Under the strict test, the best that passes is briefer.
-                    let is_refused = self.odds(peer, best, now).is_err();
-                    let briefer = left.filter(|_| is_refused).and_then(|left| {
-                        let bounds = [0.75, 0.6, 0.4, 0.2, 0.0].into_iter();
-                        let tasks = bounds
-                            .filter_map(|share| ranking.choose(class, Some(left * share), f64::MAX, may));
-                        tasks.map(Task::from).find(|task| self.odds(peer, *task, now).is_ok())
-                    });
-                    briefer.or(Some(best))
-                });
-            let progress = self.jobs[step].progress();
+        let steps =
+            self.jobs.classes[class].ready.iter().take(STEPS_TRIED).take_while(move |step| !is_held(step));
+        let (is_short, mut last_subject, mut has_best) = (peer.record.budget.is_limited(), None, false);
+        steps.flat_map(move |&step| {
+            let (ranking, subject) = (self.ranking_for(peer, step, now), self.jobs.subject(step));
+            let mut tasks = Vec::new();
+            if let Some((ranking, left)) = ranking.filter(|_| last_subject.replace(subject) != Some(subject))
+            {
+                tasks = self.ranked_tasks(peer, class, ranking, left, now);
+                has_best = tasks.last().is_some_and(|task| !ranking.is_probe(task.index));
+            }
+            let (progress, ranked) = (self.jobs[step].progress(), tasks.len());
+            for (tries, set) in
+                progress.unlent.iter().filter(|(tries, _)| self.jobs.class(step, *tries) == class)
+            {
+                // Those beyond a ranking wait for their survey, unless nothing in it will do.
+                let mut indexes = set.ranges().flatten().take(if has_best { 1 } else { usize::MAX });
+                let first = indexes.find(|index| ranking.is_none_or(|(ranking, _)| !ranking.has(*index)));
+                tasks.extend(first.map(|index| Task { step, tries: *tries, index, is_ranked: false }));
+            }
             // Lowest first, so that a retry does not wait for the rest of its array.
-            let pasts = progress.unlent.iter().filter(|(tries, _)| self.jobs.class(step, *tries) == class);
-            let mut pasts = Vec::from_iter(pasts.filter_map(|(tries, set)| {
-                let first =
-                    set.first().filter(|first| ranking.is_none_or(|(ranking, _)| !ranking.has(*first)))?;
-                Some((is_short && tries.is_reopened(self.jobs.terms(step, *tries)), first, *tries))
-            }));
-            pasts.sort_unstable();
-            ranked.into_iter().chain(pasts.into_iter().map(move |(_, index, tries)| Task {
-                step,
-                tries,
-                index,
-                is_ranked: false,
-            }))
+            tasks[ranked..].sort_by_key(|task| {
+                (is_short && task.tries.is_reopened(self.jobs.terms(step, task.tries)), task.index)
+            });
+            tasks
         })
     }
 

@@ -85,6 +85,14 @@ impl Ranking {
         self.between(class, 0.0, most).next_back()
     }
 
+    pub fn probes(&self, class: ClassId) -> impl Iterator<Item = Ranked> {
+        self.between(class, Self::PROBE, Self::PROBE).rev().map(|(_, task)| task)
+    }
+
+    pub fn is_probe(&self, index: u64) -> bool {
+        self.keys.get(&index).is_some_and(|key| key.1 == Self::PROBE.to_bits())
+    }
+
     /// Whether the end of the work, or of the time `left`, is too near for choosing ahead. So many tasks run at once.
     pub fn is_near_the_end(&self, class: ClassId, left: f64, slots: f64) -> bool {
         self.longest(class, left)
@@ -100,7 +108,6 @@ impl Ranking {
         may: impl Fn(Ranked) -> bool,
     ) -> Option<Ranked> {
         let up_to = |most: f64| self.between(class, 0.0, most).rev().take(TRIED).find(|(_, task)| may(*task));
-        let probe = self.between(class, Self::PROBE, Self::PROBE).rev().find(|(_, task)| may(*task));
         let best = || {
             let Some(left) = left else { return up_to(f64::MAX).map(|(_, task)| task) };
             let too_long: f64 =
@@ -113,6 +120,6 @@ impl Ranking {
         };
         let briefest =
             || self.between(class, 0.0, f64::MAX).take(TRIED).map(|(_, task)| task).find(|task| may(*task));
-        probe.map(|(_, task)| task).or_else(best).or_else(briefest)
+        best().or_else(briefest)
     }
 }

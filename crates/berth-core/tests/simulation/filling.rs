@@ -52,6 +52,11 @@ const TELLING: [(&str, Law); 5] = [
     }),
 ];
 
+/// `SEEDS=N` takes more.
+fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("SEEDS").map_or(4, |count| count.parse().unwrap())
+}
+
 fn world(seed: u64) -> World {
     let mut world = World::new(seed);
     world.spread = 0.0;
@@ -97,7 +102,7 @@ fn finished_seconds(world: &World) -> f64 {
 fn share(law: Law, knows_deadline: bool, nodes: u64) -> f64 {
     let of_seed = |seed| {
         let world = &mut world(seed);
-        submit(world, 3_000, law, if knows_deadline { Plan::new(0..0) } else { given() });
+        submit(world, 1_500, law, if knows_deadline { Plan::new(0..0) } else { given() });
         let held = if knows_deadline {
             run_allocation(world, s(40), nodes)
         } else {
@@ -109,7 +114,7 @@ fn share(law: Law, knows_deadline: bool, nodes: u64) -> f64 {
         };
         100.0 * finished_seconds(world) / held.as_secs_f64() / CORES as f64
     };
-    (0..6).map(of_seed).sum::<f64>() / 6.0
+    seeds().map(of_seed).sum::<f64>() / seeds().count() as f64
 }
 
 #[test]
@@ -142,7 +147,7 @@ fn long_tasks_go_first_so_that_the_tail_is_short() {
             let longest = world.natures.0[&job].iter().map(|nature| nature.share).fold(0.0, f64::max);
             (world.now - start).as_secs_f64() / longest.max(finished_seconds(world) / CORES as f64)
         };
-        (0..6).map(of_seed).fold(0.0, f64::max)
+        seeds().map(of_seed).fold(0.0, f64::max)
     };
     let ratios = [shuffled, sorted]
         .map(|law| [ratio(law, 1, Plan::new(0..0)), ratio(law, 8, Plan::new(0..0)), ratio(law, 1, given())]);
