@@ -287,9 +287,20 @@ pub enum ToWorker {
     Pace(#[n(0)] Duration),
     #[n(21)]
     SampleNow,
-    /// The wide task that is next will not have room before this time. Tasks that end by then may go past it.
+    /// It holds until the task that it is about starts.
     #[n(22)]
-    Window(#[n(0)] u64),
+    Window(#[n(0)] Box<Window>),
+}
+
+/// What may go past the wide task for which a worker keeps room.
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
+pub struct Window {
+    /// Any task that is expected to end by then.
+    #[n(0)]
+    pub until_ms: u64,
+    /// And others, as long as they take no more than this together.
+    #[n(1)]
+    pub spare: Resources,
 }
 
 /// From gentle to harsh. A harsher one overrides a gentler one, never the reverse.

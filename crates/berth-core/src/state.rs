@@ -183,7 +183,9 @@ impl Tries {
 
     /// Notes the peak of an attempt that has run out of the memory that it was given.
     pub fn note_outgrown(&mut self, given_bytes: u64, peak_bytes: u64) {
-        self.least_bytes = self.least_bytes.max(given_bytes.max(peak_bytes).saturating_mul(2));
+        self.least_bytes = self
+            .least_bytes
+            .max(given_bytes.saturating_mul(2).max(peak_bytes.saturating_add(peak_bytes / 4)));
     }
 
     /// The state that a task is in after its next attempt ends so, and its past from then on.

@@ -11,6 +11,6 @@ mod traits;
 
 pub(crate) use self::endgame::Endgame;
 pub(crate) use self::estimate::Estimate;
-pub(crate) use self::study::Study;
+pub(crate) use self::study::{FEWEST, Study};
 pub use self::survey::{Observation, Prediction, SLOW, Survey, Surveyed};
 pub use self::traits::{Aspect, AspectKind, Traits, aspects_of, traits_of};

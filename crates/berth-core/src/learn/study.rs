@@ -14,7 +14,7 @@ use crate::IndexSet;
 use crate::time::{Power, between, seconds};
 
 /// Fewer finished tasks say too little about the spread.
-const FEWEST: u64 = 3;
+pub const FEWEST: u64 = 3;
 /// So many of the running tasks speak for all.
 const WATCHED: usize = 256;
 /// A value that is by this factor outside those that have been tried is worth a probe, and so is a new label.
@@ -186,15 +186,12 @@ impl Study {
         self.durations.own < FEWEST
     }
 
-    /// However little it rests on. Without an index, of any task of the step.
-    pub fn first_impression(&self, index: Option<u64>) -> Option<Estimate<'_>> {
-        let (scale, spread) =
-            self.durations.fit.as_ref()?.of(index.and_then(|index| self.traits.get(&index)));
-        Some(Estimate { scale, spread, at_least: 0.0, power: self.power, is_borrowed: self.is_borrowed() })
-    }
-
+    /// Without an index, of any task of the step.
     pub fn estimate(&self, index: Option<u64>) -> Option<Estimate<'_>> {
-        self.first_impression(index).filter(|_| self.durations.own + self.durations.inherited >= FEWEST)
+        let fit =
+            self.durations.fit.as_ref().filter(|_| self.durations.own + self.durations.inherited >= FEWEST);
+        let (scale, spread) = fit?.of(index.and_then(|index| self.traits.get(&index)));
+        Some(Estimate { scale, spread, at_least: 0.0, power: self.power, is_borrowed: self.is_borrowed() })
     }
 
     /// Whether its tasks' traits say how long they take.

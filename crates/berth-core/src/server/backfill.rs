@@ -1,4 +1,5 @@
-//! While a wide task waits for room on a worker, tasks that are expected to end in time may use what is free there.
+//! While a wide task waits for room on a worker, others may use what is free there: those that are expected to end in
+//! time, and those that take only what will be left over.
 
 use std::time::{Duration, Instant};
 
@@ -11,13 +12,17 @@ use super::peer::{HeldSeat, Peer};
 use super::records::Outgoing;
 use super::scheduler::PATIENCE;
 use crate::WorkerId;
-use crate::protocol::ToWorker;
+use crate::protocol::{ToWorker, Window};
+use crate::time::between;
 
 /// A task of which nothing is known, or that is overdue, is expected to run on for this part of the
 /// time that it has run. So backfilling never delays a wide task by more than a fraction of its wait.
 const UNKNOWN_REST: f64 = 0.25;
 /// Workers are told of a new expected start when it has moved by this part of the wait.
 const NOTABLE_SHIFT: f64 = 0.2;
+/// Room is made for a class only if it would else need so many times as long as that takes: on a worker that has none of
+/// its tasks, and for one more beside those that run. About half of the room idles meanwhile.
+const WORTH_DRAINING: [f64; 2] = [12.0, 24.0];
 /// So many classes are looked at for tasks to fill in.
 const CLASSES_TRIED: usize = 64;
 
@@ -31,18 +36,9 @@ pub(super) fn is_notable_shift(told_ms: u64, new_ms: u64, now_ms: u64) -> bool {
 }
 
 impl Server {
-    /// When the tasks that run on a worker are expected to have left room for `need`. `None` if they have.
-    /// Those that have started after `since_ms` are taken to be gone by then.
-    pub(super) fn room_at_ms(
-        &self,
-        peer: &Peer,
-        need: &Resources,
-        since_ms: u64,
-        now: Instant,
-    ) -> Option<u64> {
+    /// What each task on a worker holds, by when it is expected to end, and with when it started.
+    fn ends(&self, peer: &Peer, now: Instant) -> Vec<(u64, Resources, u64)> {
         let (classes, now_ms) = (&self.jobs.classes, self.epoch.unix_ms(now));
-        let mut free = peer.free_but_for(classes, has_gone);
-        free.lacks(need)?;
         let plain = peer.loans.values().flat_map(|loan| {
             loan.running.iter().map(|(&index, start)| {
                 let task = Task { step: loan.record.step, tries: loan.record.tries, index, is_ranked: false };
@@ -54,22 +50,26 @@ impl Server {
             Some((gang.task(), seat.need.clone(), gang.layout.members[seat.position].ranks, seat.started_ms?))
         });
         let end = |(task, held, ranks, started_ms): (Task, Resources, u32, u64)| {
-            if started_ms > since_ms {
-                return (now_ms, held);
-            }
             let expected_ms = self
                 .expected(peer, task, &held, ranks)
                 .map(|time| started_ms.saturating_add(time.as_millis() as u64));
             let rest_ms = (now_ms.saturating_sub(started_ms) as f64 * UNKNOWN_REST) as u64;
-            (expected_ms.filter(|end_ms| *end_ms > now_ms).unwrap_or(now_ms + rest_ms), held)
+            (expected_ms.filter(|end_ms| *end_ms > now_ms).unwrap_or(now_ms + rest_ms), held, started_ms)
         };
-        let mut ends: Vec<(u64, Resources)> = plain.chain(seats).map(end).collect();
-        ends.sort_unstable_by_key(|(end_ms, _)| *end_ms);
-        let enough = ends.into_iter().find(|(_, held)| {
+        let mut ends = Vec::from_iter(plain.chain(seats).map(end));
+        ends.sort_unstable_by_key(|(end_ms, ..)| *end_ms);
+        ends
+    }
+
+    /// When the tasks that run on a worker are expected to have left room for `need`. `None` if they have.
+    pub(super) fn room_at_ms(&self, peer: &Peer, need: &Resources, now: Instant) -> Option<u64> {
+        let mut free = peer.free_but_for(&self.jobs.classes, has_gone);
+        free.lacks(need)?;
+        let enough = self.ends(peer, now).into_iter().find(|(_, held, _)| {
             free.add(held);
             free.lacks(need).is_none()
         });
-        Some(enough.map_or(now_ms, |(end_ms, _)| end_ms))
+        Some(enough.map_or(self.epoch.unix_ms(now), |(end_ms, ..)| end_ms))
     }
 
     pub(super) fn ends_by(
@@ -84,21 +84,73 @@ impl Server {
         !window.is_zero() && self.expected(peer, task, need, 1).is_some_and(|time| time < window)
     }
 
-    /// When the first of the queued tasks for which a worker keeps room is expected to have it. Only the tasks that ran
-    /// when its wait began count, so those that fill in cannot keep it waiting for ever.
-    fn plain_window_ms(&self, peer: &Peer, free: &Resources, now: Instant) -> Option<u64> {
-        let waiting = peer.holdings.iter().filter(|(_, holding)| holding.unstarted > 0).filter_map(
-            |(class, holding)| {
-                let class = &self.jobs.classes[*class];
-                let needs = class.needs(peer.capacity());
+    /// How a worker comes to have room for one more task that needs so much, besides those like it that run.
+    /// Tasks that have started after `since_ms` make no time for others, or they could keep it waiting for ever.
+    fn drain(&self, peer: &Peer, need: &Resources, since_ms: u64, now: Instant) -> Window {
+        let (mut spare, mut until_ms) =
+            (peer.free_but_for(&self.jobs.classes, has_gone), self.epoch.unix_ms(now));
+        for (end_ms, held, started_ms) in self.ends(peer, now).into_iter().filter(|(_, held, _)| held != need)
+        {
+            if spare.lacks(need).is_none() {
+                break;
+            }
+            spare.add(&held);
+            until_ms = if started_ms <= since_ms { end_ms } else { until_ms };
+        }
+        spare.subtract(need, 1);
+        Window { until_ms, spare }
+    }
+
+    /// What may go past the first of the queued tasks for which a worker keeps room.
+    fn window(&self, peer: &Peer, free: &Resources, ranked: &[ClassId], now: Instant) -> Option<Window> {
+        let waiting =
+            peer.holdings.iter().filter(|(_, holding)| holding.unstarted > 0).filter_map(|(&id, holding)| {
+                let needs = self.jobs.classes[id].needs(peer.capacity());
                 let keeps_room = free.clone().fill(&needs, 1) == 0
                     && holding.running_count() < peer.capacity().clone().fill(&needs, u64::MAX);
-                let need = needs.first().filter(|_| keeps_room)?;
-                Some((class.rank(), need.clone(), holding.moved))
-            },
-        );
-        let (_, need, since) = waiting.min_by_key(|(rank, ..)| *rank)?;
-        self.room_at_ms(peer, &need, self.epoch.unix_ms(since + crate::learn::SLOW), now)
+                Some((id, needs.into_iter().next().filter(|_| keeps_room)?, holding))
+            });
+        let (id, need, holding) = waiting.min_by_key(|(id, ..)| self.jobs.classes[*id].rank())?;
+        // Where others of its class run, it gets the place of one of those in any case.
+        if holding.running_count() > 0
+            && self.is_drained_in_vain(peer, id, self.jobs.classes[id].running, ranked, now)
+        {
+            return Some(Window { until_ms: 0, spare: free.clone() });
+        }
+        Some(self.drain(peer, &need, self.epoch.unix_ms(holding.moved), now))
+    }
+
+    /// Making room for a wide task idles cores. So a worker is spared that if the class will soon be through with the
+    /// `places` that it has, and a later class of its priority has narrower work.
+    pub(super) fn is_drained_in_vain(
+        &self,
+        peer: &Peer,
+        id: ClassId,
+        places: u64,
+        ranked: &[ClassId],
+        now: Instant,
+    ) -> bool {
+        let (classes, class) = (&self.jobs.classes, &self.jobs.classes[id]);
+        let wall = class.wall_us.0.map(Duration::from_micros).or(class.key.timing.request);
+        let Some(wall) = wall.filter(|_| places > 0 && ranked.len() > 1) else { return false };
+        let Some(need) = class.needs(peer.capacity()).into_iter().next() else { return false };
+        let later = ranked
+            .iter()
+            .take(CLASSES_TRIED)
+            .skip_while(|other| **other != id)
+            .skip(1)
+            .map(|other| &classes[*other]);
+        let mut equals = later.take_while(|other| other.key.priority == class.key.priority);
+        if !equals.any(|other| {
+            !other.ready.is_empty()
+                && other.needs(peer.capacity()).iter().any(|theirs| theirs.cores < need.cores)
+        }) {
+            return false;
+        }
+        let unstarted = class.ready_tasks + class.lent.values().sum::<u64>() - class.running;
+        let wait = between(self.epoch.unix_ms(now), self.drain(peer, &need, u64::MAX, now).until_ms);
+        wall.as_secs_f64() * unstarted as f64 / (places as f64)
+            < WORTH_DRAINING[usize::from(peer.held(id) > 0)] * wait.as_secs_f64()
     }
 
     /// Lends plain tasks for the room that a worker keeps.
@@ -109,11 +161,12 @@ impl Server {
         }
         let mut free = peer.free_but_for(&self.jobs.classes, has_gone);
         let listens = peer.record.profile.protocol >= Some(4) && free.cores.0 > 0;
-        let plain_ms = listens.then(|| self.plain_window_ms(peer, &free, now)).flatten();
         let seats_ms =
             peer.seats.values().any(|seat| !has_gone(seat)).then(|| peer.backfill_until_ms().unwrap_or(0));
-        let Some(until_ms) = plain_ms.into_iter().chain(seats_ms).min() else { return };
-        let (mut is_used, now_ms) = (false, self.epoch.unix_ms(now));
+        let window = (listens && seats_ms.is_none()).then(|| self.window(peer, &free, ranked, now)).flatten();
+        let Some(until_ms) = seats_ms.or(window.as_ref().map(|window| window.until_ms)) else { return };
+        let (mut spare, mut is_used) =
+            (window.as_ref().map(|window| window.spare.clone()).unwrap_or_default(), false);
         for &id in ranked.iter().take(CLASSES_TRIED) {
             let (peer, class) = (&self.peers[&worker], &self.jobs.classes[id]);
             if !class.may_fit(&free) || class.key.throttle.is_some() {
@@ -127,19 +180,24 @@ impl Server {
             else {
                 continue;
             };
-            let mut needs = class.needs(peer.capacity());
-            needs.retain(|need| self.ends_by(peer, task, need, until_ms, now));
-            let queued = peer.unstarted(id);
-            let wanted = free.fill(&needs, queued + class.ready_tasks);
+            let (queued, mut needs) = (peer.unstarted(id), class.needs(peer.capacity()));
+            let mut most = queued + class.ready_tasks;
+            if !needs.iter().all(|need| self.ends_by(peer, task, need, until_ms, now)) {
+                needs.truncate(1);
+                most = spare.fill(&needs, free.clone().fill(&needs, most));
+            }
+            let wanted = free.fill(&needs, most);
             is_used |= wanted > 0;
             self.lend(worker, id, wanted.saturating_sub(queued), false, Purpose::Later, now);
         }
-        let told_ms = self.peers[&worker].window_ms;
-        if let Some(new_ms) = plain_ms.filter(|new_ms| {
-            (is_used || told_ms > *new_ms) && is_notable_shift(told_ms.max(now_ms), *new_ms, now_ms)
-        }) {
-            self.peers[&worker].window_ms = new_ms;
-            self.send(worker, Outgoing::Message(ToWorker::Window(new_ms)));
+        let (peer, now_ms) = (&mut self.peers[&worker], self.epoch.unix_ms(now));
+        let is_news = |new: &Window| match &peer.window {
+            Some(told) => told.spare != new.spare || is_notable_shift(told.until_ms, new.until_ms, now_ms),
+            None => is_used,
+        };
+        if let Some(window) = window.filter(is_news) {
+            peer.window = Some(window.clone());
+            self.send(worker, Outgoing::Message(ToWorker::Window(Box::new(window))));
         }
     }
 }

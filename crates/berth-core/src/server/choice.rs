@@ -15,6 +15,8 @@ use crate::{StepId, Tries};
 
 /// How many of a class's ready steps are looked at for a task that fits.
 const STEPS_TRIED: usize = 256;
+/// More classes than this keep the order of their ranks, since each round would sort them.
+const CLASSES_ORDERED: usize = 256;
 /// The least chance of finishing on which a task is started.
 pub(super) const REAL_CHANCE: f64 = 0.05;
 /// With this chance a task keeps its turn. With less, it waits until no likelier one wants the place.
@@ -144,6 +146,23 @@ impl Server {
         );
         TimeNeed { timing, cores: need.cores, guess, ..TimeNeed::default() }
             .expected(peer.record.budget.power)
+    }
+
+    /// By their rank; but of one job's, that with the longest task goes first.
+    pub(super) fn ranked_classes(&self) -> Vec<ClassId> {
+        let (classes, mut ranked) = (&self.jobs.classes, self.jobs.classes.ranked());
+        if (2..=CLASSES_ORDERED).contains(&ranked.len()) {
+            let group = |id: &ClassId| classes[*id].rank().map(|(urgency, (job, ..), _)| (urgency, job));
+            let longest = |id: &ClassId| {
+                let ranking = self.jobs.course(*classes[*id].ready.first()?)?.ranking.as_ref()?;
+                ranking.longest(*id, f64::MAX).map(|(length, _)| length.to_bits())
+            };
+            for of_one_job in ranked.chunk_by_mut(|a, b| group(a) == group(b)) {
+                // Tasks of which nothing is predicted may be the longest of all, and keep their places.
+                of_one_job.sort_by_cached_key(|id| longest(id).map(std::cmp::Reverse));
+            }
+        }
+        ranked
     }
 
     /// How many of the class's tasks run at once, if all workers are like this one.

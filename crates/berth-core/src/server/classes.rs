@@ -55,6 +55,10 @@ pub(super) struct Class {
     pub ready_tasks: u64,
     /// How many of its tasks are on loan, by step.
     pub lent: BTreeMap<StepId, u64>,
+    /// How many of those run, if they have no ranks.
+    pub running: u64,
+    /// Workers on which its tasks go first.
+    pub dedicated: BTreeSet<WorkerId>,
     /// Workers that hold unstarted tasks of it.
     pub holders: BTreeSet<WorkerId>,
     /// Workers from which tasks of it may be on their way back.
@@ -138,6 +142,8 @@ impl Classes {
                 ready: BTreeSet::new(),
                 ready_tasks: 0,
                 lent: BTreeMap::new(),
+                running: 0,
+                dedicated: BTreeSet::new(),
                 holders: BTreeSet::new(),
                 victims: BTreeSet::new(),
                 last_examined: WorkerId(0),
@@ -164,6 +170,10 @@ impl Classes {
             self.shaped -= usize::from(class.key.shape.is_some());
             class.rank.iter().for_each(|rank| _ = self.ranks.remove(rank));
         }
+    }
+
+    pub fn get(&self, id: ClassId) -> Option<&Class> {
+        self.by_id.get(&id)
     }
 
     pub fn is_empty(&self) -> bool {

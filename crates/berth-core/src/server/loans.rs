@@ -135,6 +135,7 @@ impl Server {
         }
         holding.unstarted += record.unstarted.end - record.unstarted.start;
         running.values().for_each(|start| holding.running[usize::from(start.request)] += 1);
+        self.jobs.classes[class].running += running.len() as u64;
         if holding.unstarted > 0 {
             self.jobs.classes[class].holders.insert(worker);
         }
@@ -201,12 +202,12 @@ impl Server {
         self.jobs.start(step, ticket.index);
         self.note_start(step, tries, ticket.index, start.unix_ms);
         self.jobs.classes[class].moves = 0;
+        self.jobs.classes[class].running += 1;
         self.next_commit.add_start(worker, ticket, start);
         let peer = &mut self.peers[&worker];
         peer.last_start = Some((now, self.jobs.classes[class].key.priority));
         peer.first_start.get_or_insert(now);
-        // The worker forgets its window when the task at the front starts, which this may be.
-        peer.window_ms = peer.window_ms.min(1);
+        peer.window = None;
     }
 
     pub(super) fn handle_output(&mut self, worker: WorkerId, ticket: Ticket, stream: Stream, bytes: Bytes) {
@@ -262,6 +263,7 @@ impl Server {
             Some((loan.attempt(ticket.index), running, loan.record.clone(), loan.class))
         });
         let Some((id, running, LoanRecord { step, tries, is_gamble, .. }, class)) = changed else { return };
+        self.jobs.classes[class].running -= 1;
         let held = self.jobs.classes[class].need_of(running.request, 1, self.peers[&worker].capacity());
         let (start, outcome) =
             (self.next_commit.take_start(worker, ticket).filter(|start| start.unix_ms > 0), Some(outcome));

@@ -33,6 +33,7 @@ mod scheduler;
 mod steps;
 mod timing;
 mod why;
+mod wide;
 mod workers;
 
 use std::collections::BTreeMap;

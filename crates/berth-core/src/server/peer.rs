@@ -8,7 +8,7 @@ use berth_topo::Resources;
 use super::Session;
 use super::classes::{ClassId, Classes};
 use super::records::{GangId, LoanRecord, Marks, Running, WorkerRecord};
-use crate::protocol::{Profile, Throttle};
+use crate::protocol::{Profile, Throttle, Window};
 use crate::time::Guess;
 use crate::{LoanId, StepId, Tries};
 
@@ -38,8 +38,10 @@ pub(super) struct Peer {
     pub first_start: Option<Instant>,
     /// Tasks for which it has said that it lacks the time: with a guess of this length, or with 0 whatever the guess.
     pub declined: BTreeMap<(StepId, Tries), Duration>,
-    /// The last [`crate::protocol::ToWorker::Window`] that it was told, as far as that still holds.
-    pub window_ms: u64,
+    /// The last that it was told, unless a task has started since.
+    pub window: Option<Window>,
+    /// The class whose tasks go first here.
+    pub dedicated_to: Option<ClassId>,
     /// As seen at ticks, and only if it has a deadline.
     pub most_busy_cores: f64,
     /// Since when it has been idle only for lack of time.
@@ -118,7 +120,8 @@ impl Peer {
             has_finished_any: false,
             first_start: None,
             declined: BTreeMap::new(),
-            window_ms: 0,
+            window: None,
+            dedicated_to: None,
             most_busy_cores: 0.0,
             exhausted_since: None,
         }

@@ -65,7 +65,7 @@ impl Server {
         if workers.is_empty() && self.gangs.is_empty() {
             return;
         }
-        let round = &mut Round { now, ranked: self.jobs.classes.ranked(), incoming: BTreeMap::new() };
+        let round = &mut Round { now, ranked: self.ranked_classes(), incoming: BTreeMap::new() };
         self.review_gangs(&round.ranked, now);
         let outranked = self.form_gangs(&round.ranked, now);
         workers.retain(|worker| self.fill(*worker, round));
@@ -80,12 +80,14 @@ impl Server {
         workers.iter().for_each(|worker| self.backfill(*worker, &round.ranked, now));
         // Where a task has just started, the next one is likely to start soon.
         workers.sort_by_key(|worker| Reverse(self.peers[worker].last_start.map(|(when, _)| when)));
+        workers.iter().for_each(|worker| self.keep_dedicated(*worker, now));
         workers.iter().for_each(|worker| self.stock(*worker, round));
         workers.iter().for_each(|worker| self.send_home_if_exhausted(*worker, &round.ranked, now));
         if !ticked.is_empty() {
             ticked.sort_unstable();
             workers.retain(|worker| ticked.binary_search(worker).is_ok() && self.peers[worker].takes_work());
             self.give_a_turn(&workers, round);
+            self.dedicate(&workers, &round.ranked, now);
             for worker in workers {
                 self.fetch_more_urgent(worker, round);
                 self.free_unused_quota(worker, round);
@@ -209,6 +211,13 @@ impl Server {
                 continue;
             }
             let needs = class.needs(&capacity);
+            let places = || class.holders.len() as u64 * capacity.clone().fill(&needs, u64::MAX);
+            if peer.held(id) == 0
+                && !class.ready.is_empty()
+                && self.is_drained_in_vain(peer, id, places(), &round.ranked, round.now)
+            {
+                continue;
+            }
             let quota =
                 class.key.throttle.map_or(u64::MAX, |throttle| self.quotas.available(throttle, worker));
             let (slots, first_wave) = (room.clone().fill(&needs, quota), left.clone().fill(&needs, quota));
@@ -389,7 +398,25 @@ impl Server {
             self.quotas.raise(throttle.0, worker, 1);
         }
         self.jobs.classes[class].had_turn = true;
-        self.lend(worker, class, 1, true, Purpose::Later, round.now);
+        // So that it is known how long they take, in time for filling in while a wider task waits.
+        let (classes, capacity) = (&self.jobs.classes, self.peers[&worker].capacity());
+        let cores = |class: ClassId| {
+            classes[class].rank_needs(capacity).first().map(|need| need.scaled(classes[class].ranks()).cores)
+        };
+        let may_fill_in = classes[class].key.throttle.is_none()
+            && round
+                .ranked
+                .iter()
+                .take_while(|other| **other != class)
+                .any(|other| cores(*other) > cores(class));
+        self.lend(
+            worker,
+            class,
+            if may_fill_in { crate::learn::FEWEST } else { 1 },
+            true,
+            Purpose::Later,
+            round.now,
+        );
     }
 
     /// A worker that keeps starting tasks of low priority fetches those of higher priority that

@@ -183,6 +183,7 @@ impl Server {
         let Some(last_report) = self.peers.get(&worker).map(|peer| peer.marks.last_report) else { return };
         self.void_loans(worker, end != WorkerEnd::Left, now);
         self.void_seats(worker, now);
+        self.end_dedication(worker);
         let last_word = if end == WorkerEnd::Left { ToWorker::Ack(last_report) } else { ToWorker::Dismissed };
         self.send(worker, Outgoing::Message(last_word));
         let Peer { record, marks, .. } = self.peers.remove(worker);

@@ -187,7 +187,9 @@ impl<B: Backlog> Worker<B> {
                 now,
             ),
             ToWorker::CutOff(ticket) => self.cut_off(ticket, now),
-            ToWorker::Window(until_ms) => self.queue.window_end = Some(self.clock.epoch.instant(until_ms)),
+            ToWorker::Window(window) => {
+                self.queue.window = Some((self.clock.epoch.instant(window.until_ms), window.spare))
+            }
             ToWorker::Then(loan) => self.handle_then(loan, now),
             ToWorker::Pause(is_paused) => self.handle_pause(is_paused, now),
             ToWorker::Ack(report) => self.link.acknowledge(report),

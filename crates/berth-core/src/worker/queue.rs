@@ -84,15 +84,15 @@ pub(super) struct Moment {
 
 pub(super) struct Queue {
     pub pool: Pool,
-    /// When the wide task that is next is expected to have room.
-    pub window_end: Option<Instant>,
+    /// See [`crate::protocol::Window`].
+    pub window: Option<(Instant, Resources)>,
     lines: Vec<Line>,
     jobs: BTreeMap<JobId, JobState>,
 }
 
 impl Queue {
     pub fn new(pool: Pool) -> Self {
-        Self { pool, window_end: None, lines: Vec::new(), jobs: BTreeMap::new() }
+        Self { pool, window: None, lines: Vec::new(), jobs: BTreeMap::new() }
     }
 
     pub fn has_unstarted(&self) -> bool {
@@ -178,13 +178,12 @@ impl Queue {
             return None;
         }
         self.lines.sort_by_key(|line| {
-            let head = line
-                .loans
-                .front()
-                .map(|Unstarted { batch, .. }| (!batch.loan.has_turn, line.timing.rank(batch.loan.step)));
+            let head = line.loans.front().map(|loan| &loan.batch.loan).map(|loan| {
+                (!loan.has_turn, loan.step.job, loan.predicted.map(Reverse), line.timing.rank(loan.step))
+            });
             (Reverse(line.priority), head)
         });
-        let mut window = reserved.as_ref().map_or(Duration::MAX, |reserved| reserved.window);
+        let mut time_to_fill = reserved.as_ref().map(|reserved| reserved.window).unwrap_or_default();
         let mut unreserved: Option<Resources> = reserved.map(|reserved| reserved.left);
         let mut is_passing = false;
         for line in &mut self.lines {
@@ -214,25 +213,37 @@ impl Queue {
             if in_time.is_empty() && !may_fit_later {
                 return Some(Err(TooLong(Ticket { loan: head.batch.loan.id, index: head.indexes.start })));
             }
-            let mut allowed = in_time.iter().filter(|(_, demand, _)| {
+            // With whether it takes of what the window has to spare.
+            let mut allowed = in_time.iter().filter_map(|(request, demand, cpu)| {
                 let expected = || TimeNeed { cores: demand.need.cores, ..time_need }.expected(power);
-                unreserved.as_ref().is_none_or(|left| left.lacks(&demand.need).is_none())
-                    || expected().is_some_and(|time| time < window)
+                let is_in_nobodys_way =
+                    unreserved.as_ref().is_none_or(|left| left.lacks(&demand.need).is_none())
+                        || expected().is_some_and(|time| time < time_to_fill);
+                let is_spare = || {
+                    is_passing
+                        && self.window.as_ref().is_some_and(|(_, spare)| spare.lacks(&demand.need).is_none())
+                };
+                (is_in_nobodys_way || is_spare()).then_some((*request, demand, *cpu, !is_in_nobodys_way))
             });
-            let Some((request, grant, reserved_cpu)) =
-                allowed.find_map(|(request, demand, cpu)| Some((*request, self.pool.place(demand)?, *cpu)))
+            let Some((request, grant, reserved_cpu, takes_spare)) =
+                allowed.find_map(|(request, demand, cpu, takes_spare)| {
+                    Some((request, self.pool.place(demand)?, cpu, takes_spare))
+                })
             else {
                 // With as many running as ever fit, only the end of one of its own can help it.
                 if let Some((_, demand, _)) = in_time.first().filter(|_| line.running < line.slots) {
                     if unreserved.is_none() {
-                        window =
-                            self.window_end.map(|end| end.saturating_duration_since(now)).unwrap_or_default();
+                        time_to_fill = self
+                            .window
+                            .as_ref()
+                            .map(|(end, _)| end.saturating_duration_since(now))
+                            .unwrap_or_default();
+                        is_passing = true;
                     }
                     let left = unreserved.get_or_insert_with(|| self.pool.free().clone());
                     // Enough in sum but in the wrong places: only draining the machine is sure to help.
                     let count = if self.pool.free().lacks(&demand.need).is_none() { u64::MAX } else { 1 };
                     left.subtract(&demand.need, count);
-                    is_passing = true;
                 }
                 continue;
             };
@@ -245,7 +256,8 @@ impl Queue {
             quota.into_iter().for_each(|(_, used)| *used += 1);
             line.running += 1;
             // The window was that of the task at the front.
-            self.window_end.take_if(|_| !is_passing);
+            self.window.take_if(|_| !is_passing);
+            self.window.iter_mut().for_each(|(_, spare)| spare.subtract(&grant.need, takes_spare.into()));
             return Some(Ok(Started { ticket, batch, request, grant, reserved_cpu }));
         }
         None

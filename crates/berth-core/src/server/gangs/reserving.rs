@@ -33,8 +33,7 @@ impl Server {
                 let mut timed: Vec<(u64, WorkerId)> = able
                     .map(|offer| {
                         (
-                            self.room_at_ms(offer.peer, &offer.need.scaled(ranks), u64::MAX, now)
-                                .unwrap_or(0),
+                            self.room_at_ms(offer.peer, &offer.need.scaled(ranks), now).unwrap_or(0),
                             offer.worker,
                         )
                     })
@@ -145,7 +144,7 @@ impl Server {
     fn expected_start_ms(&self, gang: &Gang, now: Instant) -> Option<u64> {
         let of_member = |(_, worker, loan)| {
             let peer = &self.peers[&worker];
-            self.room_at_ms(peer, &peer.seats.get(&loan)?.need, u64::MAX, now)
+            self.room_at_ms(peer, &peer.seats.get(&loan)?.need, now)
         };
         gang.record.seats().filter_map(of_member).max()
     }
