@@ -1,5 +1,7 @@
 //! The observations of one quantity that are kept, and the fit to them.
 
+use std::cmp::Ordering;
+
 use super::model::Model;
 use super::spread::{Point, Spread};
 use super::survey::Observation;
@@ -13,6 +15,10 @@ const INHERITED_WEIGHT: f64 = 8.0;
 const OWN_SUFFICE: u64 = 64;
 /// An observation is a surprise if it lies by this factor outside all that was expected.
 const SURPRISE: f64 = 1.25;
+
+/// Values that differ by less than this part count as equally alike.
+const ALIKE: f64 = 0.01;
+const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
 
 #[derive(Clone, Debug)]
 pub struct Sample {
@@ -31,6 +37,8 @@ pub struct Evidence {
     pub own: u64,
     pub inherited: u64,
     surprises: u64,
+    /// Spread evenly between 0 and 1, in place of a random number.
+    draw: f64,
     pub fit: Option<Fit>,
 }
 
@@ -96,15 +104,22 @@ impl Evidence {
         if self.samples.len() <= Observation::KEPT {
             return;
         }
-        let pairs = self.samples.windows(2).enumerate();
-        let gaps = pairs.map(|(position, pair)| {
-            let are_alike = pair[0].point.is_lower_bound == pair[1].point.is_lower_bound;
-            (if are_alike { pair[1].point.value / pair[0].point.value } else { f64::MAX }, position)
+        let pairs = self.samples.windows(2).map(|pair| (pair[0].point, pair[1].point));
+        let losses = pairs.zip(0..).map(|((a, b), position)| {
+            let loss = (b.value / a.value - 1.0 + ALIKE) * (a.weight + b.weight);
+            (if a.is_lower_bound == b.is_lower_bound { loss } else { f64::MAX }, position)
         });
-        let Some((_, first)) = gaps.min_by(|a, b| a.0.total_cmp(&b.0)) else { return };
+        let Some((_, first)) = losses.min_by(|a, b| a.0.total_cmp(&b.0)) else { return };
+        // Each stays with a chance that follows its weight. If the newer always did, the common kinds of task would all be
+        // recent and the rare ones old, and any trait that grows with time would seem to tell them apart.
+        self.draw = (self.draw + GOLDEN_RATIO).fract();
+        let [a, b] = [&self.samples[first], &self.samples[first + 1]];
         let is_poorer = |sample: &Sample| (sample.is_inherited, sample.traits.is_none());
-        let gone = first + usize::from(is_poorer(&self.samples[first]) < is_poorer(&self.samples[first + 1]));
-        let weight = self.samples.remove(gone).point.weight;
+        let keeps_first = match is_poorer(a).cmp(&is_poorer(b)) {
+            Ordering::Equal => self.draw * (a.point.weight + b.point.weight) < a.point.weight,
+            order => order.is_lt(),
+        };
+        let weight = self.samples.remove(first + usize::from(keeps_first)).point.weight;
         self.samples[first].point.weight += weight;
     }
 
