@@ -4,6 +4,7 @@ mod endgame;
 mod estimate;
 mod evidence;
 mod model;
+mod probes;
 mod spread;
 mod study;
 mod survey;

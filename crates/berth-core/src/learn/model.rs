@@ -9,7 +9,7 @@ use super::traits::{Aspect, AspectKind};
 const FEWEST: usize = 5;
 const MOST_TERMS: usize = 16;
 /// An aspect with more different values than this is not taken value by value.
-const MOST_LEVELS: usize = 24;
+const MOST_LEVELS: usize = 40;
 /// Added to twice the logarithm of the number of candidates, this lets noise pass for a term about once in a hundred fits.
 const EVIDENCE: f64 = 7.0;
 /// What a term must explain beyond a power law to be chosen in its place: that is the safest guide to larger values.
@@ -34,6 +34,11 @@ enum Form {
         middle: f64,
         half: f64,
     },
+    /// 1 at its peak, and falling to 0 at this distance.
+    Hill {
+        peak: f64,
+        reach: f64,
+    },
     Is(f64),
     Above(f64),
 }
@@ -47,6 +52,7 @@ impl Form {
             Self::Bend { shift, middle, half } => {
                 ((value + shift).max(f64::MIN_POSITIVE).ln() - middle).abs().min(half).powi(2)
             }
+            Self::Hill { peak, reach } => (1.0 - (value - peak).abs() / reach).max(0.0),
             Self::Is(level) => f64::from(value == level),
             Self::Above(bound) => f64::from(value > bound),
         }
@@ -68,6 +74,19 @@ impl Form {
             );
             let (low, high) = ((least + base).ln(), (most + base).ln());
             forms.push(Self::Bend { shift: base, middle: (low + high) / 2.0, half: (high - low) / 2.0 });
+            let hills = (1..8).flat_map(|eighth| {
+                [4.0, 8.0]
+                    .map(|parts| (least + (most - least) * f64::from(eighth) / 8.0, (most - least) / parts))
+            });
+            let is_borne_out = |(peak, reach): &(f64, f64)| {
+                sorted.iter().filter(|value| (*value - peak).abs() < reach / 2.0).count() >= 2
+            };
+            forms.extend(
+                hills
+                    .filter(|_| kind == AspectKind::Number)
+                    .filter(is_borne_out)
+                    .map(|(peak, reach)| Self::Hill { peak, reach }),
+            );
             let mut bounds = Vec::from_iter(
                 [2, 10, 25, 40, 50, 60, 75, 90, 98].map(|share| sorted[sorted.len() * share / 100]),
             );

@@ -7,9 +7,10 @@ use std::time::Duration;
 use super::endgame::Endgame;
 use super::estimate::Estimate;
 use super::evidence::{Evidence, Sample};
+use super::probes::Probing;
 use super::spread::Point;
 use super::survey::{Observation, Prediction, SLOW, Surveyed};
-use super::traits::{Aspect, AspectKind, Traits};
+use super::traits::{Aspect, Traits};
 use crate::IndexSet;
 use crate::time::{Power, between, seconds};
 
@@ -17,9 +18,6 @@ use crate::time::{Power, between, seconds};
 pub const FEWEST: u64 = 3;
 /// So many of the running tasks speak for all.
 const WATCHED: usize = 256;
-/// A value that is by this factor outside those that have been tried is worth a probe, and so is a new label.
-const UNTRIED: f32 = 1.5;
-const MOST_PROBES: usize = 16;
 /// On top of the memory that all but one task in fifty get by with; and the same while few have shown theirs.
 const MEMORY_MARGINS: [f64; 2] = [1.1, 1.5];
 /// Memory is given in steps, since each different amount makes a class: from this, four to each doubling.
@@ -39,8 +37,7 @@ pub struct Study {
     aspects: Vec<Aspect>,
     /// Of the unfinished tasks that have been surveyed.
     traits: BTreeMap<u64, Traits>,
-    /// The labels for which probes have been chosen, by aspect; and with NaN, the numbers.
-    probed: BTreeSet<(usize, u32)>,
+    probing: Probing,
 }
 
 fn rung_for(bytes: f64) -> u64 {
@@ -250,47 +247,14 @@ impl Study {
         self.traits.range(indexes).map(|(index, _)| *index)
     }
 
-    /// Tasks that are unlike all that have been tried. In a sorted table, the long ones would else be found last.
-    /// They come in pairs, since no term of the model rests on one task.
-    pub fn choose_probes(&mut self, waits: impl Fn(u64) -> bool) -> BTreeSet<u64> {
-        let tried = Vec::from_iter(
-            self.durations.traits().chain(self.running.keys().filter_map(|index| self.traits.get(index))),
+    /// Of the tasks that wait, those that should be tried early. So many run at once.
+    pub fn choose_probes(&mut self, waits: impl Fn(u64) -> bool, running: u64) -> BTreeSet<u64> {
+        let of_running = self.running.keys().filter_map(|index| self.traits.get(index));
+        let tried = Vec::from_iter(self.durations.traits().chain(of_running));
+        let waiting = Vec::from_iter(
+            self.traits.iter().map(|(index, traits)| (*index, traits)).filter(|(index, _)| waits(*index)),
         );
-        let waiting = Vec::from_iter(self.traits.iter().filter(|(index, _)| waits(**index)));
-        let mut probes = BTreeSet::new();
-        for (aspect, Aspect { kind, .. }) in
-            self.aspects.iter().enumerate().filter(|(_, aspect)| aspect.kind != AspectKind::Id)
-        {
-            let value = |traits: &Traits| traits.get(aspect).copied().filter(|value| value.is_finite());
-            let seen = Vec::from_iter(tried.iter().copied().filter_map(value));
-            let mut others =
-                Vec::from_iter(waiting.iter().filter_map(|(index, traits)| Some((value(traits)?, **index))));
-            others.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let levels = Vec::from_iter(others.chunk_by(|a, b| a.0 == b.0));
-            let pairs =
-                match (kind, seen.iter().copied().reduce(f32::min), seen.iter().copied().reduce(f32::max)) {
-                    (AspectKind::Label, Some(_), _) if levels.len() <= MOST_PROBES => {
-                        let new = levels.into_iter().filter(|level| !seen.contains(&level[0].0));
-                        new.map(|level| (level[0].0.to_bits(), &level[..level.len().min(2)])).collect()
-                    }
-                    (AspectKind::Number, Some(least), Some(most)) if others.len() >= 2 => {
-                        let (low, high) = (&others[..2], &others[others.len() - 2..]);
-                        let ends = [(low, low[0].0 * UNTRIED < least), (high, high[1].0 > most * UNTRIED)];
-                        (0..)
-                            .zip(ends)
-                            .filter(|(_, (_, is_untried))| *is_untried)
-                            .map(|(end, (pair, _))| (end, pair))
-                            .collect()
-                    }
-                    _ => Vec::new(),
-                };
-            for (key, pair) in pairs {
-                if probes.len() < 2 * MOST_PROBES && self.probed.insert((aspect, key)) {
-                    probes.extend(pair.iter().map(|(_, index)| *index));
-                }
-            }
-        }
-        probes
+        self.probing.choose(&self.aspects, &tried, &waiting, running)
     }
 
     /// With `--mem auto`: what a task should get. Without an index, any task of the step.

@@ -291,7 +291,9 @@ impl Server {
             if let Some(course) =
                 self.jobs.course_mut(subject).filter(|_| running > 1 && waiting.len() > 2 * running)
             {
-                course.probes.append(&mut course.study.choose_probes(|index| waiting.contains(index)));
+                course
+                    .probes
+                    .append(&mut course.study.choose_probes(|index| waiting.contains(index), running));
             }
         }
         if self
