@@ -116,6 +116,13 @@ impl IndexMut<State> for Counts {
     }
 }
 
+/// Memory is given in steps, since each different amount makes a class: from 16 MiB, four to each doubling.
+pub(crate) fn rung_for(bytes: f64) -> u64 {
+    const LEAST: f64 = (16 << 20) as f64;
+    let rung = ((bytes / LEAST).max(1.0).log2() * 4.0 - 1e-6).ceil();
+    (LEAST * (rung / 4.0).exp2()) as u64 >> 20 << 20
+}
+
 /// A task's past. Tasks with the same past share one range, so none needs a record of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Tries {
@@ -183,9 +190,9 @@ impl Tries {
 
     /// Notes the peak of an attempt that has run out of the memory that it was given.
     pub fn note_outgrown(&mut self, given_bytes: u64, peak_bytes: u64) {
-        self.least_bytes = self
-            .least_bytes
-            .max(given_bytes.saturating_mul(2).max(peak_bytes.saturating_add(peak_bytes / 4)));
+        let needed = (2.0 * given_bytes as f64).max(1.25 * peak_bytes as f64);
+        let more_bytes = if needed > 0.0 { rung_for(needed) } else { 0 };
+        self.least_bytes = self.least_bytes.max(more_bytes);
     }
 
     /// The state that a task is in after its next attempt ends so, and its past from then on.

@@ -12,6 +12,7 @@ use super::spread::Point;
 use super::survey::{Observation, Prediction, SLOW, Surveyed};
 use super::traits::{Aspect, Traits};
 use crate::IndexSet;
+use crate::state::rung_for;
 use crate::time::{Power, between, seconds};
 
 /// Fewer finished tasks say too little about the spread.
@@ -20,9 +21,6 @@ pub const FEWEST: u64 = 3;
 const WATCHED: usize = 256;
 /// On top of the memory that all but one task in fifty get by with; and the same while few have shown theirs.
 const MEMORY_MARGINS: [f64; 2] = [1.1, 1.5];
-/// Memory is given in steps, since each different amount makes a class: from this, four to each doubling.
-const LEAST_MEMORY: f64 = (16 << 20) as f64;
-
 #[derive(Default)]
 pub struct Study {
     durations: Evidence,
@@ -38,11 +36,6 @@ pub struct Study {
     /// Of the unfinished tasks that have been surveyed.
     traits: BTreeMap<u64, Traits>,
     probing: Probing,
-}
-
-fn rung_for(bytes: f64) -> u64 {
-    (LEAST_MEMORY * (((bytes / LEAST_MEMORY).max(1.0).log2() * 4.0 - 1e-6).ceil() / 4.0).exp2()) as u64 >> 20
-        << 20
 }
 
 impl Study {
@@ -100,8 +93,7 @@ impl Study {
             point: Point { value, weight: 1.0, is_lower_bound },
             is_inherited,
         };
-        let peak = (self.learns_memory() && !is_lower_bound)
-            .then(|| sample((peak_bytes as f64).max(LEAST_MEMORY / 2.0)));
+        let peak = (self.learns_memory() && !is_lower_bound).then(|| sample(peak_bytes.max(1 << 20) as f64));
         (sample(wall.as_secs_f64().max(1e-6) * speed), peak)
     }
 

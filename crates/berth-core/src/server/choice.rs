@@ -248,7 +248,14 @@ impl Server {
                 progress.unlent.iter().filter(|(tries, _)| self.jobs.class(step, *tries) == class)
             {
                 // Those beyond a ranking wait for their survey, unless nothing in it will do.
-                let mut indexes = set.ranges().flatten().take(if has_best { 1 } else { usize::MAX });
+                let course =
+                    self.jobs.course(step).filter(|course| ranking.is_some() && course.study.tells_apart());
+                let is_all_ranked = |first| ranking.is_some_and(|(ranking, _)| ranking.has(first));
+                let from = course
+                    .filter(|_| !has_best && set.first().is_some_and(is_all_ranked))
+                    .map_or(0, |course| course.surveyed_to);
+                let mut indexes =
+                    set.within(from..u64::MAX).flatten().take(if has_best { 1 } else { usize::MAX });
                 let first = indexes.find(|index| ranking.is_none_or(|(ranking, _)| !ranking.has(*index)));
                 tasks.extend(first.map(|index| Task { step, tries: *tries, index, is_ranked: false }));
             }

@@ -1,7 +1,7 @@
 //! Gambles: tasks that were started on a chance, so that no core idles. They are cut off early where that pays.
 //! An attempt that has passed the strict test never is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use berth_topo::Resources;
@@ -63,12 +63,17 @@ impl Server {
         Some(Gamble { estimate, age, need })
     }
 
-    /// All that a worker runs or is about to, if it is all gambles.
-    fn only_gambles<'a>(&'a self, peer: &Peer, now: Instant) -> Option<Vec<Gamble<'a>>> {
+    fn gambles_only(&self, peer: &Peer) -> bool {
+        peer.loans.values().all(|loan| loan.record.is_gamble)
+            && peer
+                .seats
+                .values()
+                .all(|seat| self.gangs.get(&seat.gang).is_some_and(|gang| gang.record.is_gamble))
+    }
+
+    /// All that such a worker runs or is about to, if each has an estimate of its own job's.
+    fn gambles_of<'a>(&'a self, peer: &Peer, now: Instant) -> Option<Vec<Gamble<'a>>> {
         let (mut all, now_ms) = (Vec::new(), self.epoch.unix_ms(now));
-        if peer.loans.values().any(|loan| !loan.record.is_gamble) {
-            return None;
-        }
         for loan in peer.loans.values() {
             let (record, class) = (&loan.record, &self.jobs.classes[loan.class]);
             let running = loan.running.iter().map(|(index, start)| (*index, start.request, start.started_ms));
@@ -85,7 +90,7 @@ impl Server {
             }
         }
         for seat in peer.seats.values() {
-            let gang = Some(&self.gangs.get(&seat.gang)?.record).filter(|gang| gang.is_gamble)?;
+            let gang = &self.gangs.get(&seat.gang)?.record;
             all.push(self.gamble(
                 peer,
                 (gang.step, gang.tries, gang.index),
@@ -102,10 +107,14 @@ impl Server {
         let (peer, mut tickets) = (&self.peers[&worker], Vec::new());
         let left = peer.record.budget.time_left(self.epoch.unix_ms(now));
         let Some(left) = left.filter(|_| peer.record.profile.protocol >= Some(4)) else { return };
+        // The places that those free may be all that is wanted.
+        if peer.loans.values().any(|loan| loan.cut.iter().any(|index| loan.running.contains_key(index))) {
+            return;
+        }
         // How many tasks of each class could take a place.
         let mut takers = BTreeMap::new();
         for (id, loan) in peer.loans.iter().filter(|(_, loan)| loan.record.is_gamble) {
-            for (&index, start) in loan.running.iter().filter(|(index, _)| !loan.cut.contains(index)) {
+            for (&index, start) in loan.running.iter() {
                 let need = self.jobs.classes[loan.class].need_of(start.request, 1, peer.capacity());
                 let gamble = self.gamble(
                     peer,
@@ -132,7 +141,16 @@ impl Server {
                             let lacks_room = !self.jobs.classes[class]
                                 .may_fit(&peer.free(&self.jobs.classes))
                                 || class == loan.class;
-                            next.filter(|_| lacks_room).map_or(0, |(task, _)| self.count_like(task))
+                            let most = self.jobs.classes[class]
+                                .key
+                                .throttle
+                                .filter(|_| class != loan.class)
+                                .map_or(u64::MAX, |throttle| {
+                                    self.quotas
+                                        .available(throttle, worker)
+                                        .saturating_sub(peer.held_under(throttle.0, &self.jobs.classes))
+                                });
+                            next.filter(|_| lacks_room).map_or(0, |(task, _)| self.count_like(task).min(most))
                         });
                         count.checked_sub(1).map(|fewer| *count = fewer).is_some()
                     });
@@ -157,29 +175,34 @@ impl Server {
     }
 
     /// Sends home the workers of an allocation that runs nothing but gambles, if those promise too little. A batch system
-    /// takes nodes back only all together, so its first worker speaks for all.
-    pub(super) fn give_back_if_unpromising(&mut self, worker: WorkerId, now: Instant) {
+    /// takes nodes back only all together, so each allocation is `judged` once in a round.
+    pub(super) fn give_back_if_unpromising(
+        &mut self,
+        worker: WorkerId,
+        judged: &mut BTreeSet<Option<String>>,
+        now: Instant,
+    ) {
         let peer = &self.peers[&worker];
         let Some(left) = peer.record.budget.time_left(self.epoch.unix_ms(now)) else { return };
         let busy_cores = peer.capacity().cores.as_f64() - peer.free(&self.jobs.classes).cores.as_f64();
         let peer = &mut self.peers[&worker];
         peer.most_busy_cores = peer.most_busy_cores.max(busy_cores);
         let peer = &self.peers[&worker];
-        if peer.loans.values().any(|loan| !loan.record.is_gamble)
-            || (peer.loans.is_empty() && peer.seats.is_empty())
+        let name = peer.record.profile.allocation.clone();
+        if (peer.loans.is_empty() && peer.seats.is_empty())
+            || !self.gambles_only(peer)
+            || (name.is_some() && !judged.insert(name.clone()))
         {
             return;
         }
-        let name = peer.record.profile.allocation.clone();
         let is_colleague = |other: &WorkerId, peer: &Peer| {
             *other == worker || (name.is_some() && peer.record.profile.allocation == name)
         };
         let crew = Vec::from_iter(self.peers.iter().filter(|(other, peer)| is_colleague(other, peer)));
-        let first_busy = crew.iter().find(|(_, peer)| !peer.loans.is_empty() || !peer.seats.is_empty());
-        if first_busy.is_none_or(|(first, _)| **first != worker) {
+        if !crew.iter().all(|(_, peer)| self.gambles_only(peer)) {
             return;
         }
-        let gambles: Option<Vec<_>> = crew.iter().map(|(_, peer)| self.only_gambles(peer, now)).collect();
+        let gambles: Option<Vec<_>> = crew.iter().map(|(_, peer)| self.gambles_of(peer, now)).collect();
         let Some(gambles) = gambles.map(|all| Vec::from_iter(all.into_iter().flatten())) else { return };
         let cores: f64 = crew.iter().map(|(_, peer)| peer.most_busy_cores).sum();
         let pays = STAYS.map(|share| left.mul_f64(share)).into_iter().any(|stay| {

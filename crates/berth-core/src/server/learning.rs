@@ -212,9 +212,12 @@ impl Server {
         let staying = || self.peers.values().filter(|peer| peer.record.leaving.is_none());
         self.learning.cores = staying().map(|peer| peer.capacity().cores.as_f64()).sum();
         self.learning.has_deadline |= staying().any(|peer| peer.record.budget.end_ms.is_some());
-        let most_bytes =
-            staying().map(|peer| peer.capacity().memory_bytes).max().or(self.jobs.most_memory_bytes);
-        if std::mem::replace(&mut self.jobs.most_memory_bytes, most_bytes) != most_bytes {
+        let mut capacities = Vec::new();
+        for capacity in staying().map(|peer| peer.capacity()) {
+            capacities.extend((!capacities.contains(capacity)).then(|| capacity.clone()));
+        }
+        if !capacities.is_empty() && capacities != self.jobs.capacities {
+            self.jobs.capacities = capacities;
             let sized = self
                 .jobs
                 .studied
@@ -244,11 +247,8 @@ impl Server {
 
     fn refit(&mut self, subject: StepId, now: Instant) {
         let (Some(job), now_ms) = (self.jobs.get(subject.job), self.epoch.unix_ms(now)) else { return };
-        let (running, step) =
-            (job.counts_of_subject(subject.position)[State::Running], &job.steps[subject.position as usize]);
-        let general = job.standing.amendments.general().and_then(|amendment| amendment.keeps_order);
-        let is_serial = step.terms.limits.max_running.or(job.limits().max_running) == Some(1);
-        let keeps_order = general.unwrap_or(step.terms.timing.keeps_order) || is_serial;
+        let (running, keeps_order) =
+            (job.counts_of_subject(subject.position)[State::Running], self.jobs.keeps_order(subject));
         let Some(course) = self.jobs.course_mut(subject) else { return };
         course.study.refit(running, now_ms);
         course.last_fit = Some(now);
@@ -323,7 +323,7 @@ impl Server {
                 due_bytes > tries.memory_bytes || due_bytes as f64 * OUTDATED < tries.memory_bytes as f64
             };
             let mut known =
-                course.study.surveyed(unstarted.clone()).filter(|_| course.study.tells_memory_apart());
+                course.study.surveyed(unstarted.clone()).filter(|_| self.jobs.sizes_singly(step).is_some());
             if is_misfit(Some(first)) || known.any(|index| is_misfit(Some(index))) {
                 return Some(first);
             }

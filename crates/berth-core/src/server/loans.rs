@@ -65,7 +65,9 @@ impl Server {
             let is_single =
                 task.is_ranked || (length.is_some() && self.peers[&worker].record.budget.end_ms.is_some());
             let estimate = self.estimate(step, tries, is_single.then_some(task.index));
-            let predicted = task.is_ranked.then(|| length.map_or(Duration::MAX, seconds));
+            // Probes go before all others, and in the ranking's order.
+            let as_probe = Duration::from_secs(u64::MAX / 2 + task.index);
+            let predicted = task.is_ranked.then(|| length.map_or(as_probe, seconds));
             // The worker would refuse a gamble for its guess.
             let guess = estimate.filter(|_| !odds.is_gamble()).map(|estimate| estimate.guess());
             let count = if is_single { 1 } else { (most - lent).min(per_loan) };
@@ -305,7 +307,7 @@ impl Server {
             Outcome::CutOff => is_gamble,
             Outcome::OutOfMemory => terms.learns_memory_up_to.is_some_and(|limit_bytes| {
                 usage.max_rss_bytes < limit_bytes
-                    && tries.memory_bytes < limit_bytes.min(self.jobs.most_memory_bytes.unwrap_or(0))
+                    && tries.memory_bytes < self.jobs.most_memory(step, tries).unwrap_or(0)
             }),
             _ => false,
         };
@@ -339,11 +341,20 @@ impl Server {
     }
 
     pub(super) fn handle_declined(&mut self, worker: WorkerId, ticket: Ticket) {
-        let peer = &mut self.peers[&worker];
-        let Some(HeldLoan { record: loan, guess, .. }) = peer.loans.get(&ticket.loan) else { return };
-        let guess = guess.filter(|_| self.jobs.terms(loan.step, loan.tries).timing.is_guessed());
+        let Some(held @ HeldLoan { record: loan, .. }) = self.peers[&worker].loans.get(&ticket.loan) else {
+            return;
+        };
+        let (step, tries) = (loan.step, loan.tries);
+        // What a loan was lent with is not known after a restart.
+        let is_guessed = self.jobs.terms(step, tries).timing.is_guessed() && !loan.is_gamble;
+        let unknown = || Some(self.estimate_of(held.next_task())?.guess());
+        let guess = held.guess.or_else(unknown).filter(|_| is_guessed);
         // Guesses waver, and one that is a little shorter would be declined too.
-        peer.decline(loan.step, loan.tries, guess.map(|guess| guess.wall.mul_f64(0.9)).unwrap_or_default());
+        self.peers[&worker].decline(
+            step,
+            tries,
+            guess.map(|guess| guess.wall.mul_f64(0.9)).unwrap_or_default(),
+        );
         self.handle_returned(worker, ticket)
     }
 

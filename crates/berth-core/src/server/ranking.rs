@@ -85,8 +85,9 @@ impl Ranking {
         self.between(class, 0.0, most).next_back()
     }
 
+    /// The last first, since a sorted table mostly ascends.
     pub fn probes(&self, class: ClassId) -> impl Iterator<Item = Ranked> {
-        self.between(class, Self::PROBE, Self::PROBE).rev().map(|(_, task)| task)
+        self.between(class, Self::PROBE, Self::PROBE).map(|(_, task)| task)
     }
 
     pub fn is_probe(&self, index: u64) -> bool {

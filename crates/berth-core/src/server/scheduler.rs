@@ -70,6 +70,7 @@ impl Server {
         let outranked = self.form_gangs(&round.ranked, now);
         workers.retain(|worker| self.fill(*worker, round));
         outranked.into_iter().for_each(|class| self.form_in_free_room(class, false, now));
+        workers.iter().for_each(|worker| self.fill_on_a_chance(*worker, round));
         if self.jobs.classes.any_has_shape() && self.learning.has_deadline {
             let with_ranks =
                 round.ranked.iter().filter(|class| self.jobs.classes[**class].key.shape.is_some());
@@ -88,13 +89,14 @@ impl Server {
             workers.retain(|worker| ticked.binary_search(worker).is_ok() && self.peers[worker].takes_work());
             self.give_a_turn(&workers, round);
             self.dedicate(&workers, &round.ranked, now);
+            let mut judged = BTreeSet::new();
             for worker in workers {
                 self.fetch_more_urgent(worker, round);
                 self.free_unused_quota(worker, round);
                 self.update_guesses(worker);
                 self.recall_outdated(worker, now);
                 self.cut_hopeless(worker, &round.ranked, now);
-                self.give_back_if_unpromising(worker, now);
+                self.give_back_if_unpromising(worker, &mut judged, now);
             }
         }
         let is_spent = |id: &ClassId| {
@@ -138,18 +140,28 @@ impl Server {
             }
             settled &= self.fill_with(worker, round.ranked[position], Purpose::Now, &mut free, round);
         }
-        let peer = &self.peers[&worker];
-        if peer.record.budget.end_ms.is_some() && free.cores.0 > 0 {
-            let possible = round.ranked.iter().filter(|class| self.jobs.classes[**class].may_fit(&free));
-            let mut chances = Vec::from_iter(possible.filter_map(|&class| {
-                Some((self.next_task(peer, class, Purpose::LastResort, round.now)?.1.chance(), class))
-            }));
-            chances.sort_by(|a, b| b.0.total_cmp(&a.0));
-            chances.into_iter().for_each(|(_, class)| {
-                settled &= self.fill_with(worker, class, Purpose::LastResort, &mut free, round)
-            });
-        }
         settled
+    }
+
+    /// Lends gambles for the room that is left, the likeliest first. All workers must have had their sure tasks.
+    fn fill_on_a_chance(&mut self, worker: WorkerId, round: &mut Round) {
+        let peer = &self.peers[&worker];
+        if peer.record.budget.end_ms.is_none() {
+            return;
+        }
+        let mut free = self.after_starts(worker, peer.free(&self.jobs.classes));
+        let possible = round
+            .ranked
+            .iter()
+            .take_while(|_| free.cores.0 > 0)
+            .filter(|class| self.jobs.classes[**class].may_fit(&free));
+        let mut chances = Vec::from_iter(possible.filter_map(|&class| {
+            Some((self.next_task(peer, class, Purpose::LastResort, round.now)?.1.chance(), class))
+        }));
+        chances.sort_by(|a, b| b.0.total_cmp(&a.0));
+        chances
+            .into_iter()
+            .for_each(|(_, class)| _ = self.fill_with(worker, class, Purpose::LastResort, &mut free, round));
     }
 
     /// The same for one class, which takes its part of what is `free`.

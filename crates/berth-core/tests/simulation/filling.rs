@@ -6,6 +6,7 @@ use berth_core::job::Plan;
 use berth_core::protocol::Leave;
 use berth_core::time::Timing;
 use berth_core::{JobId, Outcome, State};
+use berth_topo::{Amount, Request, Want};
 use fastrand::Rng;
 
 use crate::natures::Nature;
@@ -234,4 +235,29 @@ fn memory_is_learned_and_a_task_that_outgrows_it_gets_more_until_the_node_is_too
     assert_eq!((given(150).len(), given(280).last()), (2, Some(&2_048)));
     let counts = world.disk.jobs[&job].counts;
     assert_eq!((counts[State::Succeeded], counts[State::Failed]), (299, 1));
+}
+
+#[test]
+fn learned_memory_stays_within_the_workers_that_can_run_the_task() {
+    let world = &mut world(1);
+    // The one with a GPU has 1 GiB, and the other 2 GiB.
+    let _ = (world.add_worker(1, 1, LEASE), world.add_worker(2, 0, LEASE));
+    let requests = vec![Request { gpus: Want::Exactly(Amount::ONE), ..Request::default() }];
+    let plan = Plan { requests, learns_memory_up_to: Some(u64::MAX), ..Plan::new(0..0) };
+    let job = submit(world, 30, |_, _| ([0.0; 2], 1.0), plan);
+    world.natures.0.get_mut(&job).unwrap().iter_mut().for_each(|nature| nature.peak_bytes = 990 << 20);
+    world.run_to_the_end();
+    assert!(world.disk.jobs[&job].counts.all_succeeded());
+}
+
+#[test]
+fn no_task_is_gambled_while_a_worker_with_time_is_idle() {
+    let (world, law): (_, Law) = (&mut world(1), |_, _| ([0.0; 2], 5.0));
+    world.add_worker_for(4, s(10), LEASE);
+    world.add_worker(4, 0, LEASE);
+    submit(world, 8, law, Plan::new(0..0));
+    world.run_for(s(7));
+    submit(world, 4, law, Plan::new(0..0));
+    world.run_to_the_end();
+    assert_eq!(count(world, Outcome::CutOff), 0);
 }

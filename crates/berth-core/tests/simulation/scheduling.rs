@@ -186,3 +186,49 @@ fn a_busy_worker_does_not_sit_on_a_max_running() {
     world.add_worker(4, 0, LEASE);
     assert!(world.run_until(s(3), |world| started(world, job) == 3));
 }
+
+fn submit_timed(world: &mut World, count: u64, cores: u64, stated: Duration, real: Duration) -> JobId {
+    let timing = berth_core::time::Timing { request: Some(stated), ..Default::default() };
+    world.submit(
+        job(),
+        vec![step(Plan { requests: vec![request(cores, 0)], timing, ..Plan::new(0..count) }, real, 0)],
+    )
+}
+
+#[test]
+fn brief_tasks_fill_in_while_a_wide_one_waits_and_long_ones_do_not_delay_it() {
+    let world = &mut cluster(&[8]);
+    world.spread = 0.0;
+    submit_timed(world, 1, 1, s(100), s(100));
+    world.run_for(s(1));
+    let wide = submit_timed(world, 1, 8, s(10), s(10));
+    world.run_for(s(1));
+    let (long, brief) =
+        (submit_timed(world, 20, 1, s(500), s(500)), submit_timed(world, 1_000, 1, s(10), s(10)));
+    assert!(world.run_until(s(100), |world| started(world, wide) == 1));
+    assert_eq!(started(world, long), 0);
+    assert!(started(world, brief) >= 7 * 8, "{}", started(world, brief));
+}
+
+#[test]
+fn tasks_that_outlast_their_word_delay_a_wide_one_only_once() {
+    let world = &mut cluster(&[8]);
+    submit_timed(world, 1, 1, s(20), s(20));
+    world.run_for(s(1));
+    let wide = submit_timed(world, 1, 8, s(10), s(10));
+    world.run_for(s(1));
+    let liars = submit_timed(world, 1_000, 1, s(1), s(60));
+    assert!(world.run_until(s(100), |world| started(world, wide) == 1));
+    assert!(started(world, liars) >= 7);
+}
+
+#[test]
+fn a_job_of_whole_workers_gets_a_tenth_of_them_before_its_turn() {
+    let world = &mut cluster(&[4; 20]);
+    submit(world, 1_000_000, 1, 0, s(5));
+    world.run_for(s(1));
+    let wide = submit(world, 1_000, 4, 0, s(5));
+    world.run_for(s(120));
+    assert_eq!(world.disk.jobs[&wide].counts[State::Running], 2);
+    assert!(started(world, wide) > 35, "{}", started(world, wide));
+}

@@ -136,6 +136,7 @@ fn why_gives_the_prediction_and_names_the_column() {
     sh.await_count(1, "succeeded", 48);
     let prediction = |task: &str| sh.json(&format!("berth why {task} --json"))["prediction"].clone();
     until("the column is found", || prediction("1.72")["judged_by"] == json!(["{size}"]));
+    until("all have been taken in", || sh.out("berth why 1.72").contains("in 48 finished tasks"));
     let wall_s = |task| prediction(task)["wall_s"].as_f64().unwrap();
     assert!(wall_s("1.71") < wall_s("1.72"));
     for what in ["1", "1.49", "1.72"] {

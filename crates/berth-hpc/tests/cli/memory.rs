@@ -141,7 +141,7 @@ fn only_a_guess_gives_way_and_it_spends_no_retry() {
     let [excused, peaks, given] =
         ["excused", "max_rss_bytes", "memory_given_bytes"].map(|field| history(&sh, "2.1", field));
     assert!(
-        excused[0] == true && mib(&peaks[0]) > 75.0 && mib(&given[1]) > 150.0,
+        excused[0] == true && mib(&peaks[0]) > 75.0 && mib(&given[1]) > 1.2 * mib(&peaks[0]),
         "{excused} {peaks} {given}"
     );
     let shown = sh.out("berth task info 2.1");

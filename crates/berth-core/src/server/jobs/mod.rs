@@ -89,8 +89,8 @@ pub(super) struct Jobs {
     pub has_new_work: bool,
     /// The steps that have a course.
     pub studied: BTreeSet<StepId>,
-    /// Of the largest worker that is there, or was last.
-    pub most_memory_bytes: Option<u64>,
+    /// The different ones of the workers that are there, or were last.
+    pub capacities: Vec<berth_topo::Resources>,
     changed: BTreeSet<StepId>,
     changed_standings: BTreeSet<JobId>,
     /// What has happened since the last commit, and cannot be read off the open jobs.

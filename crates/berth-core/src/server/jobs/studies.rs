@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Instant;
 
+use berth_topo::{Request, Want};
+
 use super::{Job, Jobs};
 use crate::learn::Study;
 use crate::server::ranking::{Ranked, Ranking};
-use crate::{Counts, IndexSet, JobId, StepId, Tries};
+use crate::{Counts, IndexSet, StepId, Tries};
 
 /// A study, and how the server stands with it.
 #[derive(Default)]
@@ -154,11 +156,41 @@ impl Jobs {
             .collect()
     }
 
+    /// With `--mem auto`: the most that a task can get, by its limit and on any worker that has all else that it needs.
+    pub fn most_memory(&self, id: StepId, tries: Tries) -> Option<u64> {
+        let terms = self.terms(id, tries);
+        let limit_bytes = terms.learns_memory_up_to?;
+        let bare = Vec::from_iter(
+            terms
+                .requests
+                .iter()
+                .map(|request| Request { memory_bytes: Want::Exactly(0), ..request.clone() }),
+        );
+        let able = self
+            .capacities
+            .iter()
+            .filter(|capacity| bare.iter().any(|request| request.resolve(capacity).is_ok()));
+        Some(able.map(|capacity| capacity.memory_bytes).max().unwrap_or(u64::MAX).min(limit_bytes))
+    }
+
+    /// The study, if it gives each task its own memory. Different amounts are different classes, which start out of order.
+    pub fn sizes_singly(&self, id: StepId) -> Option<&Study> {
+        self.study(id).filter(|study| study.tells_memory_apart() && !self.keeps_order(id))
+    }
+
+    pub fn keeps_order(&self, id: StepId) -> bool {
+        let (job, terms) = (&self.open[&id.job], &self[id].terms);
+        let amended = job.standing.amendments.general().and_then(|amendment| amendment.keeps_order);
+        amended.unwrap_or(terms.timing.keeps_order)
+            || terms.limits.max_running.or(job.limits().max_running) == Some(1)
+    }
+
     /// What a task with `--mem auto` gets; without an index, one of which no traits are known.
     pub fn memory_for(&self, id: StepId, tries: Tries, index: Option<u64>) -> u64 {
-        let Some(limit_bytes) = self.terms(id, tries).learns_memory_up_to else { return 0 };
+        let Some(most_bytes) = self.most_memory(id, tries) else { return 0 };
+        let index = index.filter(|_| self.sizes_singly(id).is_some());
         let learned = self.study(id).and_then(|study| study.memory_for(index)).unwrap_or(0);
-        learned.max(tries.least_bytes).min(limit_bytes).min(self.most_memory_bytes.unwrap_or(u64::MAX))
+        learned.max(tries.least_bytes).min(most_bytes)
     }
 
     /// These tasks in runs, each with its memory.
@@ -173,7 +205,7 @@ impl Jobs {
         if !self.terms(id, bare).learns_memory() {
             return vec![(bare, indexes)];
         }
-        let study = self.study(id).filter(|study| study.tells_memory_apart());
+        let study = self.sizes_singly(id);
         let known = IndexSet::from_iter(
             study.into_iter().flat_map(|study| study.surveyed(indexes.clone())).map(|index| index..index + 1),
         );
@@ -184,7 +216,7 @@ impl Jobs {
 
     /// After what [`Self::memory_for`] goes by has changed.
     pub fn resize(&mut self, subject: StepId) {
-        let job: JobId = subject.job;
+        let job = subject.job;
         for position in self.open[&job].parts_of(subject.position) {
             self.reconsider(job, self[StepId { job, position }].indexes.clone());
         }
