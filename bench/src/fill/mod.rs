@@ -52,7 +52,7 @@ const AN_HOUR: Setting = Setting {
     workers: 8,
     cores_each: 16,
     lifetime: Duration::from_secs(3600),
-    seeds: 10,
+    seeds: 4,
     seeds_when_known: 1,
     ..SIMULATED
 };

@@ -90,11 +90,14 @@ impl Tasks {
         if let Source::Files(sizes) = &self.source { sizes } else { &[] }
     }
 
-    /// What real tasks read, in the folder in which they run.
+    /// What real tasks read, in the folder in which they run. All have one size, or Berth would learn from that.
     pub fn write_durations(&self, folder: &Path) -> Result<()> {
         fs::create_dir(folder.join("durations"))?;
         self.durations().zip(1..).try_for_each(|(duration, id)| {
-            Ok(fs::write(folder.join(format!("durations/{id}")), format!("{}\n", duration.as_secs_f64()))?)
+            Ok(fs::write(
+                folder.join(format!("durations/{id}")),
+                format!("{:010.3}\n", duration.as_secs_f64()),
+            )?)
         })
     }
 }
