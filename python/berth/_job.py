@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from . import _progress
 from ._errors import JobError, UsageError
 from ._events import rest
 from ._inputs import Inputs
@@ -30,9 +31,17 @@ class Job(Numbered):
 
     def __init__(self, link: Link, id: int) -> None:
         self._link, self.id = link, id
+        # If it had finished at the last look. A notebook shows that once the client is closed.
+        self._final_summary: Any = None
 
     def __repr__(self) -> str:
         return f"<berth.Job {self.id}>"
+
+    def _repr_html_(self) -> str | None:
+        return _progress.still(self)
+
+    def _ipython_display_(self) -> None:
+        _progress.show(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and (self._link.dir, self.id) == (other._link.dir, other.id)
@@ -42,7 +51,9 @@ class Job(Numbered):
 
     def _summary(self, deadline: float | None = None, *, awaited: bool = False) -> Any:
         """If it is `awaited`, it is an error that no server will ever finish it."""
-        return self._link.ask("job", deadline, job=self.id, awaited=awaited)
+        summary = self._link.ask("job", deadline, job=self.id, awaited=awaited)
+        self._final_summary = summary if summary["state"] in FINAL else None
+        return summary
 
     @property
     def name(self) -> str:
