@@ -305,7 +305,7 @@ impl From<&events::Event> for Event {
         let kind = match &event.news {
             News::Submitted(counts) => Kind::Submitted { counts: CountsByState(*counts) },
             News::Tasks(state, indexes) => Kind::Tasks { state: state.name(), indexes: indexes.to_string() },
-            News::Output => Kind::Output,
+            News::Output | News::Answers(_) => Kind::Output,
             News::Progress(counts) => Kind::Progress { counts: CountsByState(*counts) },
             News::Finished(counts) => Kind::Finished { counts: CountsByState(*counts) },
             News::Forgotten => Kind::Forgotten,

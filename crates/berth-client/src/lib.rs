@@ -8,6 +8,7 @@
 #![doc = include_str!("../examples/follow.rs")]
 //! ```
 
+mod calls;
 mod causes;
 mod changes;
 mod control;
@@ -28,6 +29,7 @@ mod workers;
 
 pub use berth_wire::events;
 
+pub use self::calls::{CallNews, Caller, Follower};
 pub use self::causes::Cause;
 pub use self::changes::Change;
 pub use self::error::{Error, Result};

@@ -18,7 +18,7 @@ use crate::watch::{Findings, Sample};
 use crate::{AttemptId, Bytes, IndexSet, JobId, LoanId, Outcome, StepId, Tries, Usage, WorkerId};
 
 /// Raised when a message or variant is added. The lower of the two sides' versions is spoken.
-pub const VERSION: u16 = 4;
+pub const VERSION: u16 = 5;
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub enum ToServer {
@@ -211,6 +211,9 @@ pub enum Event {
     /// From a leader: its ranks have succeeded, and its `--then` waits for those of the other members.
     #[n(14)]
     AwaitsOthers(#[n(0)] Ticket),
+    /// As `Finished`, for a call that has got its answer.
+    #[n(15)]
+    Answered(#[n(0)] Ticket, #[n(1)] Outcome, #[n(2)] Usage, #[n(3)] Bytes),
     #[n(20)]
     Findings(#[n(0)] Findings),
 }
@@ -290,6 +293,9 @@ pub enum ToWorker {
     /// It holds until the task that it is about starts.
     #[n(22)]
     Window(#[n(0)] Box<Window>),
+    /// The interpreters that have last served this job can end. It is not sent again.
+    #[n(23)]
+    JobOver(#[n(0)] JobId),
 }
 
 /// What may go past the wide task for which a worker keeps room.

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::rc::Rc;
 
 use berth_core::job::{
-    Amendment, Bind, Job, LauncherWishes, Outline, Pattern, Script, Step, Template, describes_a_place,
-    overrides_binding,
+    Amendment, Array, Bind, Calls, Job, LauncherWishes, Outline, Pattern, Script, Step, Template,
+    describes_a_place, overrides_binding,
 };
 use berth_host::limits;
 use berth_host::procfs::{self, Status};
@@ -299,10 +299,21 @@ fn default_name(command: &OsString) -> String {
 }
 
 impl Draft {
+    /// Makes a job of one task an open one, whose tasks are calls to that command. None if they could not be.
+    pub fn for_calls(mut self, calls: Calls) -> Option<Self> {
+        let mut step = self.steps.pop().filter(|step| self.steps.is_empty() && step.suits_calls())?;
+        (step.array, step.plan.calls, step.plan.entry_bytes) = (Array::default(), Some(calls), Some(0));
+        step.note_protocol(false);
+        self.job.pattern = Some(Box::new(Pattern { step, varying: Vec::new(), is_streamed: false }));
+        self.wholes.clear();
+        Some(self)
+    }
+
     /// The oldest with which a server runs it as it is meant.
     pub fn least_protocol(&self) -> Option<u16> {
         let of_job = (self.job.pattern.is_some() || !self.after_any.is_empty()).then_some(3);
-        self.steps.iter().map(|step| step.plan.least_protocol).fold(of_job, Option::max)
+        let steps = self.steps.iter().chain(self.job.pattern.iter().map(|pattern| &pattern.step));
+        steps.map(|step| step.plan.least_protocol).fold(of_job, Option::max)
     }
 
     /// Our own open files that the command names, as a shell's `<(…)` does with `/dev/fd/63`. Only a

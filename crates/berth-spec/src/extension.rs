@@ -36,7 +36,9 @@ impl Extension {
         let Some(Pattern { step: pattern, varying, .. }) = job.pattern.as_deref() else {
             refuse!("the job is not open; only one that was submitted with --open takes more tasks");
         };
-        if pattern.program.argv.is_empty() {
+        if pattern.plan.calls.is_some() {
+            refuse!("the job's tasks are the calls of a Python executor, and only that can add to them");
+        } else if pattern.program.argv.is_empty() {
             refuse!("the job has no command of its own; give it tasks with `hq submit --job`");
         }
         let own = Vec::from_iter(pattern.program.columns.iter().map(|name| name.to_vec()));

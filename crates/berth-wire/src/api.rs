@@ -78,12 +78,16 @@ pub enum Request {
     /// Of the task with this index, or else of the job's next.
     #[n(18)]
     Prediction(#[n(0)] JobId, #[n(1)] Option<u64>),
+    /// Cancels those of these tasks that have never started, and tells which they are. The others go on.
+    #[n(19)]
+    Withdraw(#[n(0)] JobId, #[n(1)] IndexSet),
 }
 
 impl Request {
     /// The first protocol that has it.
     pub fn protocol(&self) -> u16 {
         match self {
+            Self::Withdraw(..) => 5,
             Self::Prediction(..) => 4,
             Self::Change(..) | Self::RetryTasks(..) | Self::Add(..) => 3,
             Self::Read(

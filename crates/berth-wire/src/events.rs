@@ -3,7 +3,7 @@
 //! A subscriber holds only a cursor, and asks for what comes after it. So the server keeps nothing for
 //! a slow one, and a restart or a lost connection makes it miss nothing.
 
-use berth_core::{Counts, IndexSet, JobId, State, WorkerId};
+use berth_core::{Bytes, Counts, IndexSet, JobId, State, WorkerId};
 use minicbor::{Decode, Encode};
 
 /// The number of an event in its state folder. Numbers grow, with gaps.
@@ -46,6 +46,9 @@ pub enum News {
     WorkerJoined(#[n(0)] WorkerId),
     #[n(7)]
     WorkerEnded(#[n(0)] WorkerId),
+    /// Of calls, by their indexes. The `Tasks` in which these end follows in the same commit.
+    #[n(8)]
+    Answers(#[n(0)] Vec<(u64, Bytes)>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -63,6 +66,9 @@ pub enum Topic {
     Output,
     #[n(4)]
     Workers,
+    /// Only for those who name it.
+    #[n(5)]
+    Answers,
 }
 
 impl News {
@@ -73,11 +79,20 @@ impl News {
             Self::Tasks(..) => Topic::Tasks,
             Self::Output => Topic::Output,
             Self::WorkerJoined(_) | Self::WorkerEnded(_) => Topic::Workers,
+            Self::Answers(_) => Topic::Answers,
+        }
+    }
+
+    /// Roughly the memory that it takes, if that can be much.
+    pub fn size_bytes(&self) -> usize {
+        match self {
+            Self::Answers(answers) => answers.iter().map(|answer| size_of_val(answer) + answer.1.len()).sum(),
+            _ => 0,
         }
     }
 }
 
-/// An empty list lets everything pass.
+/// An empty list lets everything pass but answers.
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Filter {
     /// In ascending order.
@@ -89,7 +104,8 @@ pub struct Filter {
 
 impl Filter {
     pub fn admits(&self, event: &Event) -> bool {
-        (self.topics.is_empty() || self.topics.contains(&event.news.topic()))
+        let topic = event.news.topic();
+        ((self.topics.is_empty() && topic != Topic::Answers) || self.topics.contains(&topic))
             && (self.jobs.is_empty() || event.job.is_some_and(|job| self.jobs.binary_search(&job).is_ok()))
     }
 }

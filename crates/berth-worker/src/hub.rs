@@ -302,6 +302,7 @@ impl Hub {
     /// Serves the state machine's timers until it is done.
     pub fn keep_time(&self) -> Exit {
         loop {
+            self.node.interpreters.tidy(|| self.lock().worker.unused_memory_bytes(), &self.node.orphans);
             self.node.orphans.tidy();
             self.node
                 .context

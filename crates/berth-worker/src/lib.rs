@@ -12,6 +12,7 @@ mod cut_off;
 mod failure;
 mod guardian;
 mod hub;
+mod interpreters;
 mod lane;
 pub mod launchers;
 pub mod nest;
@@ -157,6 +158,7 @@ fn start_and_run() -> Result<i32, berth_wire::Error> {
 
     // This thread starts no process, so its children are exactly the orphans of tasks.
     let exit = hub.keep_time();
+    hub.node.interpreters.retire_all(&hub.node.orphans);
     process::tree::end_children(&[]);
     if ranks::table::HAS_HAD_RANKS.load(std::sync::atomic::Ordering::Relaxed) {
         process::tree::end_ranks(&inner);

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use berth_core::job::WorkerContext;
 use berth_topo::{CpuSet, Machine, Topology};
 
+use crate::interpreters::Interpreters;
 use crate::launchers::Confinement;
 use crate::process::inheritance::Limits;
 use crate::process::oom::OomKills;
@@ -24,6 +25,7 @@ pub struct Node {
     pub confinement: Confinement,
     pub spawner: Spawner,
     pub orphans: Orphans,
+    pub interpreters: Interpreters,
     pub oom_kills: OomKills,
     pub own_peak: OwnPeak,
 }
@@ -37,6 +39,7 @@ impl Node {
             topology: machine.topology.clone(),
             binds: !machine.described,
             confinement: Confinement::new(&context.environment, &own_path),
+            interpreters: Interpreters::new(machine.cores().len()),
             spawner: Spawner::new(own_cpus)?,
             orphans: Orphans::adopt()?,
             oom_kills: OomKills::new(),

@@ -77,6 +77,7 @@ impl Uplink {
                     match &message {
                         ToWorker::BindingQuery(query) => hub.ask_for(Work::BindingQuery(query.clone())),
                         ToWorker::Pace(pace) => _ = self.hub.sampler.try_send(Wish::Pace(*pace)),
+                        ToWorker::JobOver(job) => hub.node.interpreters.retire_those_of(*job),
                         ToWorker::SampleNow => _ = self.hub.sampler.try_send(Wish::Now),
                         ToWorker::Welcome(id) => {
                             welcomed = true;

@@ -7,6 +7,7 @@
 mod addition;
 mod amendment;
 mod array;
+mod calls;
 mod entries;
 mod filter;
 mod invocation;
@@ -24,6 +25,7 @@ mod variables;
 pub use self::addition::Addition;
 pub use self::amendment::{Amendment, Amendments};
 pub use self::array::{Array, MAX_TASKS, Stretch};
+pub use self::calls::Calls;
 pub use self::entries::{Entries, FIELD_SEPARATOR};
 pub use self::filter::Filter;
 pub use self::invocation::{

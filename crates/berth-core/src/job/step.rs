@@ -6,6 +6,7 @@ use berth_topo::{Request, Shape, Want};
 use minicbor::{Decode, Encode};
 
 use super::array::Array;
+use super::calls::Calls;
 use super::entries::Entries;
 use super::product::Product;
 use super::program::Program;
@@ -85,6 +86,7 @@ impl Step {
             && !program.argv.is_empty()
             && plan.shape.is_none_or(|shape| shape.is_sound())
             && (1..=usize::from(u8::MAX)).contains(&plan.requests.len())
+            && (plan.calls.is_none() || self.suits_calls())
             && product.as_ref().is_none_or(|product| product.covers(&plan.indexes))
             && plan.follows.iter().all(|follow| plan.indexes.start.checked_add_signed(follow.shift).is_some())
     }
@@ -114,7 +116,7 @@ impl Step {
             || !plan.follows.is_empty()
             || !plan.tolerates.is_empty();
         let needs_4 = plan.may_continue() || plan.learns_memory();
-        let of_options = [(needs_4, 4), (needs_3, 3), (needs_2, 2)]
+        let of_options = [(plan.calls.is_some(), Calls::PROTOCOL), (needs_4, 4), (needs_3, 3), (needs_2, 2)]
             .into_iter()
             .find(|(needs, _)| *needs)
             .map_or(1, |(_, version)| version);
@@ -200,6 +202,9 @@ pub struct Plan {
     /// Set with `--mem auto`, to the `--mem-limit` or else the highest number. The requests' memory is then the server's to choose.
     #[n(17)]
     pub learns_memory_up_to: Option<u64>,
+    /// Set if its tasks are calls.
+    #[n(18)]
+    pub calls: Option<Calls>,
 }
 
 impl Plan {
@@ -226,6 +231,7 @@ impl Plan {
             continue_code: None,
             max_continues: None,
             learns_memory_up_to: None,
+            calls: None,
         }
     }
 
@@ -240,9 +246,13 @@ impl Plan {
 
     /// What its options rule out together, also if an amendment has brought them together.
     pub fn conflict(&self) -> Option<&'static str> {
-        (self.learns_memory() && self.shape.is_some()).then_some(
-            "--mem auto is only for tasks without ranks; give the memory of one rank, as in --mem 2G",
-        )
+        match self.shape {
+            Some(_) if self.learns_memory() => Some(
+                "--mem auto is only for tasks without ranks; give the memory of one rank, as in --mem 2G",
+            ),
+            Some(_) if self.calls.is_some() => Some("the calls of a kept interpreter cannot have ranks"),
+            _ => None,
+        }
     }
 
     /// For an attempt to which the server has given so much.

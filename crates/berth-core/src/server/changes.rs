@@ -134,6 +134,23 @@ impl Server {
         Ok(count)
     }
 
+    /// Cancels those of these tasks that have had no attempt and that no worker holds. Gives them, and the
+    /// unfinished others.
+    pub fn withdraw(&mut self, id: JobId, tasks: &IndexSet) -> (IndexSet, IndexSet) {
+        let steps = self.jobs.get(id).into_iter().flat_map(|job| &job.steps);
+        let mut untried = IndexSet::default();
+        for progress in steps.filter(|step| step.counts()[State::Waiting] > 0).map(|step| step.progress()) {
+            let sets = progress.at_rest().filter(|(tries, _)| tries.attempts == 0);
+            sets.for_each(|(_, set)| untried = untried.union(&set.intersection(tasks)));
+        }
+        if !untried.is_empty() {
+            self.jobs
+                .revise(id, &untried, |standing| standing.cancelled = standing.cancelled.union(&untried));
+            self.jobs.propagate();
+        }
+        (untried, self.unfinished(id).intersection(tasks))
+    }
+
     pub fn has_job(&self, id: JobId) -> bool {
         self.jobs.get(id).is_some()
     }

@@ -128,6 +128,9 @@ impl Server {
         now: Instant,
     ) {
         let class = self.jobs.class(record.step, record.tries);
+        if self.jobs[record.step].terms.calls.is_some() {
+            self.hosts.entry(record.step.job).or_default().insert(worker);
+        }
         let none = vec![0; self.jobs.classes[class].key.requests.len()];
         let peer = &mut self.peers[&worker];
         let holding =

@@ -9,6 +9,7 @@
 //! hears of something that a restarted server would not know.
 
 mod backfill;
+mod calls;
 mod changes;
 mod choice;
 mod classes;
@@ -64,6 +65,7 @@ pub struct Server {
     peers: Roster,
     gangs: Gangs,
     quotas: Quotas,
+    hosts: calls::Hosts,
     allocations: BTreeMap<String, timing::Allocation>,
     learning: learning::Learning,
     rounds: Rounds,
@@ -83,6 +85,7 @@ impl Server {
             peers: Roster::new(saved.last_worker),
             gangs: Gangs::default(),
             quotas: Quotas::default(),
+            hosts: calls::Hosts::new(),
             allocations: BTreeMap::new(),
             learning: learning::Learning::default(),
             rounds: Rounds::new(now),
@@ -231,6 +234,7 @@ impl Server {
             let loan = self.peers.get(&worker).and_then(|peer| peer.loans.get(&id));
             commit.loans.push((worker, id, loan.map(|loan| loan.record.clone())));
         }
+        self.dismiss_interpreters(&mut commit);
         self.gangs.add_changes_to(&mut commit);
         self.peers.add_changes_to(&mut commit);
         let invited = self.invite_turned_away().into_iter();

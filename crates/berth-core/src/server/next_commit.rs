@@ -82,6 +82,13 @@ impl NextCommit {
         self.events.results.push((id, bytes, is_from_first_node));
     }
 
+    /// Its caller waits for it.
+    pub fn add_answer(&mut self, id: AttemptId, bytes: Bytes) {
+        self.bytes += bytes.len();
+        self.events.answers.push((id, bytes));
+        self.hurry();
+    }
+
     pub fn add_output(&mut self, output: Output) {
         self.bytes += output.bytes.len();
         self.events.output.push(output);

@@ -36,6 +36,8 @@ pub struct Commit {
     pub verdicts: Vec<(JobId, Verdict)>,
     /// Each with whether it is from the task's first node, whose word counts.
     pub results: Vec<(AttemptId, Bytes, bool)>,
+    /// Of calls that these attempts have ended.
+    pub answers: Vec<(AttemptId, Bytes)>,
     pub findings: Vec<(WorkerId, crate::watch::Findings)>,
     pub output: Vec<Output>,
     /// What Berth says of tasks as they start. It counts as their errors, but is shown at once.

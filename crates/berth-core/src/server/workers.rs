@@ -114,6 +114,9 @@ impl Server {
                 Event::Finished(ticket, outcome, usage) => {
                     self.handle_finished(worker, ticket, outcome, Some(usage))
                 }
+                Event::Answered(ticket, outcome, usage, answer) => {
+                    self.handle_answered(worker, ticket, (outcome, usage), answer)
+                }
                 Event::Returned(ticket) => self.handle_returned(worker, ticket),
                 Event::Declined(ticket) => self.handle_declined(worker, ticket),
                 Event::Budget(budget) => self.handle_budget(worker, budget),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_topo::Placement;
+use berth_topo::{Amount, Placement};
 
 use crate::gang::{Layout, Seat};
 use crate::job::{Entries, Invocation, Job, Stage, Step};
@@ -32,7 +32,10 @@ impl Batch {
             id,
             job,
             step,
-            entry: entries.as_ref().and_then(|entries| entries.get(index)),
+            entry: entries
+                .as_ref()
+                .filter(|_| step.plan.calls.is_none())
+                .and_then(|entries| entries.get(index)),
             placement,
             continues: loan.tries.continues,
         }
@@ -60,6 +63,17 @@ pub struct Launch {
     pub stage: Stage,
     /// What the stages before have left of its time limit.
     pub time_limit: Option<Duration>,
+    pub room: Room,
+}
+
+/// What a launch leaves for idle interpreters, which hold nothing but still take up memory and GPUs.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    /// The part of each of its GPUs that the task has.
+    pub own_gpu_share: Amount,
+    /// And that no task has.
+    pub spare_gpu_share: Amount,
+    pub spare_memory_bytes: u64,
 }
 
 /// The ranks of a task that are on this node.
@@ -73,6 +87,14 @@ pub struct Ranks {
 impl Launch {
     pub fn invocation(&self) -> Invocation<'_> {
         self.batch.invocation(self.ticket.index, &self.placement)
+    }
+
+    /// What its interpreter is to be given, if it is a call.
+    pub fn call(&self) -> Option<&[u8]> {
+        let Batch { step, entries, .. } = &*self.batch;
+        step.plan
+            .calls
+            .map(|_| entries.as_ref().and_then(|entries| entries.get(self.ticket.index)).unwrap_or_default())
     }
 
     pub fn is_on_first_node(&self) -> bool {

@@ -130,7 +130,12 @@ impl<B: Backlog> Link<B> {
 
     pub fn record(&mut self, event: Event, now: Instant) {
         self.event_bytes += EVENT_BYTES
-            + if let Event::Output(.., bytes) | Event::Result(_, bytes) = &event { bytes.len() } else { 0 };
+            + if let Event::Output(.., bytes) | Event::Result(_, bytes) | Event::Answered(.., bytes) = &event
+            {
+                bytes.len()
+            } else {
+                0
+            };
         self.events.push(event);
         self.report_due.get_or_insert(self.last_report + REPORT_INTERVAL);
         if self.event_bytes >= REPORT_BYTES {

@@ -146,6 +146,18 @@ impl<B: Backlog> Worker<B> {
         }
     }
 
+    /// What running tasks have neither reserved nor taken.
+    pub fn unused_memory_bytes(&self) -> u64 {
+        let needs =
+            self.running.values().map(|task| task.memory.last.used_bytes.max(task.grant.need.memory_bytes));
+        self.where_memory_is_known(needs.fold(self.queue.pool.capacity().memory_bytes, u64::saturating_sub))
+    }
+
+    /// A machine whose description names no memory has enough.
+    pub(super) fn where_memory_is_known(&self, bytes: u64) -> u64 {
+        if self.queue.pool.capacity().memory_bytes == 0 { u64::MAX } else { bytes }
+    }
+
     /// While the tasks need more than there is, ends the one that has most outgrown a guess.
     fn end_overgrown(&mut self, now: Instant) {
         // A machine whose description names no memory.

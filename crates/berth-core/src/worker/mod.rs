@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use berth_topo::{Amount, Grant, Machine, Pool, Resources, affinity};
 
-pub use self::actions::{Action, Batch, Launch, Ranks, Shortage};
+pub use self::actions::{Action, Batch, Launch, Ranks, Room, Shortage};
 use self::clock::Clock;
 pub use self::leaving::Exit;
 pub use self::link::Backlog;
@@ -56,6 +56,7 @@ struct Running {
     findings: Vec<Finding>,
     memory: memory::Use,
     stages: Option<Box<stages::Stages>>,
+    answer: Option<Vec<u8>>,
 }
 
 pub struct Worker<B> {
@@ -162,7 +163,7 @@ impl<B: Backlog> Worker<B> {
             }
             ToWorker::Guess(loan, guess) => self.queue.set_guess(loan, guess),
             // Only the driver sees processes.
-            ToWorker::BindingQuery(_) | ToWorker::Pace(_) | ToWorker::SampleNow => {}
+            ToWorker::BindingQuery(_) | ToWorker::Pace(_) | ToWorker::SampleNow | ToWorker::JobOver(_) => {}
             ToWorker::Backfill(loan, until_ms) => self.set_backfill(loan, until_ms),
             ToWorker::AllRanksGone(loan) => {
                 let tickets = self.running.keys().filter(|ticket| ticket.loan == loan);
@@ -261,6 +262,13 @@ impl<B: Backlog> Worker<B> {
         }
     }
 
+    /// Of a call, before its end. The two are reported as one, so an answer is never taken for another attempt's.
+    pub fn handle_answer(&mut self, ticket: Ticket, answer: Vec<u8>) {
+        if let Some(task) = self.running.get_mut(&ticket) {
+            task.answer = Some(answer);
+        }
+    }
+
     /// Has it sent ahead of any report, or never if the connection ends first.
     pub fn handle_aside(&mut self, message: &ToServer) {
         self.link.send_aside(message);
@@ -329,7 +337,7 @@ impl<B: Backlog> Worker<B> {
         let Some((outcome, usage)) = self.end_stage(ticket, outcome, usage, now) else { return };
         let running = self.running.remove(&ticket).expect("it had a stage");
         let usage = self.note_memory_ended(&running, &outcome, usage, now);
-        let Running { batch, grant, .. } = running;
+        let Running { batch, grant, answer, .. } = running;
         self.warnings.remove(&ticket);
         self.clock.finish(ticket, Duration::from_micros(usage.cpu_us));
         self.has_finished_any = true;
@@ -339,7 +347,11 @@ impl<B: Backlog> Worker<B> {
         let may_get_more = outcome == Outcome::OutOfMemory && batch.step.plan.learns_memory();
         let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan, may_get_more);
         self.queue.finish(&batch, grant, state == State::Failed);
-        self.link.record(Event::Finished(ticket, outcome, usage), now);
+        let event = match answer.filter(|_| outcome.exit_code().is_some()) {
+            Some(answer) => Event::Answered(ticket, outcome, usage, answer.into()),
+            None => Event::Finished(ticket, outcome, usage),
+        };
+        self.link.record(event, now);
         // The server may have work that waited for this. And a task that lost a worker before must
         // not be blamed again if the next one to start is what kills workers.
         let others_wait = batch.loan.seat.is_some() || !self.seats.is_empty() || !self.queue.has_unstarted();
@@ -430,8 +442,14 @@ impl<B: Backlog> Worker<B> {
         let placement = std::mem::take(&mut grant.placement);
         let ending = self.watch_end(ticket, timing, outlook, others_left, now);
         let (findings, memory) = (Vec::new(), memory::Use::new(now));
-        self.running
-            .insert(ticket, Running { batch: batch.clone(), grant, ending, findings, memory, stages: None });
+        let room = Room {
+            own_gpu_share: grant.need.gpus.min(Amount(Amount::PARTS)),
+            spare_gpu_share: self.queue.pool.spare_gpu_share(&grant),
+            spare_memory_bytes: self.where_memory_is_known(self.queue.pool.free().memory_bytes),
+        };
+        let running =
+            Running { batch: batch.clone(), grant, ending, findings, memory, stages: None, answer: None };
+        self.running.insert(ticket, running);
         self.note_memory_begun(&batch, now);
         Launch {
             ticket,
@@ -441,6 +459,7 @@ impl<B: Backlog> Worker<B> {
             ranks: None,
             stage: Stage::Command,
             time_limit: timing.limit,
+            room,
         }
     }
 

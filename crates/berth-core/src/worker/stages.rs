@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use berth_topo::Placement;
 
-use super::{Action, Backlog, Launch, Ranks, Worker};
+use super::{Action, Backlog, Launch, Ranks, Room, Worker};
 use crate::job::{Launcher, Stage};
 use crate::protocol::{Event, Ticket};
 use crate::time::Outlook;
@@ -13,6 +13,7 @@ use crate::{LoanId, Outcome, Usage};
 pub(super) struct Stages {
     placement: Placement,
     outlook: Outlook,
+    room: Room,
     /// Until the command is launched.
     ranks: Option<Box<Ranks>>,
     /// None while it waits for the ranks on other nodes.
@@ -42,6 +43,7 @@ impl<B: Backlog> Worker<B> {
         let stages = Stages {
             placement,
             outlook,
+            room: launch.room,
             ranks,
             current,
             awaits_others,
@@ -119,6 +121,7 @@ impl<B: Backlog> Worker<B> {
             ranks: stages.ranks.take(),
             stage,
             time_limit: running.batch.step.plan.timing.limit.map(|limit| limit.saturating_sub(spent)),
+            room: stages.room,
         }));
         self.actions.extend(self.pause.is_some().then_some(Action::Pause(ticket, true)));
     }

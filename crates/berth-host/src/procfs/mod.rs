@@ -158,6 +158,11 @@ pub fn soft_limits(pid: Pid) -> Vec<u64> {
     read(pid, "limits").lines().skip(1).map(|line| soft(line).unwrap_or(u64::MAX)).collect()
 }
 
+/// Makes its peak memory what it uses now. Tells whether that has worked.
+pub fn reset_peak(pid: Pid) -> bool {
+    fs::write(format!("/proc/{pid}/clear_refs"), "5").is_ok()
+}
+
 pub fn pid_namespace(pid: Pid) -> io::Result<PathBuf> {
     fs::read_link(format!("/proc/{pid}/ns/pid"))
 }

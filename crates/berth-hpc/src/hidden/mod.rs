@@ -26,6 +26,7 @@ pub fn find(name: &OsStr) -> Option<Command> {
             |arguments| Ok(own_srun::enter(arguments).map_or_else(not_started, |never| match never {}))
         }
         "__bridge" => python::bridge,
+        "__calls" => python::calls::relay,
         "__events" => python::events::relay,
         "__instance" => python::instance,
         "__manuals" => manuals::write,

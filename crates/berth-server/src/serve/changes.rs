@@ -65,6 +65,22 @@ pub(super) async fn change(shared: &Shared, job: JobId, change: Change) -> Resul
     }
 }
 
+/// Those that workers hold are held and so recalled, and what comes back unstarted is cancelled too.
+pub(super) async fn withdraw(shared: &Shared, job: JobId, tasks: IndexSet) -> Result<Response, Error> {
+    let (mut withdrawn, others) = shared.tell(|core, _| core.withdraw(job, &tasks));
+    let hold = Change::Hold(Some(others.clone()));
+    if !others.is_empty() && shared.tell(|core, _| core.change_job(job, &hold)).is_ok() {
+        let heeded = await_effect(shared, job).await;
+        shared.tell(|core, _| {
+            withdrawn = withdrawn.union(&core.withdraw(job, &others).0);
+            // The job may have finished.
+            let _ = core.change_job(job, &Change::Release(Some(others)));
+        });
+        heeded?;
+    }
+    await_stored(shared).await.map(|()| Response::Selected(withdrawn))
+}
+
 pub(super) async fn retry(
     shared: &Shared,
     job: JobId,

@@ -147,6 +147,9 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
         Request::RetryTasks(job, tasks, amendment) => {
             return changes::retry(shared, job, tasks.ranges().collect(), &amendment).await;
         }
+        Request::Withdraw(job, tasks) => {
+            return changes::withdraw(shared, job, tasks.ranges().collect()).await;
+        }
         Request::Change(job, change) => return changes::change(shared, job, change).await,
         Request::Add(job, steps, entries, has_own_ids) => {
             return changes::add(shared, job, (steps, entries, has_own_ids)).await;

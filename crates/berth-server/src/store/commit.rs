@@ -34,6 +34,7 @@ impl Store {
                 position += bytes.len() as u64;
             }
             BTreeSet::from_iter(output.iter().map(|piece| piece.id.job)).into_iter().for_each(|job| self.journal.record(Some(job), News::Output));
+            self.journal.record_answers(&commit.answers);
             self.journal.record_attempts(&commit.attempts);
             self.journal.record_verdicts(&commit.verdicts);
             commit.additions.iter().try_for_each(|addition| self.write_addition(addition))?;
@@ -223,7 +224,7 @@ impl Store {
         if step.plan.learns_memory() {
             step.plan.set_memory(loan.tries.memory_bytes);
         }
-        let entries = self.entries(id, &step, loan.indexes.clone())?;
+        let entries = step.entries(loan.indexes.clone(), |stored| self.stored_entries(id, stored))?;
         Ok((Lend { loan, job: None, step, entries }, job))
     }
 }

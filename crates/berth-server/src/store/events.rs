@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 
 use berth_core::server::{AttemptRecord, Verdict};
-use berth_core::{IndexSet, JobId, State, encode};
+use berth_core::{AttemptId, Bytes, IndexSet, JobId, State, encode};
 use berth_wire::events::{Cursor, Event, Filter, News, Page, Query};
 use rusqlite::params;
 use tokio::sync::watch;
@@ -17,11 +17,14 @@ const PAGE_ROWS: usize = 1_000;
 const PAGE_BYTES: usize = 1 << 20;
 /// A subscriber that keeps up is a commit or two behind.
 const RECENT_EVENTS: usize = 1_000;
+/// All of them must fit into one frame.
+const RECENT_BYTES: usize = 8 << 20;
 
 /// The newest events, from which a subscriber that keeps up is answered without the store's lock.
 #[derive(Default)]
 pub struct Recent {
     events: VecDeque<Event>,
+    bytes: usize,
     /// The last one that is not here.
     before: Cursor,
 }
@@ -82,6 +85,13 @@ impl Journal {
             .for_each(|((job, _), (state, indexes))| self.record(Some(job), News::Tasks(state, indexes)));
     }
 
+    pub fn record_answers(&self, answers: &[(AttemptId, Bytes)]) {
+        for alike in answers.chunk_by(|(one, _), (other, _)| one.job == other.job) {
+            let answers = alike.iter().map(|(id, bytes)| (id.index, bytes.clone())).collect();
+            self.record(Some(alike[0].0.job), News::Answers(answers));
+        }
+    }
+
     pub fn record_verdicts(&self, verdicts: &[(JobId, Verdict)]) {
         for alike in
             verdicts.chunk_by(|(job, one), (other_job, other)| (job, one.state) == (other_job, other.state))
@@ -113,10 +123,13 @@ impl Journal {
         let Some(last) = events.last() else { return };
         self.latest.set(last.cursor);
         self.recent.send_modify(|recent| {
+            recent.bytes += events.iter().map(|event| event.news.size_bytes()).sum::<usize>();
             recent.events.extend(events);
-            let dropped =
-                recent.events.drain(..recent.events.len().saturating_sub(RECENT_EVENTS)).next_back();
-            recent.before = dropped.map_or(recent.before, |event| event.cursor);
+            while (recent.events.len() > RECENT_EVENTS || recent.bytes > RECENT_BYTES)
+                && let Some(dropped) = recent.events.pop_front()
+            {
+                (recent.bytes, recent.before) = (recent.bytes - dropped.news.size_bytes(), dropped.cursor);
+            }
         });
     }
 }

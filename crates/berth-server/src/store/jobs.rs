@@ -114,8 +114,11 @@ impl Store {
         }
     }
 
-    /// Of some of a step's tasks, if they have any.
+    /// Of some of a step's tasks, if they have any. Those of calls mean something only to their interpreter.
     pub fn entries(&self, id: JobId, step: &Step, indexes: Range<u64>) -> Result<Option<Entries>, Error> {
+        if step.plan.calls.is_some() {
+            return Ok(None);
+        }
         step.entries(indexes, |stored| self.stored_entries(id, stored))
     }
 

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use self::cores::Cores;
 use self::layout::{Distance, Layout, preferred};
 use self::units::{Hold, Units};
-use crate::{Machine, MemoryPolicy, NodeId, Place, Placement, Request, Resources, Shortfall, Supply};
+use crate::{Amount, Machine, MemoryPolicy, NodeId, Place, Placement, Request, Resources, Shortfall, Supply};
 
 /// A request, worked out for one machine. Make it once for all tasks that ask the same.
 #[derive(Clone, Debug)]
@@ -94,6 +94,11 @@ impl Pool {
 
     pub fn free(&self) -> &Resources {
         &self.free.total
+    }
+
+    /// What is free of the fullest of its GPUs.
+    pub fn spare_gpu_share(&self, grant: &Grant) -> Amount {
+        Amount(grant.holds.gpus.iter().map(|hold| self.free.gpus.free_parts(hold.unit)).min().unwrap_or(0))
     }
 
     pub fn is_idle(&self) -> bool {

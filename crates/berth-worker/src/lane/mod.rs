@@ -7,6 +7,7 @@ pub mod threads;
 
 use std::collections::VecDeque;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -44,8 +45,9 @@ const BRIEF: Duration = Duration::from_millis(5);
 const RETRY: Duration = Duration::from_millis(100);
 
 /// An epoll key is a task's slot and one of these, or [`WAKE`].
-const SOURCES: u64 = 3;
+const SOURCES: u64 = 4;
 const EXIT: u64 = 2;
+const ANSWER: u64 = 3;
 const WAKE: u64 = u64::MAX;
 
 /// The CPUs of each lane, all on this machine even if the one managed is only described.
@@ -56,6 +58,10 @@ pub fn plan(machine: &Machine) -> io::Result<Vec<CpuSet>> {
     };
     let lanes = cores.chunks(cores.len().div_ceil(MAX_LANES).max(1));
     Ok(lanes.map(|cores| cores.iter().flat_map(|core| core.cpus.iter()).collect()).collect())
+}
+
+fn answer_of(slot: usize) -> EpollEvent {
+    EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, slot as u64 * SOURCES + ANSWER)
 }
 
 pub struct Lane {
@@ -151,7 +157,11 @@ impl Lane {
         let task = self.tasks[slot].as_mut().expect("its slot was just found");
         match result {
             Ok(started) => {
-                task.started(started, now);
+                task.started(started, &self.hub.node, now);
+                if let Some(channel) = task.channel() {
+                    // It is watched anew while an answer is to come, so a socket that has ended cannot keep us busy.
+                    self.epoll.add(channel, answer_of(slot))?;
+                }
                 match task.pidfd() {
                     Some(pidfd) => self
                         .epoll
@@ -218,6 +228,7 @@ impl Lane {
                     }
                 }
                 (_, slot, EXIT) => self.reap(slot)?,
+                (_, slot, ANSWER) => self.listen(slot)?,
                 (_, slot, stream) if self.congested => self.pause(slot, Stream::BOTH[stream as usize])?,
                 (_, slot, stream) => _ = self.read(slot, Stream::BOTH[stream as usize])?,
             }
@@ -260,7 +271,7 @@ impl Lane {
         let Some(pipe) = &task.pipes[stream as usize] else { return Ok(false) };
         match nix::unistd::read(pipe, &mut self.buffer) {
             Err(Errno::EAGAIN) => Ok(false),
-            Ok(0) | Err(_) => self.close(slot, stream).map(|()| false),
+            Ok(0) | Err(_) => self.release(slot, stream).map(|_| false),
             Ok(count) => {
                 task.note_output(stream, &self.buffer[..count]);
                 let (ticket, bytes) = (task.ticket, self.buffer[..count].to_vec());
@@ -272,16 +283,28 @@ impl Lane {
 
     /// Closing alone would leave it in the epoll set while another lane's child, which has not
     /// reached its `exec`, still holds a copy.
-    fn close(&mut self, slot: usize, stream: Stream) -> io::Result<()> {
+    fn release(&mut self, slot: usize, stream: Stream) -> io::Result<Option<OwnedFd>> {
         let pipe = self.tasks[slot].as_mut().and_then(|task| task.pipes[stream as usize].take());
         match self.paused.iter().position(|paused| (paused.0, paused.1) == (slot, stream)) {
             Some(position) => _ = self.paused.swap_remove(position),
-            None => pipe.map_or(Ok(()), |pipe| self.epoll.delete(pipe))?,
+            None => pipe.as_ref().map_or(Ok(()), |pipe| self.epoll.delete(pipe))?,
+        }
+        Ok(pipe)
+    }
+
+    fn listen(&mut self, slot: usize) -> io::Result<()> {
+        if let Some(task) = &mut self.tasks[slot]
+            && task.listen(&mut self.buffer, &self.hub.cut_offs)
+            && let Some(channel) = task.channel()
+        {
+            self.epoll.modify(channel, &mut answer_of(slot))?;
         }
         Ok(())
     }
 
     fn reap(&mut self, slot: usize) -> io::Result<()> {
+        // An interpreter may have answered before it died.
+        self.listen(slot)?;
         match self.tasks[slot]
             .as_mut()
             .map(|task| task.reap(&self.hub.node, &self.hub.cut_offs))
@@ -311,18 +334,20 @@ impl Lane {
     }
 
     fn finish(&mut self, slot: usize, outcome: Outcome, usage: Usage) -> io::Result<()> {
+        let mut pipes = [None, None];
         for stream in Stream::BOTH {
             for _ in 0..LAST_READS {
                 if !self.read(slot, stream)? {
                     break;
                 }
             }
-            self.close(slot, stream)?;
+            pipes[stream as usize] = self.release(slot, stream)?;
         }
-        let task = self.tasks[slot].take().expect("only a task can end");
+        let mut task = self.tasks[slot].take().expect("only a task can end");
         // One that could not be killed still has it.
         task.pidfd().map_or(Ok(()), |pidfd| self.epoll.delete(pidfd))?;
-        let ticket = task.ticket;
+        task.channel().map_or(Ok(()), |channel| self.epoll.delete(channel))?;
+        let (ticket, answer) = (task.ticket, task.hand_back(pipes, &self.hub.node));
         task.has_processes.then(|| self.hub.note_ended());
         self.unstarted.retain(|(other, _)| *other != ticket);
         self.last_was_brief = Duration::from_micros(usage.wall_us) < BRIEF && task.output_bytes < READ_BYTES;
@@ -352,7 +377,10 @@ impl Lane {
             self.hub.ask_for(Work::ExplainFailure { ticket, outcome, usage, errors: task.launcher_errors });
             self.exchange(Some(ticket), |_, _| {});
         } else {
-            self.exchange(Some(ticket), |worker, now| worker.handle_end(ticket, outcome, usage, now));
+            self.exchange(Some(ticket), |worker, now| {
+                answer.into_iter().for_each(|answer| worker.handle_answer(ticket, answer));
+                worker.handle_end(ticket, outcome, usage, now)
+            });
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Everything that is made ready before a task's process exists: paths, variables, limits and streams.
 
+mod call;
 pub mod files;
 mod shell;
 mod templates;
@@ -17,6 +18,7 @@ use berth_core::worker::Launch;
 use berth_host::{find_program, script};
 use berth_topo::MemoryPolicy;
 
+pub use self::call::{Call, Kin};
 use self::files::Files;
 use crate::failure::Failure;
 use crate::launchers::{LauncherCommand, slurm};
@@ -85,6 +87,8 @@ pub struct Preparer {
     faults: Vec<Fault>,
     /// The name, `PATH` and folder of the last search, and what it found.
     program: Option<([Vec<u8>; 3], CString)>,
+    /// Of the variables and limits, once a call has needed it.
+    digest: Option<u128>,
 }
 
 pub struct Prepared<'a> {
@@ -107,7 +111,22 @@ impl Preparer {
             limits: node.limits.of(job, &mut faults),
             faults,
             program: None,
+            digest: None,
         })
+    }
+
+    /// Tells whether the task is bound.
+    fn turn_to(&mut self, launch: &Launch, has_launcher: bool, node: &Node) -> Result<bool, Failure> {
+        let wants_binding = launch.batch.step.program.bind != Bind::None;
+        let traits = [wants_binding, node.binds && wants_binding && !has_launcher];
+        if !self
+            .job
+            .as_ref()
+            .is_some_and(|(job, known)| Arc::ptr_eq(job, &launch.batch.job) && *known == traits)
+        {
+            *self = Self::new(launch, traits, node)?;
+        }
+        Ok(node.binds && wants_binding)
     }
 
     /// The command is the launcher's if there is one. `may_write` is asked once a file is open, since by then the task
@@ -121,15 +140,8 @@ impl Preparer {
         node: &Node,
     ) -> Result<Prepared<'a>, Failure> {
         let (invocation, program) = (launch.invocation(), &launch.batch.step.program);
-        let is_bound = node.binds && program.bind != Bind::None;
-        let traits @ [_, is_confined] = [program.bind != Bind::None, is_bound && launcher.is_none()];
-        if !self
-            .job
-            .as_ref()
-            .is_some_and(|(job, known)| Arc::ptr_eq(job, &launch.batch.job) && *known == traits)
-        {
-            *self = Self::new(launch, traits, node)?;
-        }
+        let is_bound = self.turn_to(launch, launcher.is_some(), node)?;
+        let is_confined = is_bound && launcher.is_none();
         let files = files(invocation, node);
         let (cwd, mut variables) = (files.folder()?, invocation.variables(&node.context, &launch.outlook)?);
         program

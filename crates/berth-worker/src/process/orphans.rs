@@ -44,6 +44,11 @@ impl Orphans {
         self.0.lock().tasks.remove(&tag).unwrap_or_default()
     }
 
+    /// As `dismiss`, for an interpreter that stays.
+    pub fn take_usage(&self, tag: Tag) -> Usage {
+        self.0.lock().tasks.get_mut(&tag).map(std::mem::take).unwrap_or_default()
+    }
+
     /// A task's living orphans. One that has lost its tag is the task's if it is in the task's
     /// process group, or if no other task that it could have come from is still running.
     pub fn of(&self, tag: Tag, group: Option<Pid>) -> Vec<Pid> {

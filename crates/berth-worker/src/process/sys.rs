@@ -15,10 +15,15 @@ use nix::unistd::Pid;
 
 /// For the calling thread. `cpu_set_t` would stop at 1,024 CPUs.
 pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
+    bind(Pid::from_raw(0), cpus)
+}
+
+/// The same for any thread.
+pub fn bind(thread: Pid, cpus: &CpuSet) -> Result<(), Errno> {
     let words = cpus.words();
     // SAFETY: the kernel reads as many bytes as `words` has.
     Errno::result(unsafe {
-        libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(words), words.as_ptr())
+        libc::syscall(libc::SYS_sched_setaffinity, thread.as_raw(), size_of_val(words), words.as_ptr())
     })
     .map(drop)
 }

@@ -51,6 +51,8 @@ pub struct Watched {
     last_look: Instant,
     cpu_us: u64,
     has_dipped: bool,
+    /// Set for a call until we know how much its interpreter had run before.
+    lacks_baseline: bool,
     /// Each thread's time running and waiting.
     threads: HashMap<Pid, [u64; 2]>,
     gauges: Gauges,
@@ -59,7 +61,11 @@ pub struct Watched {
 }
 
 impl Watched {
-    pub fn new(Presence { launch, started, .. }: &Presence, held: &Resources, is_real: bool) -> Self {
+    pub fn new(
+        Presence { launch, started, is_warm, .. }: &Presence,
+        held: &Resources,
+        is_real: bool,
+    ) -> Self {
         let program = &launch.batch.step.program;
         let given = Given {
             cores: held.cores.as_f64() as f32,
@@ -81,6 +87,7 @@ impl Watched {
             last_look: *started,
             cpu_us: 0,
             has_dipped: false,
+            lacks_baseline: *is_warm,
             threads: HashMap::new(),
             gauges: Gauges::default(),
             memory: None,
@@ -101,6 +108,12 @@ impl Watched {
 
     /// Also gives the task's findings, if there is news among them.
     pub fn measure(&mut self, task: &Presence, round: &Round) -> (TaskUse, Option<Vec<Finding>>) {
+        let is_baseline = std::mem::take(&mut self.lacks_baseline);
+        if is_baseline {
+            let tree = self.walk(task, &round.look, Depth::Threads);
+            self.read_threads(&tree, round.span.as_secs_f32(), &task.launch.placement.cores);
+            self.last_look = Instant::now();
+        }
         let (launch, given) = (&task.launch, self.judge.given());
         let (step, cores) = (&launch.batch.step, &launch.placement.cores);
         let mut used = TaskUse {
@@ -116,7 +129,7 @@ impl Watched {
             ..TaskUse::default()
         };
         let loads = round.loads.filter(|_| self.is_bound);
-        if task.started.elapsed() < MEASURABLE {
+        if is_baseline || task.started.elapsed() < MEASURABLE {
             let busy = loads.map_or(0.0, |loads| loads.busy_cores(cores.iter()));
             used.cores.used = busy * given.cores / cores.len().max(1) as f32;
             return (used, None);

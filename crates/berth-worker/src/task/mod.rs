@@ -1,5 +1,6 @@
 //! One attempt: it carries out what its [`Supervisor`] decides.
 
+mod call;
 mod gpu_time;
 mod presence;
 mod start;
@@ -20,6 +21,7 @@ use berth_topo::CpuSet;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use self::call::Call;
 #[cfg(test)]
 pub use self::gpu_time::GpuTime;
 pub use self::presence::Presence;
@@ -49,6 +51,7 @@ pub struct Task {
     presence: Presence,
     start: Arc<Start>,
     pidfd: Option<OwnedFd>,
+    call: Option<Call>,
     /// As last counted.
     processes: Vec<Pid>,
     warned: Warned,
@@ -79,9 +82,19 @@ impl Task {
             has_processes: false,
             faults: Vec::new(),
             terms,
-            presence: Presence { launch, started: now, gpu_time, first: None, group: None, tag, ranks },
+            presence: Presence {
+                launch,
+                started: now,
+                gpu_time,
+                is_warm: false,
+                first: None,
+                group: None,
+                tag,
+                ranks,
+            },
             start: Arc::default(),
             pidfd: None,
+            call: None,
             processes: Vec::new(),
             warned: Warned::default(),
             has_named_leftovers: false,
@@ -102,7 +115,17 @@ impl Task {
         self.supervisor.handle_postponed(now);
     }
 
-    pub fn started(&mut self, Started { first, pidfd, pipes, faults }: Started, now: Instant) {
+    pub fn started(
+        &mut self,
+        Started { first, pidfd, pipes, faults, interpreter }: Started,
+        node: &Node,
+        now: Instant,
+    ) {
+        if let Some((interpreter, is_warm)) = interpreter {
+            is_warm.then(|| node.orphans.dismiss(std::mem::replace(&mut self.presence.tag, interpreter.tag)));
+            (self.presence.is_warm, self.call) =
+                (is_warm, Some(Call { interpreter, answer: None, is_last: false }));
+        }
         (self.presence.first, self.presence.group, self.pidfd, self.pipes, self.faults) =
             (first, first, pidfd, pipes, faults);
         self.has_processes = true;
@@ -150,7 +173,13 @@ impl Task {
         };
         let now = Instant::now();
         usage.max_rss_bytes = node.own_peak.of_child(usage.max_rss_bytes, faults);
-        (self.usage, self.presence.first) = (self.usage.combined(usage), None);
+        self.presence.first = None;
+        self.give_up_interpreter();
+        match &self.call {
+            Some(Call { answer: Some(_), .. }) => return Ok(self.pidfd.take()),
+            Some(call) => self.usage = self.usage.combined(call.interpreter.meter.last(usage)),
+            None => self.usage = self.usage.combined(usage),
+        }
         let outcome = status.code().map_or(Outcome::Signalled(status.signal().unwrap_or(0)), Outcome::Exited);
         self.supervisor.handle_exit(
             outcome,
@@ -220,6 +249,9 @@ impl Task {
     }
 
     fn census(&mut self, node: &Node) -> Census {
+        if self.leaves_interpreter() {
+            return Census::default();
+        }
         let (wanted, table) =
             (self.supervisor.wanted(), self.presence.ranks.as_ref().map(|ranks| &ranks.table));
         table.iter().for_each(|table| table.note_usage());
@@ -251,6 +283,7 @@ impl Task {
     }
 
     fn carry_out(&mut self, action: Action, node: &Node, now: Instant) -> Option<Report> {
+        matches!(action, Action::Term(_) | Action::Kill(_)).then(|| self.give_up_interpreter());
         let table = self.presence.ranks.as_ref().map(|ranks| &ranks.table);
         match action {
             Action::Abandon if self.start.abandon() => self.supervisor.handle_not_started(String::new(), now),
@@ -290,7 +323,11 @@ impl Task {
 
     /// Gives all that the task has used.
     fn close(&self, wall_us: u64, node: &Node) -> Usage {
-        let waited_for = Usage { wall_us, ..self.usage }.combined(node.orphans.dismiss(self.presence.tag));
+        let of_orphans = match self.leaves_interpreter() {
+            true => node.orphans.take_usage(self.presence.tag),
+            false => node.orphans.dismiss(self.presence.tag),
+        };
+        let waited_for = Usage { wall_us, ..self.usage }.combined(of_orphans);
         let seen = self
             .presence
             .ranks

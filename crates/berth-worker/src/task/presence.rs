@@ -20,6 +20,8 @@ pub struct Presence {
     pub started: Instant,
     /// Only for a task with GPUs.
     pub gpu_time: Option<Arc<GpuTime>>,
+    /// Whether its processes have a past: it is a call whose interpreter has served others.
+    pub is_warm: bool,
     /// The process that we started, until it is reaped. Where a launcher on another node starts
     /// this node's ranks, there is none.
     pub(super) first: Option<Pid>,

@@ -12,6 +12,7 @@ use nix::unistd::Pid;
 
 use super::presence::Presence;
 use crate::failure::Failure;
+use crate::interpreters::{Channel, Interpreter, Kept};
 use crate::nest;
 use crate::node::Node;
 use crate::prepare::{Prepared, Preparer};
@@ -30,6 +31,8 @@ pub struct Started {
     pub(super) pidfd: Option<OwnedFd>,
     pub(super) pipes: [Option<OwnedFd>; 2],
     pub(super) faults: Vec<Fault>,
+    /// Of a call, with whether it has served others.
+    pub(super) interpreter: Option<(Box<Interpreter>, bool)>,
 }
 
 /// Each thread that starts tasks has one.
@@ -52,12 +55,20 @@ impl Starter {
         thread_cpus: &CpuSet,
         notify: impl Fn(Notice) + Send + 'static,
     ) -> Option<Result<Started, Failure>> {
-        let result = self.try_to_start(request, node, thread_cpus, notify);
+        let result = match request.presence.launch.call() {
+            Some(_) => self.call(request, node, thread_cpus),
+            None => self.try_to_start(request, node, thread_cpus, notify),
+        };
         if request.start.conclude() {
             return Some(result);
         }
-        let first = result.ok()?.first?;
+        let started = result.ok()?;
+        let first = started.first?;
         let _ = killpg(first, Signal::SIGKILL).and(waitpid(first, None));
+        started
+            .interpreter
+            .into_iter()
+            .for_each(|(interpreter, _)| _ = node.orphans.dismiss(interpreter.tag));
         None
     }
 
@@ -68,6 +79,7 @@ impl Starter {
         thread_cpus: &CpuSet,
         notify: impl Fn(Notice) + Send + 'static,
     ) -> Result<Started, Failure> {
+        node.interpreters.make_room(launch, None, &node.orphans);
         let launcher = match ranks {
             Some(ranks) => match ranks.open(node, notify)? {
                 None => return Ok(Started::default()),
@@ -85,6 +97,44 @@ impl Starter {
         let Prepared { command, pipes, faults } =
             self.preparer.prepare(launch, launcher, empties, || !start.is_abandoned(), node)?;
         let (first, pidfd) = node.spawner.spawn(&command, *tag, start, thread_cpus, &mut self.stack)?;
-        Ok(Started { first: Some(first), pidfd, pipes, faults })
+        Ok(Started { first: Some(first), pidfd, pipes, faults, interpreter: None })
+    }
+
+    /// Hands a call to an idle interpreter, or else starts one in its place.
+    fn call(
+        &mut self,
+        Request { presence: Presence { launch, tag, .. }, start }: &Request,
+        node: &Node,
+        thread_cpus: &CpuSet,
+    ) -> Result<Started, Failure> {
+        let call = self.preparer.call(launch, node)?;
+        node.interpreters.make_room(launch, Some(call.kin), &node.orphans);
+        while let Some(mut kept) = node.interpreters.take(&call) {
+            if start.is_abandoned() {
+                node.interpreters.keep(kept);
+                return Ok(Started::default());
+            }
+            kept.interpreter.meter.begin();
+            // Either fails if it has died meanwhile.
+            if kept.interpreter.move_to(&call, launch, &node.orphans).is_ok()
+                && kept.interpreter.hand_over(&call, launch).is_ok()
+            {
+                let Kept { interpreter, pidfd, pipes } = kept;
+                let (first, interpreter) = (Some(interpreter.pid), Some((interpreter, true)));
+                return Ok(Started { first, pidfd, pipes, faults: Vec::new(), interpreter });
+            }
+            node.interpreters.retire(kept);
+        }
+        let (channel, theirs) = Channel::new(call.variables.clone())
+            .map_err(|error| Failure::of("make a socket for its interpreter", error))?;
+        let Prepared { mut command, pipes, faults } =
+            self.preparer.prepare(launch, None, false, || false, node)?;
+        command.input = Some(theirs);
+        let (pid, pidfd) = node.spawner.spawn(&command, *tag, start, thread_cpus, &mut self.stack)?;
+        drop(command);
+        let mut interpreter = Box::new(Interpreter::new(pid, *tag, channel, &call, launch));
+        // If it has ended already, its code and its errors say why.
+        let _ = interpreter.hand_over(&call, launch);
+        Ok(Started { first: Some(pid), pidfd, pipes, faults, interpreter: Some((interpreter, false)) })
     }
 }

@@ -1,4 +1,4 @@
-//! Tells the Python module which jobs have changed, and whether each has ended.
+//! Tells the Python module which jobs have changed, and how.
 
 use std::ffi::OsString;
 use std::io;
@@ -35,17 +35,23 @@ fn tell(changes: Value) -> Result<()> {
     show::print(json!({"value": changes}))
 }
 
+fn name_of(topic: Topic) -> &'static str {
+    match topic {
+        Topic::Ends => "end",
+        Topic::Output => "output",
+        _ => "progress",
+    }
+}
+
 fn follow_server(path: &Path) -> Result<()> {
     let mut folder = Folder::glance(path.into())?;
-    let mut subscription =
-        folder.subscribe(Filter { jobs: Vec::new(), topics: vec![Topic::Progress, Topic::Ends] })?;
+    let mut subscription = folder
+        .subscribe(Filter { jobs: Vec::new(), topics: vec![Topic::Progress, Topic::Ends, Topic::Output] })?;
     tell(Value::Null)?;
     while folder.is_live() {
         let update = folder.await_events(&mut subscription, Duration::MAX)?;
-        let changes = update
-            .events
-            .iter()
-            .filter_map(|event| Some(json!([event.job?.0, event.news.topic() == Topic::Ends])));
+        let changes =
+            update.events.iter().filter_map(|event| Some(json!([event.job?.0, name_of(event.news.topic())])));
         if update.has_news() {
             tell(if update.may_be_incomplete { Value::Null } else { changes.collect() })?;
         }

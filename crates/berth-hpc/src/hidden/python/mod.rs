@@ -1,9 +1,10 @@
-//! The processes that the Python module starts. All answer in lines of JSON, and end with
-//! their standard input, so none outlives Python.
+//! The processes that the Python module starts. All end with their standard input, so none outlives
+//! Python, and all but [`calls`] answer in lines of JSON.
 //!
 //! The module ships with this binary, so what passes between them is no public format.
 
 mod bytes;
+pub mod calls;
 mod changes;
 pub mod events;
 mod requests;

@@ -3,10 +3,12 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use berth_core::job::{Calls, Intake, Plan};
 use berth_core::protocol::Stream;
 use berth_core::{IndexSet, JobId, State};
+use berth_topo::Resources;
 use berth_wire::api::{Extra, JobSummary, OutputOrder, OutputQuery, TaskSummary};
 use clap::Args;
 use serde::Deserialize;
@@ -17,9 +19,13 @@ use super::changes::{self, Verb};
 use crate::commands::why;
 use crate::error::{Error, Result, refuse};
 use crate::options::{FilterOptions, Selection, TaskRef, from_words};
-use berth_client::Folder;
-use berth_client::{Feed, Submitted, TaskFilter, json};
+use berth_client::events::{Filter, Topic};
+use berth_client::{Feed, Folder, Submitted, TaskFilter, json};
+use berth_spec::options::Options;
 use berth_spec::{JobArgs, Submitter};
+
+/// For calls to get from Python to the server, which takes milliseconds unless whoever carries them has died.
+const ADDING_TIME: Duration = Duration::from_secs(30);
 
 /// Indexes of tasks, each range without its end.
 type Ranges = Vec<(u64, u64)>;
@@ -55,6 +61,29 @@ pub enum Ask {
     Submit {
         invocation: Invocation,
         streams: bool,
+    },
+    /// The same, for a command that is an interpreter. Null if these options need a process for each call.
+    Calls {
+        invocation: Invocation,
+        per_interpreter: Option<u32>,
+    },
+    /// Only parses the options of a job.
+    Check {
+        words: Vec<Word>,
+    },
+    /// How many tasks without ranks and with these options the workers could run at once.
+    Slots {
+        words: Vec<Word>,
+    },
+    /// Returns once the job has so many tasks, or will get no more.
+    Added {
+        job: u64,
+        count: u64,
+    },
+    /// Cancels those of these tasks that have never started, and gives their ranges.
+    Withdraw {
+        job: u64,
+        within: Ranges,
     },
     /// As `berth job add` would. Gives the new tasks' ranges.
     Add {
@@ -138,6 +167,23 @@ impl Ask {
                 crate::show::print(super::success(submitted))?;
                 folder.feed(id, feed, &mut |_| true).map(|()| Value::Null)?
             }
+            Self::Calls { invocation, per_interpreter } => {
+                let (arguments, submitter): (JobArgs, _) = invocation.enter()?;
+                let draft = arguments.draft_after(refreshed(folder)?, &submitter)?;
+                let Some(draft) = draft.for_calls(Calls { per_interpreter }) else { return Ok(Value::Null) };
+                let Submitted { id, too_large } = refreshed(folder)?.submit(draft)?;
+                json!({"job": id.0, "too_large": too_large})
+            }
+            Self::Check { words } => parsed::<JobArgs>(words).map(|_| Value::Null)?,
+            Self::Slots { words } => json!(slots(folder, &parsed(words)?)?),
+            Self::Added { job, count } => await_count(folder, JobId(job), count).map(|()| Value::Null)?,
+            Self::Withdraw { job, within } => loop {
+                match refreshed(folder)?.withdraw(JobId(job), indexes_in(within.clone())) {
+                    // Or those that it was holding would stay held.
+                    Err(berth_client::Error::Lost(_)) => {}
+                    withdrawn => break ranges_of(&withdrawn?),
+                }
+            },
             Self::Add { job, invocation } => {
                 let (inputs, submitter) = invocation.enter()?;
                 ranges_of(&changes::add(folder, JobId(job), &inputs, &submitter)?)
@@ -214,11 +260,33 @@ impl Ask {
                     .filter(|(index, _)| indexes.contains(*index))
                     .map(|(_, chunk)| bytes::text(chunk))
                     .collect();
-                json!({"bytes": text, "next": page.has_more.then_some(page.cursor)})
+                json!({"bytes": text, "cursor": page.cursor, "has_more": page.has_more})
             }
             Self::Why { what } => json!(why::explain(refreshed(folder)?, &task_ref(what)?)?.text),
         })
     }
+}
+
+fn slots(folder: &mut Folder, options: &Options) -> Result<u64> {
+    let mut plan = Plan::new(0..1);
+    options.task.terms.amendment()?.apply_to_plan(&mut plan);
+    let workers = folder.workers(&[Selection::All])?;
+    let capacities =
+        workers.iter().filter(|worker| worker.connected).map(|worker| &worker.record.profile.capacity);
+    let room = |capacity: &Resources| Some(capacity.times(&plan.requests.first()?.resolve(capacity).ok()?));
+    Ok(capacities.filter_map(room).sum())
+}
+
+fn await_count(folder: &mut Folder, id: JobId, count: u64) -> Result<()> {
+    let mut subscription =
+        folder.subscribe(Filter { jobs: vec![id], topics: vec![Topic::Progress, Topic::Ends] })?;
+    let begun = Instant::now();
+    while folder.find_job(id)?.is_some_and(|job| job.intake == Intake::Open && job.counts.total() < count)
+        && let Some(left) = ADDING_TIME.checked_sub(begun.elapsed())
+    {
+        folder.await_events(&mut subscription, left)?;
+    }
+    Ok(())
 }
 
 fn parsed<T: Args + Default>(words: Vec<Word>) -> Result<T> {
