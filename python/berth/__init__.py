@@ -12,6 +12,7 @@ from ._graph import Graph
 from ._job import Job
 from ._local import local
 from ._options import State
+from ._parcels import Shared
 from ._task import Task, Tasks
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "JobError",
     "RemoteTraceback",
     "ServerError",
+    "Shared",
     "State",
     "Task",
     "Tasks",

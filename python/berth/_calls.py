@@ -1,24 +1,16 @@
-"""Writing a call into its folder, and reading how it ended. `_runner` describes the files."""
+"""A call between `submit` and the server, and what its answer means for its future."""
 
 from __future__ import annotations
 
-import codecs
 import concurrent.futures
-import contextlib
-import marshal
-import operator
-import os
-import pickle
-import sys
-import types
-from typing import IO, Any, cast
+from typing import Any, Protocol
 
-import cloudpickle
-
-from . import _runner
-from ._errors import CallError, RemoteTraceback, UsageError
+from ._callee.packing import Packed
+from ._errors import RemoteTraceback, UsageError
+from ._functions import Function
 from ._future import Future, has_no_value
-from ._job import Job
+from ._parcels import Parcel, Shared, pack, unpack
+from ._store import Store
 
 
 class Unmet(Exception):
@@ -28,82 +20,102 @@ class Unmet(Exception):
         self.need = need
 
 
-def _main() -> types.ModuleType:
-    return sys.modules["__main__"]
+class Way(Protocol):
+    """How calls with the same options get to the server."""
+
+    # Whether the server keeps its calls to `max_workers`.
+    is_limited: bool
+
+    def send(self, call: Call) -> None: ...
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Puts its value in the place of each future, however deep that lies."""
+class Call:
+    __slots__ = (
+        "after",
+        "arguments",
+        "arrivals_left",
+        "awaited",
+        "function",
+        "future",
+        "is_chunk",
+        "key",
+        "way",
+    )
 
-    def __init__(self, file: IO[bytes], future: Future[Any]) -> None:
-        super().__init__(file)
-        self._future = future
-        # The functions and classes of our script that the call uses.
-        self.of_main: dict[str, object] = {}
+    def __init__(
+        self,
+        future: Future[Any],
+        way: Way,
+        function: Function | None,
+        arguments: Parcel,
+        is_chunk: bool,
+        store: Store,
+    ) -> None:
+        self.future, self.way, self.arguments, self.is_chunk = future, way, arguments, is_chunk
+        self.key = function.key if function else None
+        self.function = function.use(store) if function else None
+        # The futures that it waits for here, by their slots, and those that the server makes it wait for.
+        self.awaited: dict[int, Future[Any]] = {}
+        self.after: list[Future[Any]] = []
+        self.arrivals_left = 0
 
-    def reducer_override(self, thing: object) -> Any:
-        # Newer cloudpickles drop the file's name, and with it the source lines of tracebacks.
-        if isinstance(thing, types.CodeType):
-            return marshal.loads, (marshal.dumps(thing),)
-        if isinstance(thing, (type, types.FunctionType)):
-            name = thing.__name__
-            if vars(_main()).get(name) is thing:
-                self.of_main[name] = thing
-        if not isinstance(thing, concurrent.futures.Future):
-            return super().reducer_override(thing)
-        if has_no_value(thing):
-            raise Unmet(thing)
-        # The value goes from file to file, and the server keeps the order.
-        if isinstance(thing, Future) and thing._dir == self._future._dir and thing._hold():
-            self._future._needs.append(thing)
-            return _runner.read_value, (thing._folder, thing._has_ranks)
-        if not thing.done():
-            raise UsageError("an argument is an unfinished future from elsewhere; pass its result()")
-        if has_no_value(thing):
-            raise Unmet(thing)
-        return operator.getitem, ([thing.result()], 0)
+    def fields(self) -> tuple[Any, ...]:
+        """As `_callee.stage.Call` has them."""
+        return self.key, self.function and self.function.packed, self.arguments.packed, self.is_chunk
 
-
-def write(future: Future[Any], call: object) -> list[str]:
-    """Gives the command that runs it."""
-    with open(f"{future._folder}/{_runner.WAITING}", "wb") as file:
-        script = getattr(_main(), "__file__", None)
-        search_path = [os.path.abspath(entry) for entry in sys.path]
-        pickle.dump((search_path, sys.argv, script and os.path.abspath(script)), file)
-        pickler = _Pickler(file, future)
-        pickler.dump(call)
-        pickler.dump(dict(pickler.of_main))
-    return [sys.executable, _runner.__file__, future._folder, *(["ranks"] if future._has_ranks else [])]
-
-
-def print_output(job: Job) -> None:
-    """Whole, as `berth run` does, so that the lines of different calls do not mix."""
-    for stream, is_stderr in ((sys.stdout, False), (sys.stderr, True)):
-        for text in codecs.iterdecode(job.read(stderr=is_stderr), "utf-8", "replace"):
-            # Our own output may be closed or missing, which is no fault of the call.
-            with contextlib.suppress(OSError, ValueError, AttributeError):
-                stream.write(text)
-                stream.flush()
+    def fill_slots(self, store: Store, *, may_follow: bool) -> None:
+        """With what is there. If it `may_follow`, that includes the folders of fresh processes' calls."""
+        for position, need in enumerate(self.arguments.needs):
+            if not isinstance(need, Future) or need._owner.dir != self.future._owner.dir or need.done():
+                self.arguments.fill(position, parcel_of(need, store))
+            elif may_follow and need.job and (parcel := need._parcel) and is_folder(parcel):
+                self.arguments.fill(position, parcel)
+                self.after.append(need)
+            else:
+                self.awaited[position] = need
+        self.arguments.needs = ()
 
 
-def read_error(future: Future[Any], job: Job) -> BaseException:
-    """Of a call whose job has failed."""
-    task = next(job.tasks())
-    try:
-        stored = _runner.read(_runner.error_file(future._folder, task.attempts))
-    except OSError:
-        return CallError(job.why())
-    # Such as one that its handler of TERM raised at the time limit.
-    if task.outcome not in ("exited", "signalled"):
-        return CallError(job.why())
-    summary, text, pickled = cast("tuple[str, str, bytes]", stored)
+def is_folder(parcel: Parcel) -> bool:
+    return type(parcel.packed) is tuple and len(parcel.packed) == 2
+
+
+def parcel_of(need: Shared | concurrent.futures.Future[Any], store: Store) -> Parcel:
+    """A value whose files have gone is packed again, once for all calls to come."""
+    if isinstance(need, Shared):
+        if not need._parcel.is_whole():
+            raise UsageError("an argument was put into an executor that has been shut down")
+        return need._parcel
+    if not need.done():
+        raise UsageError("an argument is an unfinished future from elsewhere; pass its result()")
+    if has_no_value(need):
+        raise Unmet(need)
+    if not isinstance(need, Future):
+        return pack_whole(need.result(), store)
+    if (parcel := need._parcel) and parcel.is_whole():
+        return parcel
+    parcel = pack_whole(need.result(), store)
+    if parcel.files and need._owner.store is store:
+        store.remove_at_close(parcel.files)
+        need._parcel = parcel
+    return parcel
+
+
+def pack_whole(thing: object, store: Store) -> Parcel:
+    parcel = pack(thing, store)
+    for position, need in enumerate(parcel.needs):
+        parcel.fill(position, parcel_of(need, store))
+    parcel.needs = ()
+    return parcel
+
+
+def error_in(packed: Packed, place: str) -> BaseException:
+    summary, text, packed_error = unpack(packed)
     error: BaseException
     try:
-        error = pickle.loads(pickled)
+        error = unpack(packed_error)
     except Exception:
         error = RuntimeError(f"the call raised an exception that cannot be pickled: {summary}")
     # A frozen dataclass refuses an assignment.
-    object.__setattr__(
-        error, "__cause__", RemoteTraceback(f"in job {job.id} on {task.host}\n{text.rstrip()}")
-    )
+    object.__setattr__(error, "__cause__", RemoteTraceback(f"{place}\n{text.rstrip()}"))
     return error

@@ -56,11 +56,6 @@ class Client:
         `commands` and `workflow`. Options are the command line's, with `_` for `-`. With `stream`,
         tasks start while entries are still being made, and it returns when those have ended.
         """
-        return self._submit(command, script, options)
-
-    def _submit(
-        self, command: Iterable[Word] | Graph | None, script: File | None, options: Mapping[str, Any]
-    ) -> Job:
         with Inputs() as inputs, contextlib.ExitStack() as stack:
             # Absolute, or it could be taken for a flag or for a program on the path.
             words = [] if script is None else [os.path.abspath(script)]
@@ -78,11 +73,15 @@ class Client:
                 submitted = stream.submit(words)
             else:
                 submitted = self._link.ask("submit", invocation=invocation(words), streams=False)
-            job = Job(self._link, submitted["job"])
-            if submitted["too_large"]:
-                self._too_large(job, submitted["too_large"])
+            job = self._job_of(submitted)
             if stream:
                 stream.feed(job)
+        return job
+
+    def _job_of(self, submitted: Mapping[str, Any]) -> Job:
+        job = Job(self._link, submitted["job"])
+        if submitted["too_large"]:
+            self._too_large(job, submitted["too_large"])
         return job
 
     def _too_large(self, job: Job, what: str) -> None:

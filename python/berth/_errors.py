@@ -1,6 +1,6 @@
 """The exceptions. The first three below `Error` stand for the command's exit codes 1, 2 and 3."""
 
-from concurrent.futures import BrokenExecutor
+from concurrent.futures.process import BrokenProcessPool
 
 
 class Error(Exception):
@@ -26,10 +26,10 @@ class ServerError(Error):
     """The server or its store failed, or no server is running."""
 
 
-class CallError(JobError, BrokenExecutor):
+class CallError(JobError, BrokenProcessPool):
     """A call ended with neither a value nor an exception, as when it is killed or passes a limit.
 
-    Code written for a process pool catches it as a `BrokenExecutor`, but the other calls go on.
+    Code written for a process pool catches it as a `BrokenProcessPool`, but the other calls go on.
     """
 
 

@@ -35,6 +35,8 @@ def rest(look_s: float) -> None:
 class Listener:
     """Its inbox gets a `None` when it is time to look again."""
 
+    hears_output = False
+
     def __init__(self, events: Events, interest: Interest, inbox: queue.SimpleQueue[Any]) -> None:
         self._events, self.interest, self.inbox = events, interest, inbox
 
@@ -102,10 +104,14 @@ class Events:
         self.are_heard = False
         self._wake(None)
 
-    def _wake(self, changes: list[tuple[int, bool]] | None) -> None:
+    def _wake(self, changes: list[tuple[int, str]] | None) -> None:
         """Without `changes`, anything may have changed."""
         for listener in self._listeners.copy():
-            is_concerned = changes is None or any(listener.interest(*change) for change in changes)
+            is_concerned = changes is None or any(
+                listener.interest(job, kind == "end")
+                for job, kind in changes
+                if kind != "output" or listener.hears_output
+            )
             if is_concerned and listener.inbox.empty():
                 listener.inbox.put(None)
 

@@ -171,7 +171,7 @@ class Job(Numbered):
         cursor = (0, 0)
         while cursor:
             page = self._link.ask("output", what=self._name_of(task), stderr=stderr, cursor=cursor)
-            cursor = page["next"]
+            cursor = page["has_more"] and page["cursor"]
             if page["bytes"]:
                 yield as_bytes(page["bytes"])
 

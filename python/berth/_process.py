@@ -52,7 +52,7 @@ def program() -> str:
 
 
 class Process:
-    """One thread at a time may talk to it."""
+    """One thread at a time may write to it, and one may read."""
 
     def __init__(self, words: Sequence[str], *, log_messages: bool) -> None:
         """With `log_messages`, its standard error goes to the logger and not to ours."""
@@ -77,11 +77,22 @@ class Process:
         _processes.add(self)
 
     def send(self, request: dict[str, Any]) -> None:
-        unsent = memoryview(json.dumps(request).encode() + b"\n")
-        # If it has ended, its last words say why.
-        with contextlib.suppress(BrokenPipeError):
+        self.write(memoryview(json.dumps(request).encode() + b"\n"))
+
+    def write(self, unsent: bytes | memoryview) -> None:
+        try:
             while unsent:
                 unsent = unsent[os.write(self._input.fileno(), unsent) :]
+        except BrokenPipeError:
+            # It has ended, and its last words say why.
+            pass
+
+    def read(self) -> bytes:
+        """Waits for some. Empty at the end."""
+        return os.read(self._output.fileno(), READ_BYTES)
+
+    def end_input(self) -> None:
+        self._input.close()
 
     def receive(self, deadline: float | None = None) -> dict[str, Any]:
         complaint = ""
@@ -104,7 +115,7 @@ class Process:
         while not (length := self._unread.find(b"\n") + 1):
             if not readable.poll(None if deadline is None else max(deadline - time.monotonic(), 0) * 1000):
                 raise TimeoutError("the server does not answer")
-            if not (more := os.read(self._output.fileno(), READ_BYTES)):
+            if not (more := self.read()):
                 return ""
             self._unread += more
         line = self._unread[:length].decode(errors="replace")

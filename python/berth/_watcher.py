@@ -1,193 +1,218 @@
-"""The thread that follows an executor's calls, and gives each future its outcome."""
+"""Calls in fresh processes. Each is a job of its own, and one thread follows them all.
+
+`_callee.fresh` describes a call's folder.
+"""
 
 from __future__ import annotations
 
-import atexit
+import marshal
 import os
 import queue
-import sys
 import threading
 import time
-from concurrent.futures import BrokenExecutor
+from collections.abc import Sequence
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from . import _calls, _runner
-from ._client import Client
-from ._errors import CallError, UsageError
+from ._callee import answers, fresh, packing
+from ._calls import Call
+from ._errors import CallError, ServerError, UsageError
 from ._events import POLL_S, Listener, rest
 from ._future import Future, has_no_value
 from ._job import Job
+from ._link import as_bytes
 from ._options import State
-from ._task import FINAL
+from ._parcels import Parcel
+from ._pool import Pool
+from ._printer import Printer
+from ._surroundings import Surroundings
+from ._task import FINAL, Task
+
+RANK_OPTIONS = ("ranks", "ranks_per_node", "nodes")
+
+
+def has_ranks(options: dict[str, Any]) -> bool:
+    return any(options.get(key) for key in RANK_OPTIONS)
+
+
+class FreshWay:
+    is_limited = False
+
+    def __init__(self, watcher: Watcher, surroundings: Surroundings, options: dict[str, Any]) -> None:
+        self._watcher, self._surroundings, self._options = watcher, surroundings, options
+        watcher.start()
+
+    def send(self, call: Call) -> None:
+        self._watcher.send(call, self._surroundings, self._options)
+
+
+class _Cargo:
+    """What is kept of a call while its job is unfinished."""
+
+    def __init__(self, call: Call, surroundings: Surroundings, folder: Parcel, printer: Printer) -> None:
+        self.files = call.arguments.files, surroundings
+        self.after, self.folder, self.printer = call.after, folder, printer
+        self.path: str = folder.packed[0]
+        self.output_cursors = [(0, 0), (0, 0)]
 
 
 class Watcher:
-    def __init__(self, client: Client, *, owns_client: bool) -> None:
-        self.client, self._owns_client = client, owns_client
-        self._pid = os.getpid()
-        # Guards the next three. Futures run users' callbacks, so none is touched while it is held.
+    def __init__(self, pool: Pool, *, has_live_output: bool) -> None:
+        self._pool, self._link, self._has_live_output = pool, pool.client._link, has_live_output
+        self._pending: dict[int, tuple[Job, Future[Any], _Cargo]] = {}
+        # Ids of jobs to cancel, or just a nudge.
+        self._inbox: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._pending: dict[Job, Future[Any]] = {}
-        # Calls that were let in and are not yet among the pending.
-        self._arriving = 0
-        self._broken_by: BaseException | None = None
-        self._is_closing = False
-        # Jobs to cancel, or just a nudge. Unlike a lock, this queue may be used by a finalizer.
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._has_ended = threading.Event()
-        # A daemon, since Python would wait for any other before it tells us that it exits.
-        self._thread = threading.Thread(target=self._run, name="berth-executor", daemon=True)
-        atexit.register(self._at_exit)
-        self._thread.start()
+        self._thread: threading.Thread | None = None
+        self._is_over = False
+        pool.at_end.append(self._stop)
 
-    def admit(self) -> None:
-        """`arrived` must follow."""
-        if os.getpid() != self._pid:
-            raise RuntimeError("a forked process needs an executor of its own")
+    def start(self) -> None:
         with self._lock:
-            if self._broken_by:
-                raise self._brokenness()
-            if self._is_closing:
-                raise RuntimeError("cannot schedule new futures after shutdown")
-            self._arriving += 1
+            self._thread = self._thread or self._pool.start_thread(self._follow)
 
-    def arrived(self, future: Future[Any] | None) -> None:
-        """With its future, if that has a job to follow."""
-        with self._lock:
-            self._arriving -= 1
-            is_followed = future and future.job and not self._broken_by
-            if future and future.job and is_followed:
-                self._pending[future.job] = future
+    def _stop(self) -> None:
+        self._is_over = True
         self._inbox.put(None)
-        if future and not is_followed:
-            if future.job:
-                future._fail(self._brokenness())
-            future._retire()
+        if self._thread:
+            self._thread.join()
 
-    def cancel(self, job: Job) -> None:
-        self._inbox.put(job)
-
-    def close(self) -> None:
-        """It ends when the pending calls have."""
-        self._is_closing = True
-        self._inbox.put(None)
-
-    def shut_down(self, *, wait: bool, cancel_waiting: bool = False, cancel_running: bool = False) -> None:
-        if os.getpid() != self._pid:
-            return
-        with self._lock:
-            self.close()
-            pending = list(self._pending.items())
-        # The newest first, so that none starts in the place of one that was just cancelled.
-        for job, future in reversed(pending if cancel_waiting else []):
-            if not future.cancel() and cancel_running:
-                self.cancel(job)
-        if wait and threading.current_thread() is not self._thread:
-            try:
-                self._has_ended.wait()
-            except KeyboardInterrupt:
-                if not cancel_running:
-                    self.abort()
-                raise
-
-    def abort(self) -> None:
-        """Ctrl-C does not reach the calls, as it would a pool's processes."""
-        self.shut_down(wait=True, cancel_waiting=True, cancel_running=True)
-
-    def _at_exit(self) -> None:
-        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-            self.abort()
-        else:
-            self.shut_down(wait=True)
-
-    def _brokenness(self) -> BrokenExecutor:
-        error = BrokenExecutor(str(self._broken_by))
-        error.__cause__ = self._broken_by
-        return error
-
-    def _run(self) -> None:
+    def send(self, call: Call, surroundings: Surroundings, options: dict[str, Any]) -> None:
+        future, folder, ranks = call.future, self._pool.store.new_folder(), has_ranks(options)
+        printer = Printer(is_live=self._has_live_output)
+        cargo = _Cargo(call, surroundings, Parcel((folder.path, ranks), [folder]), printer)
         try:
-            link = self.client._link
-            with link.listen(lambda job, _: Job(link, job) in self._pending, self._inbox) as listener:
-                self._follow(listener)
+            packing.write_new(
+                f"{folder.path}/{fresh.WAITING}", [marshal.dumps((surroundings.setup, call.fields()))]
+            )
+            future._cargo = cargo
+            if not future._board(self):
+                folder.remove()
+                return
+            after = [*options.get("after", []), *(need.job for need in call.after)]
+            words = ["fresh", folder.path, *["ranks"] * ranks]
+            invocation = surroundings.invocation({**options, "after": after}, words)
+            job = self._pool.client._job_of(self._link.ask("submit", invocation=invocation, streams=False))
         except BaseException as error:
-            with self._lock:
-                self._broken_by = error
-                pending, self._pending = self._pending, {}
-            for future in pending.values():
-                if not future.done():
-                    future._fail(self._brokenness())
-                future._retire()
-        finally:
-            try:
-                if self._owns_client:
-                    self.client.close()
-            finally:
-                atexit.unregister(self._at_exit)
-                self._has_ended.set()
+            # After Ctrl-C a job may be queued that we know nothing of. Without its files, it runs nothing.
+            folder.remove()
+            if isinstance(error, ServerError):
+                raise BrokenProcessPool(str(error)) from error
+            raise
+        future._parcel, future.job = cargo.folder, job
+        self._pending[job.id] = job, future, cargo
+        self._inbox.put(job.id if future.done() else None)
 
-    def _follow(self, listener: Listener) -> None:
-        has_undecided = False
-        while True:
-            with self._lock:
-                if self._is_closing and not self._pending and not self._arriving:
-                    return
-            # No event tells when another executor has given a future its outcome.
-            if cancelled := [job.id for job in listener.wait(POLL_S if has_undecided else None) if job]:
-                self.client._link.ask("cancel", jobs=cancelled)
-            has_undecided, look_s = self._look()
-            if self._pending:
-                rest(look_s)
-
-    def _look(self) -> tuple[bool, float]:
-        """Tells whether an ended call still lacks its outcome, and how long the server took to answer."""
-        with self._lock:
-            pending = list(self._pending.items())
-        if not pending:
-            return False, 0
-        began = time.monotonic()
-        states = dict(self.client._link.ask("states", jobs=[job.id for job, _ in pending]))
-        look_s, has_undecided = time.monotonic() - began, False
-        for job, future in pending:
-            state = states.get(job.id)
-            if state == "running":
+    def withdraw(self, futures: Sequence[Future[Any]]) -> None:
+        for future in futures:
+            if future._withdraw(_remove_waiting):
+                self.end([future])
+            else:
                 future._take()
-            elif state in (*FINAL, None) and _conclude(future, job, state):
-                with self._lock:
-                    del self._pending[job]
-                future._retire()
-            elif state in FINAL:
-                has_undecided = True
-        return has_undecided, look_s
 
+    def end(self, futures: Sequence[Future[Any]]) -> None:
+        for future in futures:
+            if future.job:
+                self._inbox.put(future.job.id)
 
-def _conclude(future: Future[Any], job: Job, state: State | None) -> bool:
-    """Gives the future its outcome, unless that is not known yet. A forgotten job has no state."""
-    if future._is_withdrawn:
-        return True
-    try:
-        if state == "skipped":
-            culprit = next(filter(has_no_value, future._needs), None)
-            if culprit:
-                future._inherit(culprit)
-            elif all(need.done() for need in future._needs):
-                future._fail(CallError(job.why()))
-            return future.done()
-        _calls.print_output(job)
-        if state == "cancelled":
-            future._give_up()
-        elif state == "failed":
-            future._fail(_calls.read_error(future, job))
-    except UsageError:
-        # Only a job that has been forgotten is refused. Its files may still tell.
-        pass
-    if not future.done() and future._take():
+    def task_of(self, future: Future[Any]) -> Task | None:
+        return next(future.job.tasks()) if future.job else None
+
+    def _follow(self) -> None:
+        with self._link.listen(lambda job, _: job in self._pending, self._inbox) as listener:
+            listener.hears_output = self._has_live_output
+            has_undecided = False
+            while not self._is_over:
+                has_undecided = self._turn(listener, has_undecided)
+            # Those of an executor that has broken.
+            self._inbox.put(None)
+            self._cancel(listener.wait())
+            self._pending.clear()
+
+    def _cancel(self, messages: list[int | None]) -> None:
+        if jobs := [job for job in messages if job]:
+            self._link.ask("cancel", jobs=jobs)
+
+    def _turn(self, listener: Listener, has_undecided: bool) -> bool:
+        """Tells whether an ended call still lacks its outcome."""
+        # No event tells when another executor has given a future its outcome.
+        self._cancel(listener.wait(POLL_S if has_undecided else None))
+        if not (ids := list(self._pending)):
+            return False
+        began = time.monotonic()
+        states = dict(self._link.ask("states", jobs=ids))
+        look_s = time.monotonic() - began
+        are_undecided = [self._review(id, states.get(id)) for id in ids]
+        if self._pending:
+            rest(look_s)
+        return any(are_undecided)
+
+    def _review(self, id: int, state: State | None) -> bool:
+        """A forgotten job has no state."""
+        job, future, cargo = self._pending[id]
+        if state == "running":
+            future._take()
+            if self._has_live_output:
+                self._print(job, cargo)
+        elif state in (*FINAL, None):
+            if not (future.done() or self._conclude(future, job, state, cargo)):
+                return True
+            if future._parcel is cargo.folder:
+                future._parcel = None
+            del self._pending[id], cargo
+            self._pool.retire(future)
+        return False
+
+    def _print(self, job: Job, cargo: _Cargo) -> None:
+        for is_stderr in False, True:
+            page: dict[str, Any] = {"has_more": True, "cursor": cargo.output_cursors[is_stderr]}
+            while page["has_more"]:
+                page = self._link.ask("output", what=str(job.id), stderr=is_stderr, cursor=page["cursor"])
+                cargo.printer.feed(is_stderr, as_bytes(page["bytes"]))
+            cargo.output_cursors[is_stderr] = page["cursor"]
+
+    def _conclude(self, future: Future[Any], job: Job, state: State | None, cargo: _Cargo) -> bool:
+        """Gives the future its outcome, unless that is not known yet."""
         try:
-            value = _runner.read_value(future._folder, future._has_ranks)
-        except FileNotFoundError:
-            future.set_exception(CallError(f"the call in job {job.id} has ended without a value"))
-        except Exception as error:
-            future.set_exception(error)
+            if state == "skipped":
+                if culprit := next(filter(has_no_value, cargo.after), None):
+                    future._inherit(culprit)
+                elif all(need.done() for need in cargo.after):
+                    future._fail(CallError(job.why()))
+                return future.done()
+            self._print(job, cargo)
+            cargo.printer.end()
+            if state == "cancelled":
+                future._give_up()
+            elif state == "failed":
+                self._fail(future, job, cargo)
+        except UsageError:
+            # Only a job that has been forgotten is refused. Its files may still tell.
+            pass
+        if future.done():
+            return True
+        if os.path.exists(packing.value_file(cargo.path, 0)):
+            self._pool.conclude(future, answers.VALUE, cargo.folder.packed, "", cargo.folder.files)
         else:
-            future.set_result(value)
+            future._fail(CallError(f"the call in job {job.id} has ended without a value"))
+        return True
+
+    def _fail(self, future: Future[Any], job: Job, cargo: _Cargo) -> None:
+        task = next(job.tasks())
+        path = fresh.error_file(cargo.path, task.attempts)
+        # What its handler of TERM raised at the time limit is not the cause.
+        if task.outcome in ("exited", "signalled") and os.path.exists(path):
+            kind, packed = packing.load(path)
+            self._pool.conclude(future, kind, packed, f"in job {job.id} on {task.host}", [])
+        else:
+            future._fail(CallError(job.why()))
+
+
+def _remove_waiting(future: Future[Any]) -> bool:
+    """Tells whether that was in time, so that no process can begin the call."""
+    try:
+        if cargo := future._cargo:
+            os.unlink(f"{cargo.path}/{fresh.WAITING}")
+    except FileNotFoundError:
+        return False
     return True

@@ -75,7 +75,7 @@ def test_each_call_has_its_own_options(pool):
     for bad, words in (
         ({"array": "1-2"}, "takes no `array`"),
         ({"cores": 5}, "5 cores"),
-        ({"gpu": 1}, "--gpus"),
+        ({"gpu": 1}, "did you mean `gpus`"),
     ):
         with pytest.raises(berth.UsageError, match=words):
             pool.options(**bad).submit(place)
@@ -111,7 +111,7 @@ def test_an_exception_comes_back_with_its_traceback(pool):
     error = pool.submit(look_up, "missing").exception()
     assert isinstance(error, KeyError) and error.args == ("missing",)
     text = "".join(traceback.format_exception(type(error), error, None))
-    assert "in look_up\n    return {}[key]" in text and "_runner" not in text
+    assert "in look_up\n    return {}[key]" in text and "_callee" not in text
     assert isinstance(pool.submit(exit, 3).exception(), SystemExit)
 
 
