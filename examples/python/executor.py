@@ -17,7 +17,7 @@ def estimate(counts: list[int]) -> float:
     return 4 * sum(counts) / (len(counts) * THROWS)
 
 
-with berth.Executor(time_limit="5m") as pool:
+with berth.Executor(reuse=True, time_limit="5m") as pool:
     print(list(pool.map(pow, range(5), [2] * 5)))
 
     # Futures stand for their values, so `estimate` starts when all the others have finished.

@@ -91,6 +91,8 @@ class Map:
             while futures:
                 # A list, so that no name keeps the value alive while the reader has it.
                 value = [futures[0].result(None if deadline is None else deadline - time.monotonic())]
+                # Whoever has set it may hold the future a little longer.
+                futures[0]._result = None
                 self._note_size(futures.popleft())
                 self._taken += 1
                 self._top_up()

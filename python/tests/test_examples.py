@@ -59,8 +59,9 @@ def test_the_first_screen_of_the_readme():
         assert run(sys.executable, "-c", code)
 
 
-def test_the_code_in_the_manual():
-    for code in blocks((ROOT / "docs/python.md").read_text(), "python"):
+@pytest.mark.parametrize("page", ["python", "python-functions", "python-cache"])
+def test_the_code_in_the_manual(page):
+    for code in blocks((ROOT / f"docs/{page}.md").read_text(), "python"):
         assert run(sys.executable, "-c", f"import berth\n{code}")
 
 

@@ -7,6 +7,8 @@ use berth_core::protocol::{Lend, Loan};
 use berth_core::server::*;
 use berth_core::*;
 
+use crate::world::words;
+
 pub struct StoredJob {
     pub job: Job,
     pub steps: Vec<(Step, Progress)>,
@@ -45,6 +47,16 @@ impl StoredJob {
 
 fn at_first(step: &Step) -> Progress {
     Progress::at_first(&step.plan, step.plan.indexes.clone())
+}
+
+/// An answer is written with the exit that has ended its task, and is that attempt's own.
+fn check_answers(commit: &Commit) {
+    let has_exited =
+        |record: &AttemptRecord| record.outcome.as_ref().is_some_and(|outcome| outcome.exit_code().is_some());
+    let last = commit.attempts.iter().filter(|record| record.state.is_final() && has_exited(record));
+    let plain = last.filter(|record| record.layout.is_none());
+    let expected = Vec::from_iter(plain.map(|record| (record.id, Bytes::from(words(record.id)))));
+    assert_eq!(commit.answers, expected);
 }
 
 #[derive(Default)]
@@ -213,6 +225,7 @@ impl Disk {
 
     /// In the store's order.
     pub fn apply(&mut self, commit: &Commit) {
+        check_answers(commit);
         commit.additions.iter().for_each(|addition| self.write_addition(addition));
         for (id, standing) in &commit.standings {
             self.jobs.get_mut(id).unwrap().standing = standing.clone();

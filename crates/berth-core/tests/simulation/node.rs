@@ -137,6 +137,10 @@ impl World {
                     };
                     self.checker.ended(token, &launch, Some(&outcome), now);
                     node.machine.handle_output(ticket, Stream::Stdout, words(id), now);
+                    // The state machines do not ask whether a task that answers is a call.
+                    if launch.batch.loan.seat.is_none() {
+                        node.machine.handle_answer(ticket, words(id));
+                    }
                     let wall_us = wall.as_micros() as u64;
                     node.machine.handle_end(
                         ticket,

@@ -19,6 +19,20 @@ impl World {
         }
     }
 
+    /// It cancels only what has had no attempt.
+    fn withdraw(&mut self, job: JobId, tasks: &IndexSet) {
+        let Some(server) = &mut self.server else { return };
+        let (withdrawn, _) = server.withdraw(job, tasks);
+        server.hurry();
+        for index in withdrawn.ranges().flatten() {
+            assert!(
+                self.disk.attempts_of(job, index).next().is_none(),
+                "task {job}.{index} has had an attempt"
+            );
+        }
+        self.checker.promises.changed(&self.disk, job, &Change::Cancel(withdrawn));
+    }
+
     /// Returns when all that the server has done so far is on disk.
     pub fn settle(&mut self) {
         self.finish_commit();
@@ -106,7 +120,7 @@ pub fn change_something(world: &mut World, random: &mut Rng, is_long: bool) {
     let Some(job) = random.choice(world.disk.unfinished()) else { return retry_something(world, random) };
     let (tasks, stored) = (some_tasks(world, random, job), &world.disk.jobs[&job]);
     let is_open = stored.standing.intake == Intake::Open;
-    match random.u8(0..24) {
+    match random.u8(0..25) {
         0..=7 if is_open => {
             // More of the same makes the last step grow.
             let same = stored.steps.last().filter(|_| random.bool()).map(|(last, _)| {
@@ -125,6 +139,7 @@ pub fn change_something(world: &mut World, random: &mut Rng, is_long: bool) {
         7 | 14..=15 => world.change(job, Change::Set(Box::new(amendment(random)))),
         16 => world.pause(true),
         17..=18 => world.pause(false),
+        19 => world.withdraw(job, &tasks),
         _ => retry_something(world, random),
     }
 }

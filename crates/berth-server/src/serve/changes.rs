@@ -109,29 +109,37 @@ pub(super) async fn retry(
     }
 }
 
+/// The end of the job that was last added to. A stream of additions then reads nothing from the store.
+pub(super) struct Tail {
+    job: JobId,
+    /// With its position.
+    last: Option<(u32, Step)>,
+    highest_id: Option<u64>,
+}
+
 pub(super) async fn add(
     shared: &Shared,
     job: JobId,
     tasks: (Vec<Step>, Vec<Entries>, bool),
 ) -> Result<Response, Error> {
-    let _turn = shared.changing.lock().await;
+    let mut turn = shared.changing.lock().await;
     let too_large = check_fit(shared, tasks.0.iter().map(|step| &step.plan))?;
     let read = move |store: &mut Store| {
-        let highest_id = store
-            .summary(job)
-            .and_then(|_| store.job(job))?
-            .pattern
-            .and_then(|pattern| pattern.step.array.last());
-        let last = store.last_step(job)?;
-        let highest_id = highest_id.max(last.as_ref().and_then(|(_, step)| step.array.last()));
-        Addition::new(job, last, highest_id, tasks).map_err(Error::Refused)
+        let pattern = store.summary(job).and_then(|_| store.job(job))?.pattern;
+        let highest_id = pattern.and_then(|pattern| pattern.step.array.last());
+        Ok(Tail { job, last: store.last_step(job)?, highest_id })
     };
-    let add = |core: &mut Server, addition: Addition| {
-        let numbers = addition.numbers.clone();
-        core.add_tasks(addition).map(|counts| Response::Added(numbers, counts, too_large))
+    let Tail { last, highest_id, .. } = match turn.take().filter(|tail| tail.job == job) {
+        Some(tail) => tail,
+        None => with_stored(shared, read, |_, tail| tail).await?,
     };
-    let added = with_stored(shared, read, add).await?.map_err(|why| refused(job, why))?;
-    await_stored(shared).await.map(|()| added)
+    let highest_id = highest_id.max(last.as_ref().and_then(|(_, step)| step.array.last()));
+    let addition = Addition::new(job, last, highest_id, tasks).map_err(Error::Refused)?;
+    let (numbers, last) = (addition.numbers.clone(), addition.steps.iter().zip(addition.position..).last());
+    let tail = Tail { job, last: last.map(|(step, position)| (position, step.clone())), highest_id };
+    let counts = shared.tell(|core, _| core.add_tasks(addition)).map_err(|why| refused(job, why))?;
+    *turn = Some(tail);
+    await_stored(shared).await.map(|()| Response::Added(numbers, counts, too_large))
 }
 
 pub(super) async fn forget(shared: &Shared, jobs: Vec<JobId>) -> Result<(), Error> {

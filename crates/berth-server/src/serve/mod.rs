@@ -102,7 +102,7 @@ struct Shared {
     /// the two see changes in the same order.
     store: Arc<tokio::sync::Mutex<Store>>,
     /// Held by a change that builds on what the store says, until it is in the store itself.
-    changing: tokio::sync::Mutex<()>,
+    changing: tokio::sync::Mutex<Option<changes::Tail>>,
     /// How many workers have said that their tasks are stopped.
     paused: (Mutex<usize>, Condvar),
     outboxes: Mutex<HashMap<Session, Outbox>>,
