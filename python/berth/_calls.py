@@ -81,7 +81,7 @@ def is_folder(parcel: Parcel) -> bool:
 
 
 def parcel_of(need: Shared | concurrent.futures.Future[Any], store: Store) -> Parcel:
-    """A value whose files have gone is packed again, once for all calls to come."""
+    """A value is packed as it is now. Its future keeps the files, so that later calls find them written."""
     if isinstance(need, Shared):
         if not need._parcel.is_whole():
             raise UsageError("an argument was put into an executor that has been shut down")
@@ -90,14 +90,10 @@ def parcel_of(need: Shared | concurrent.futures.Future[Any], store: Store) -> Pa
         raise UsageError("an argument is an unfinished future from elsewhere; pass its result()")
     if has_no_value(need):
         raise Unmet(need)
-    if not isinstance(need, Future):
-        return pack_whole(need.result(), store)
-    if (parcel := need._parcel) and parcel.is_whole():
-        return parcel
     parcel = pack_whole(need.result(), store)
-    if parcel.files and need._owner.store is store:
+    if parcel.files and isinstance(need, Future):
         store.remove_at_close(parcel.files)
-        need._parcel = parcel
+        need._files = parcel.files
     return parcel
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import collections
+import dis
+import enum
 import functools
 import hashlib
 import marshal
+import os
 import sys
 import threading
 import types
@@ -125,8 +128,29 @@ def _add_makeup(thing: Any, makeup: list[object], functions: list[object]) -> bo
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def _rebinds_cells(code: types.CodeType, cells: frozenset[str]) -> bool:
+    stores = (
+        each.argval for each in dis.get_instructions(code) if each.opname in ("STORE_DEREF", "DELETE_DEREF")
+    )
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return not cells.isdisjoint(stores) or any(_rebinds_cells(each, cells) for each in inner)
+
+
 def _may_be_kept(thing: Any, depth: int = 4) -> bool:
-    """What a call does to an object that came with its function, as in a `partial`, no other call may see."""
-    if type(thing) is not types.FunctionType:
-        return type(thing) in ATOMS or isinstance(thing, (type, types.ModuleType))
-    return depth > 0 and all(each is thing or _may_be_kept(each, depth - 1) for each in _cells(thing))
+    """What a call does to anything but globals, as to an argument in a `partial`, no other call may see."""
+    if type(thing) is tuple:
+        parts = list(thing)
+    elif type(thing) is types.FunctionType:
+        if thing.__closure__ and _rebinds_cells(thing.__code__, frozenset(thing.__code__.co_freevars)):
+            return False
+        parts = [
+            thing.__defaults__,
+            *(thing.__kwdefaults__ or {}).values(),
+            *vars(thing).values(),
+            *_cells(thing),
+        ]
+    else:
+        stateless = (type, types.ModuleType, enum.Enum, os.PathLike)
+        return type(thing) in ATOMS or type(thing) is object or isinstance(thing, stateless)
+    return depth > 0 and all(each is thing or _may_be_kept(each, depth - 1) for each in parts)

@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 from ._fingerprint import Keyed
 from ._job import Job
 from ._parcels import Parcel
-from ._store import Store
 from ._task import Task
 
 T = TypeVar("T")
@@ -30,7 +29,6 @@ class Carrier(Protocol):
 
 class Owner(Protocol):
     dir: str
-    store: Store
     was_interrupted: bool
 
     def retire(self, future: Future[Any]) -> None: ...
@@ -49,6 +47,8 @@ class Future(concurrent.futures.Future[T], Keyed):
     # Its value as later calls can be given it. That of a fresh process is known ahead: it is the call's
     # folder.
     _parcel: Parcel | None = None
+    # Those of its value, once it has been passed on.
+    _files: object = None
     # At most one of these is ever set.
     _is_taken = _is_withdrawn = False
     # What has been written and read for it.

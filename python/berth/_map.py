@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -38,6 +39,8 @@ class Map:
     ) -> None:
         """`ahead` is a fixed number of calls, or tells how many can run at once."""
         self._pool, self._submit, self._is_finite, self._ahead = pool, submit, is_finite, ahead
+        # Another thread may shut the executor down while one reads the values.
+        self._lock = threading.RLock()
         # None once it has ended.
         self._inputs: Iterator[Any] | None = inputs
         self._futures: collections.deque[Future[Any]] = collections.deque()
@@ -66,12 +69,13 @@ class Map:
         return count < self._least[0]
 
     def _submit_next(self) -> bool:
-        for arguments in itertools.islice(self._inputs or (), 1):
-            self._futures.append(future := self._submit(arguments))
-            self._note_size(future)
-            return True
-        self._end_input()
-        return False
+        with self._lock:
+            for arguments in itertools.islice(self._inputs or (), 1):
+                self._futures.append(future := self._submit(arguments))
+                self._note_size(future)
+                return True
+            self._end_input()
+            return False
 
     def _note_size(self, future: Future[Any]) -> None:
         """Keeps about the largest of the recent ones."""
@@ -100,27 +104,45 @@ class Map:
             if self._is_cut_short:
                 raise RuntimeError("the executor was shut down before this map had read all of its input")
         except KeyboardInterrupt:
-            _future.end(futures)
+            self._end_input()
+            _future.end(list(futures))
             raise
-        finally:
+        except GeneratorExit:
+            # The garbage collector may have stopped this thread while it holds any of our locks.
             self._end_input()
             if futures and not sys.is_finalizing():
-                self._pool.was_abandoned = True
-                _future.withdraw(futures)
-                futures.clear()
+                self._pool.do_in_own_thread(self._abandon)
+            raise
+        except BaseException:
+            self._abandon()
+            raise
 
-    def _before_shutdown(self, cancels_waiting: bool) -> None:
-        """As for any executor, all its calls are made, unless it was being read and may have no end."""
-        if cancels_waiting or (self._has_begun and not self._is_finite):
-            self._inputs, self._is_cut_short = None, True
-            _future.withdraw(self._futures)
-            if not cancels_waiting:
+    def _abandon(self) -> None:
+        self._end_input()
+        futures = list(self._futures)
+        self._futures.clear()
+        self._pool.was_abandoned |= bool(futures)
+        _future.withdraw(futures)
+
+    def _before_shutdown(self, cancels_waiting: bool, has_failed: bool) -> None:
+        """As for any executor, all its calls are made, unless it may have no end and nobody expects one."""
+        if cancels_waiting or ((self._has_begun or has_failed) and not self._is_finite):
+            self._cut_short()
+            _future.withdraw(list(self._futures))
+            if not (cancels_waiting or has_failed):
                 log.warning("a map was left unfinished, and the rest of its input is not read")
             return
-        with contextlib.suppress(concurrent.futures.BrokenExecutor):
-            while self._submit_next():
-                while not self._reader() and self._futures and not self._has_room():
-                    concurrent.futures.wait([self._futures.popleft()])
-        # The executor has broken, and its futures say so.
-        self._is_cut_short = self._inputs is not None
-        self._inputs = None
+        try:
+            # Its futures tell of that.
+            with contextlib.suppress(concurrent.futures.BrokenExecutor):
+                while self._submit_next():
+                    while not self._reader() and self._futures and not self._has_room():
+                        concurrent.futures.wait([self._futures.popleft()])
+        finally:
+            self._cut_short()
+
+    def _cut_short(self) -> None:
+        """Unless its input has ended."""
+        with self._lock:
+            self._is_cut_short |= self._inputs is not None
+            self._inputs = None

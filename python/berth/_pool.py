@@ -42,7 +42,7 @@ class Pool:
         # end.
         self.was_interrupted = self.was_abandoned = False
         # Called before the first shutdown, and when the last call is done.
-        self.before_shutdown: dict[object, Callable[[bool], None]] = {}
+        self.before_shutdown: dict[object, Callable[[bool, bool], None]] = {}
         self.at_end: list[Callable[[], None]] = []
         # Guards the rest. Futures run users' callbacks, so none is touched while it is held.
         self._lock = threading.Lock()
@@ -54,7 +54,7 @@ class Pool:
         self._is_sending = self._is_closing = False
         self._broken_by: BaseException | None = None
         # Unlike a lock, this queue may be used by a finalizer.
-        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._nudges: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._has_ended = threading.Event()
         # Those that give futures their outcomes, and so must not wait for any.
         self.threads: set[threading.Thread] = set()
@@ -75,6 +75,18 @@ class Pool:
         self.threads.add(thread)
         thread.start()
         return thread
+
+    def do_in_own_thread(self, work: Callable[[], None]) -> None:
+        """Waits for it only briefly, since it may need a lock that the caller holds."""
+        is_done = threading.Event()
+
+        def do() -> None:
+            work()
+            is_done.set()
+
+        if os.getpid() == self._pid and not self._has_ended.is_set():
+            self._nudges.put(do)
+            is_done.wait(SILENT_WAIT_S)
 
     def check_open(self) -> None:
         if os.getpid() != self._pid:
@@ -223,13 +235,20 @@ class Pool:
         self._is_closing = True
         self._nudges.put(None)
 
-    def shut_down(self, *, wait: bool, cancel_waiting: bool = False, cancel_running: bool = False) -> None:
+    def shut_down(
+        self,
+        *,
+        wait: bool,
+        cancel_waiting: bool = False,
+        cancel_running: bool = False,
+        has_failed: bool = False,
+    ) -> None:
         if os.getpid() != self._pid:
             return
         try:
             try:
                 while self.before_shutdown:
-                    self.before_shutdown.popitem()[1](cancel_waiting)
+                    self.before_shutdown.popitem()[1](cancel_waiting, has_failed)
             finally:
                 with self._lock:
                     self.close()
@@ -258,7 +277,7 @@ class Pool:
         if (is_exit and self.was_interrupted) or any(isinstance(each, KeyboardInterrupt) for each in seen):
             self.abort()
             return
-        self.shut_down(wait=False)
+        self.shut_down(wait=False, has_failed=bool(seen))
         try:
             is_in_doubt = is_exit and (self.was_abandoned or os.isatty(2))
             if is_in_doubt and not self._has_ended.wait(SILENT_WAIT_S) and (count := len(self._unfinished)):
@@ -274,7 +293,8 @@ class Pool:
     def _await_end(self) -> None:
         try:
             while True:
-                self._nudges.get()
+                if work := self._nudges.get():
+                    work()
                 self._send_those_whose_turn_it_is()
                 with self._lock:
                     if (self._is_closing or self._broken_by) and not self._unfinished:

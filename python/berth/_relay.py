@@ -42,7 +42,8 @@ class Relay:
         self._printers: dict[int, Printer] = {}
         # Held while a call gets its index and is written.
         self._lock, self._next_index = threading.RLock(), 0
-        self.is_over = False
+        # Whether it takes no more calls, and whether its process is gone.
+        self.is_over = self._has_stopped = False
         self._process = Process(["__calls", pool.dir, str(job.id)], log_messages=False)
         self._thread = pool.start_thread(self._listen)
 
@@ -79,7 +80,8 @@ class Relay:
         for index in sorted(future._index for future in futures):
             start = ranges.pop()[0] if ranges and ranges[-1][1] == index else index
             ranges.append((start, index + 1))
-        self.job._link.ask("added", job=self.job.id, count=ranges[-1][1])
+        if not self._has_stopped:
+            self.job._link.ask("added", job=self.job.id, count=ranges[-1][1])
         return ranges
 
     def withdraw(self, futures: Sequence[Future[Any]]) -> None:
@@ -120,7 +122,7 @@ class Relay:
         try:
             unread = b""
             while more := self._process.read():
-                unread, start = unread + more, 0
+                unread, start, has_looked = unread + more, 0, False
                 while start + HEAD.size <= len(unread):
                     kind, index, length = HEAD.unpack_from(unread, start)
                     if (end := start + HEAD.size + length) > len(unread):
@@ -128,17 +130,30 @@ class Relay:
                     if kind == b".":
                         self._conclude_all()
                         return
+                    if kind == b"c" and not has_looked:
+                        # Whoever hears of this may submit again at once, and needs a job that is open.
+                        self.is_over, has_looked = self.is_over or not self._is_open(), True
                     self._hear(kind, index, unread[end - length : end])
                     start = end
                 unread = unread[start:]
             if self._pending or not self.is_over:
                 raise ServerError(f"the process that carries the calls of job {self.job.id} has died")
+        except BaseException:
+            # Nobody would hear of its calls, or ever close it.
+            with contextlib.suppress(Error):
+                self.job.cancel()
+            raise
         finally:
-            self.is_over = True
+            self.is_over = self._has_stopped = True
             self._process.kill()
             with self._lock:
                 self._process.end()
             self._setup = None
+
+    def _is_open(self) -> bool:
+        with contextlib.suppress(UsageError):
+            return self.job.open
+        return False
 
     def _hear(self, kind: bytes, index: int, content: bytes) -> None:
         if kind in b"auc":

@@ -47,18 +47,20 @@ class Surroundings:
         self._then = (*rest, dict(variables), list(search_path), list(argv))
         self._invocation, self._initializer = invocation([]), initializer
         script = getattr(sys.modules["__main__"], "__file__", None)
-        self.setup = tuple(
-            Setup(
-                search_path=[os.path.abspath(entry) for entry in sys.path],
-                argv=list(map(str, sys.argv)),
-                script=script and os.path.abspath(script),
-                authkey=_authkey(),
-                log_levels=_log_levels(),
-                has_live_output=has_live_output,
-                initializer=initializer and initializer.packed,
-                prefix=prefix,
-            )
+        self._setup = Setup(
+            search_path=[os.path.abspath(entry) for entry in sys.path],
+            argv=list(map(str, sys.argv)),
+            script=script and os.path.abspath(script),
+            authkey=_authkey(),
+            log_levels=_log_levels(),
+            has_live_output=has_live_output,
+            initializer=initializer and initializer.packed,
+            prefix=prefix,
         )
+
+    def setup(self, options: dict[str, Any]) -> tuple[Any, ...]:
+        """Records reach us only among errors that are captured."""
+        return tuple(self._setup._replace(log_levels=None) if options.get("stderr") else self._setup)
 
     def are_current(self) -> bool:
         return self._then == _now()

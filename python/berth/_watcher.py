@@ -83,7 +83,8 @@ class Watcher:
         cargo = _Cargo(call, surroundings, Parcel((folder.path, ranks), [folder]), printer)
         try:
             packing.write_new(
-                f"{folder.path}/{fresh.WAITING}", [marshal.dumps((surroundings.setup, call.fields()))]
+                f"{folder.path}/{fresh.WAITING}",
+                [marshal.dumps((surroundings.setup(options), call.fields()))],
             )
             future._cargo = cargo
             if not future._board(self):

@@ -96,7 +96,7 @@ class Ways:
     def _open(self, surroundings: Surroundings, options: dict[str, Any]) -> KeptWay | None:
         pool, client = self._pool, self._pool.client
         # Jobs with the same setup get the same file, and so can share their interpreters.
-        setup = pool.store.write([marshal.dumps(surroundings.setup, 2)])
+        setup = pool.store.write([marshal.dumps(surroundings.setup(options), 2)])
         pool.store.remove_at_close([setup])
         invocation = surroundings.invocation(
             {**options, "max_running": pool.max_workers}, ["kept", setup.path]

@@ -68,6 +68,19 @@ def test_an_argument_that_has_changed_in_its_middle_is_written_again(executor):
         assert [future.result() for future in futures] == [1, 1, 2]
 
 
+def test_a_finished_future_is_passed_on_as_it_is_now(executor):
+    with executor() as pool, executor(cores="all") as other:
+        finished = pool.submit(bytearray, 2 << 20)
+        finished.result()
+        assert pool.submit(max, finished).result() == 0
+        finished.result()[1 << 20] = 7
+        other.submit(gate)
+        later = other.submit(max, finished)
+        pool.shutdown()
+        Path("go").touch()
+        assert later.result() == 7
+
+
 def test_calls_see_what_the_initializer_has_made_of_the_scripts_globals(reuse):
     output = run(f"""
         import functools
@@ -163,7 +176,8 @@ def test_records_reach_our_loggers(executor, caplog, capsys):
 def test_a_call_may_still_log_to_a_file(executor):
     with executor() as pool:
         pool.submit(lambda: (logging.basicConfig(filename="own.log"), logging.warning("here"))).result()
-    assert Path("own.log").read_text() == "WARNING:root:here\n"
+        pool.options(stderr="errors").submit(logging.warning, "here").result()
+    assert Path("own.log").read_text() == Path("errors").read_text() == "WARNING:root:here\n"
 
 
 def test_prints_arrive_whole_or_live(executor, capsys):

@@ -1,6 +1,7 @@
 """Calls in interpreters that are kept."""
 
 import concurrent.futures
+import gc
 import itertools
 import json
 import mmap
@@ -46,6 +47,10 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+def is_dead(pid):
+    return not is_alive(pid)
 
 
 def test_small_calls_are_tasks_of_one_job_and_have_no_files(home):
@@ -129,6 +134,8 @@ def test_an_interpreter_serves_only_calls_with_its_surroundings(pool, monkeypatc
     assert pool.submit(look).result() == (pid, None, folder)
     assert pool.submit(os.getenv, "BERTH_DEADLINE").result() is None
     assert [pool.options(env={"A": "{task}"}).submit(look).result()[1] for _ in range(2)] == ["1", "2"]
+    pool.submit(lambda: (os.chdir("/"), os.environ.update(OMP_NUM_THREADS="9"))).result()
+    assert pool.submit(lambda: (*look(), os.getenv("OMP_NUM_THREADS"))).result() == (pid, None, folder, "1")
     monkeypatch.setenv("A", "b")
     assert pool.submit(look).result()[1] == "b"
     os.mkdir("below")
@@ -226,7 +233,7 @@ def test_an_earlier_attempts_exception_is_not_taken_for_the_last(pool):
 
 
 def test_an_interpreter_that_has_died_while_idle_costs_no_call(pool):
-    pid = pool.submit(os.getpid).result()
+    pid = pool.submit(lambda: os.getpid() if os.fork() else signal.pause()).result()
     os.kill(pid, signal.SIGKILL)
     until(lambda: not is_alive(pid))
     assert pool.submit(os.getpid).result() != pid
@@ -325,6 +332,15 @@ def test_no_call_sees_what_another_has_done_to_its_function_or_arguments(pool):
         return type(view), before
 
     assert set(pool.map(partial(grow, []), range(20))) == {1}
+    assert set(pool.map(lambda n, items=[]: grow(items, n), range(20))) == {1}
+    count = 0
+
+    def counter(_):
+        nonlocal count
+        count += 1
+        return count
+
+    assert set(pool.map(counter, range(20))) == {1}
     held = []
     assert set(pool.map(lambda n: grow(held, n), range(20))) == {1}
     shared = pool.put(pickle.PickleBuffer(bytearray(2 << 20)))
@@ -352,6 +368,30 @@ def test_at_shutdown_a_map_is_finished_unless_it_may_be_endless(client, caplog):
     assert "left unfinished" in caplog.text
 
 
+def test_a_map_that_is_read_while_another_thread_shuts_down_keeps_its_order(client):
+    with concurrent.futures.ThreadPoolExecutor() as threads, berth.Executor(client, reuse=True) as pool:
+        values = threads.submit(list, pool.map(abs, range(2000), buffersize=50))
+    assert values.result() == list(range(2000))
+
+
+def test_an_error_or_the_garbage_collector_ends_an_endless_map(client):
+    with pytest.raises(KeyError), berth.Executor(client, reuse=True) as pool:
+        cycle = [pool.map(abs, itertools.count(), buffersize=20)]
+        cycle.append(cycle)
+        next(cycle[0])
+        with client._link._lock:
+            del cycle
+            gc.collect()
+        raise KeyError(pool.map(abs, itertools.count(), buffersize=20))
+
+
+def test_a_job_whose_calls_nobody_carries_is_cancelled(pool, home):
+    future = running(pool.submit(gate))
+    os.kill(*pids(home, "__calls"), signal.SIGKILL)
+    assert isinstance(future.exception(), concurrent.futures.BrokenExecutor)
+    assert future.job.wait().state == "cancelled"
+
+
 @pytest.mark.parametrize("victim", ["server", "worker"])
 def test_a_kill_in_the_middle_of_a_map_changes_no_value(server, home, victim):
     first = json.loads(cli("worker", "start", "--detach", "--json", "--topology", FOUR))
@@ -364,10 +404,15 @@ def test_a_kill_in_the_middle_of_a_map_changes_no_value(server, home, victim):
                 until(lambda: first["pid"] not in processes_of(home))
                 cli("worker", "start", "--detach", "--topology", ONE)
             elif number in (1000, 2500) and victim == "server":
-                os.kill(pid := json.loads(cli("server", "status", "--json"))["pid"], signal.SIGKILL)
-                until(lambda: not is_alive(pid))
+                os.kill(server_pid := json.loads(cli("server", "status", "--json"))["pid"], signal.SIGKILL)
+                until(partial(is_dead, server_pid))
                 cli("server", "start", "--detach")
-    assert number == 3999 and server.job("last").counts["succeeded"] == 4000
+        pid = pool.submit(os.getpid).result()
+        cli("server", "stop", "--keep-workers")
+        cli("server", "start", "--detach")
+        cli("worker", "wait", "1")
+    until(lambda: not is_alive(pid))
+    assert number == 3999 and server.job("last").counts["succeeded"] == 4001
 
 
 def test_with_its_only_worker_killed_the_executor_is_broken(home):

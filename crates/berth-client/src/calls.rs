@@ -6,6 +6,7 @@ use std::time::Duration;
 use berth_core::job::{Array, Entries, Intake, Step};
 use berth_core::protocol::Stream;
 use berth_core::{Bytes, Counts, IndexSet, JobId, State};
+use berth_spec::Remark;
 use berth_wire::api::{OutputOrder, OutputQuery, Request, Response};
 use berth_wire::events::{Filter, News, Topic};
 
@@ -16,6 +17,8 @@ use crate::tasks::TaskFilter;
 
 /// Between tries to add to a store that cannot be written.
 const RETRY: Duration = Duration::from_millis(500);
+/// A refusal may mean that an earlier try has arrived, and is about to be on disk.
+const TRIES: u32 = 4;
 
 /// The only one who adds to a job, so its n-th call has the index n.
 pub struct Caller {
@@ -40,7 +43,7 @@ impl Caller {
         step.plan.indexes = 0..step.array.len();
         step.plan.entry_bytes = entries.iter().map(|entry| entry.len() as u64).max();
         let request = Request::Add(self.job, vec![step], vec![entries.moved_to(0)], true);
-        let mut may_have_arrived = false;
+        let (mut tries_left, mut has_warned) = (TRIES, false);
         loop {
             let error = match self.folder.request_addition(self.job, &request) {
                 Ok((_, counts)) => return Ok(Some(counts)),
@@ -49,12 +52,18 @@ impl Caller {
             match self.folder.find_job(self.job)?.filter(|job| job.intake == Intake::Open) {
                 None => return Ok(None),
                 Some(job) if job.counts.total() >= indexes.end => return Ok(Some(job.counts)),
-                Some(_) => match error {
-                    Error::Lost(_) => may_have_arrived = true,
-                    Error::Refused(_) if std::mem::take(&mut may_have_arrived) => std::thread::sleep(RETRY),
-                    other => return Err(other),
-                },
+                Some(_) => {}
             }
+            match (error, self.folder.status().ok().and_then(|status| status.trouble)) {
+                (Error::Lost(_), _) => continue,
+                (Error::Failed(_), Some(trouble)) if !std::mem::replace(&mut has_warned, true) => {
+                    (self.folder.tell)(&Remark::Warning(format!("{trouble}; calls wait until there is room")))
+                }
+                (Error::Failed(_), Some(_)) => {}
+                (Error::Failed(_) | Error::Refused(_), _) if tries_left > 0 => tries_left -= 1,
+                (other, _) => return Err(other),
+            }
+            std::thread::sleep(RETRY);
         }
     }
 

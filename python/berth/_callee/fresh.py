@@ -43,7 +43,8 @@ def main(folder: str, has_ranks: str = "") -> None:
         if not os.path.exists(f"{folder}/{STARTED}"):
             sys.exit(f"the call in {folder} was cancelled, or this node does not see that folder")
     setup, call = packing.load(f"{folder}/{STARTED}")
-    kind, packed = answer = Stage(Setup(*setup)).answer(Call(*call), write)
+    stage = Stage(Setup(*setup))
+    kind, packed = answer = stage.initialize(write) or stage.answer(Call(*call), write)
     # Each file appears whole or not at all.
     if kind == answers.VALUE:
         os.replace(write([marshal.dumps(packed)]), packing.value_file(folder, rank))

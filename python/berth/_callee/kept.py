@@ -19,6 +19,29 @@ from . import answers, packing
 from .stage import Call, Setup, Stage
 
 CALL_HEAD, ANSWER_HEAD = struct.Struct("<II"), struct.Struct("<BI")
+OF_PLACE = (b"BERTH_", b"OMP_", b"CUDA_VISIBLE_", b"ROCR_VISIBLE_", b"ZE_AFFINITY_")
+
+
+class _Place:
+    """The folder and the variables that say where a call is, whatever the one before has done to them."""
+
+    def __init__(self) -> None:
+        self._folder = os.getcwd()
+        self._variables = {name: value for name, value in os.environb.items() if name.startswith(OF_PLACE)}
+        # Comparing with `os.environb` itself would take as long as a call.
+        self._present = vars(os.environb).get("_data", os.environb)
+
+    def change(self, variables: bytes) -> None:
+        for variable in variables.split(b"\0")[:-1]:
+            name, is_set, value = variable.partition(b"=")
+            if is_set:
+                self._variables[name] = os.environb[name] = value
+            else:
+                self._variables.pop(name, None)
+                os.environb.pop(name, None)
+        if not self._variables.items() <= self._present.items():
+            os.environb.update(self._variables)
+        os.chdir(self._folder)
 
 
 def main(setup_file: str) -> None:
@@ -34,16 +57,14 @@ def main(setup_file: str) -> None:
         packing.write_new(path := f"{prefix}{next(numbers)}", parts)
         return path
 
+    failure, place = stage.initialize(write), _Place()
     with open(channel, "rb") as calls:
         while head := calls.read(CALL_HEAD.size):
             variables, entry = map(calls.read, CALL_HEAD.unpack(head))
-            for variable in variables.split(b"\0")[:-1]:
-                name, is_set, value = variable.partition(b"=")
-                if is_set:
-                    os.environb[name] = value
-                else:
-                    os.environb.pop(name, None)
-            kind, packed = stage.answer(_call_in(entry), write) if entry else (answers.VALUE, None)
+            place.change(variables)
+            kind, packed = failure or (
+                stage.answer(_call_in(entry), write) if entry else (answers.VALUE, None)
+            )
             # Its output must be there before its answer is.
             for stream in sys.stdout, sys.stderr:
                 try:  # noqa: SIM105, since `suppress` costs as much as a call

@@ -18,7 +18,9 @@ class _Handler(logging.Handler):
         try:
             # That sets its `message` and its `exc_text`.
             self.format(record)
-            fields = {**vars(record), "msg": record.message, "args": None, "exc_info": None}
+            # What matters to a reader of `berth log` comes first.
+            fields = {"levelname": None, "name": None, "msg": None, **vars(record)}
+            fields.update(msg=record.message, args=None, exc_info=None)
             del fields["message"]
             if stream := sys.__stderr__:
                 stream.write(f"{MARK}{json.dumps(fields, default=str, skipkeys=True)}\n")

@@ -72,15 +72,18 @@ class Stage(Unpacker):
     def note(self, script: Script) -> None:
         self._scripts.append(script)
 
+    def initialize(self, write: Write) -> Answer | None:
+        """Gives the answer of every call if that fails."""
+        if not self._initializer:
+            return None
+        answer = answers.of_call(self._initialize, write, answers.INITIALIZER_RAISED)
+        self._scripts = []
+        return None if answer[0] == answers.VALUE else answer
+
     def answer(self, call: Call, write: Write) -> Answer:
-        try:
-            if self._initializer:
-                answer = answers.of_call(self._initialize, write, answers.INITIALIZER_RAISED)
-                if answer[0] != answers.VALUE:
-                    return answer
-            return answers.of_call(lambda: self._run(call), write)
-        finally:
-            self._scripts = []
+        answer = answers.of_call(lambda: self._run(call), write)
+        self._scripts = []
+        return answer
 
     def _initialize(self) -> None:
         initializer, arguments = self.unpack(self._initializer)
@@ -93,7 +96,7 @@ class Stage(Unpacker):
             own = {name for name, thing in came[module].items() if isinstance(thing, definitions)}
             names = [name for name in space if name not in own or space[name] is not came[module][name]]
             self._shared[module] = space, [name for name in names if not name.startswith("__")]
-        self._initializer, self._scripts = None, []
+        self._initializer = None
 
     def _globals(self) -> list[tuple[str, dict[str, Any]]]:
         """Of what has been unpacked, whose names it enters into `__main__`."""

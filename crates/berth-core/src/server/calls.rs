@@ -1,14 +1,10 @@
 //! What the server does for tasks that are calls: it passes their answers on, and has their interpreters ended.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use super::Server;
 use super::records::{Commit, Outgoing};
+use crate::job::Calls;
 use crate::protocol::{Ticket, ToWorker};
-use crate::{Bytes, JobId, Outcome, Usage, WorkerId};
-
-/// The workers that have held calls of each unfinished job.
-pub(super) type Hosts = BTreeMap<JobId, BTreeSet<WorkerId>>;
+use crate::{Bytes, Outcome, Usage, WorkerId};
 
 impl Server {
     /// Only the answer of a task's last attempt is kept.
@@ -27,13 +23,13 @@ impl Server {
         }
     }
 
+    /// After a restart it is not known which workers have some, so all are told.
     pub(super) fn dismiss_interpreters(&mut self, commit: &mut Commit) {
-        for job in &commit.ended {
-            let hosts = self.hosts.remove(job).into_iter().flatten();
-            let sessions = hosts.filter_map(|worker| self.peers.get(&worker)?.session);
-            commit
-                .messages
-                .extend(sessions.map(|session| (session, Outgoing::Message(ToWorker::JobOver(*job)))));
+        for job in commit.ended.iter().filter(|job| self.with_calls.remove(job)) {
+            let able =
+                self.peers.values().filter(|peer| peer.record.profile.protocol >= Some(Calls::PROTOCOL));
+            let message = |session| (session, Outgoing::Message(ToWorker::JobOver(*job)));
+            commit.messages.extend(able.filter_map(|peer| peer.session).map(message));
         }
     }
 }

@@ -129,7 +129,7 @@ impl Server {
     ) {
         let class = self.jobs.class(record.step, record.tries);
         if self.jobs[record.step].terms.calls.is_some() {
-            self.hosts.entry(record.step.job).or_default().insert(worker);
+            self.with_calls.insert(record.step.job);
         }
         let none = vec![0; self.jobs.classes[class].key.requests.len()];
         let peer = &mut self.peers[&worker];

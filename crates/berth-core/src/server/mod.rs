@@ -37,7 +37,7 @@ mod why;
 mod wide;
 mod workers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 pub use self::changes::{Change, History, Unchanged};
@@ -65,7 +65,8 @@ pub struct Server {
     peers: Roster,
     gangs: Gangs,
     quotas: Quotas,
-    hosts: calls::Hosts,
+    /// The unfinished jobs for which workers may keep interpreters.
+    with_calls: BTreeSet<JobId>,
     allocations: BTreeMap<String, timing::Allocation>,
     learning: learning::Learning,
     rounds: Rounds,
@@ -80,12 +81,13 @@ impl Server {
     /// a moment ago.
     pub fn new(saved: Saved, epoch: Epoch) -> Self {
         let now = epoch.instant;
+        let has_calls = |job: &&OpenJob| job.outline.terms().iter().any(|terms| terms.calls.is_some());
         let mut server = Self {
             jobs: Jobs::default(),
             peers: Roster::new(saved.last_worker),
             gangs: Gangs::default(),
             quotas: Quotas::default(),
-            hosts: calls::Hosts::new(),
+            with_calls: saved.jobs.iter().filter(has_calls).map(|job| job.id).collect(),
             allocations: BTreeMap::new(),
             learning: learning::Learning::default(),
             rounds: Rounds::new(now),

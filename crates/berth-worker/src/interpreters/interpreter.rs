@@ -11,6 +11,7 @@ use berth_host::procfs;
 use berth_host::tag::Tag;
 use berth_topo::{Amount, CpuSet, GpuToken};
 use nix::errno::Errno;
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 use super::channel::Channel;
@@ -59,6 +60,12 @@ impl Interpreter {
             cpus: call.cpus.clone(),
             calls_left: launch.batch.step.plan.calls.and_then(|calls| calls.per_interpreter),
         }
+    }
+
+    /// Its socket cannot tell, since a child may hold that open.
+    pub fn is_alive(&self) -> bool {
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        waitid(Id::Pid(self.pid), flags) == Ok(WaitStatus::StillAlive)
     }
 
     pub fn hand_over(&mut self, call: &Call, launch: &Launch) -> io::Result<()> {

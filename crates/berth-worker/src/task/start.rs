@@ -115,8 +115,8 @@ impl Starter {
                 return Ok(Started::default());
             }
             kept.interpreter.meter.begin();
-            // Either fails if it has died meanwhile.
-            if kept.interpreter.move_to(&call, launch, &node.orphans).is_ok()
+            if kept.interpreter.is_alive()
+                && kept.interpreter.move_to(&call, launch, &node.orphans).is_ok()
                 && kept.interpreter.hand_over(&call, launch).is_ok()
             {
                 let Kept { interpreter, pidfd, pipes } = kept;

@@ -63,7 +63,14 @@ fn say(kind: Kind, text: &str) {
     let _ = send(&frames);
 }
 
+/// Python may be writing to us while nobody there reads. So whoever reads our input must not wait to be heard.
+fn warn((Remark::Warning(text) | Remark::Note(text)): &Remark) {
+    let text = text.clone();
+    let _ = std::thread::Builder::new().spawn(move || say(Kind::Warning, &text));
+}
+
 fn give_up(error: berth_client::Error) -> ! {
+    let _ = File::open("/dev/null").map(nix::unistd::dup2_stdin);
     let kind = match error {
         berth_client::Error::NoServer(_) => Kind::NoServer,
         berth_client::Error::Refused(_) => Kind::Refused,
@@ -77,13 +84,12 @@ fn give_up(error: berth_client::Error) -> ! {
 pub fn relay(arguments: &[OsString]) -> Result<u8> {
     let [path, job] = arguments else { refuse!("this command is for Berth's own use") };
     let job = JobId(job.to_string_lossy().parse().map_err(|_| Error::Usage("that is no job's id".into()))?);
-    let connect =
-        || Folder::open(path.into(), |(Remark::Warning(text) | Remark::Note(text))| say(Kind::Warning, text));
+    let connect = || Folder::open(path.into(), warn);
     let follower =
         connect().and_then(|folder| Follower::new(folder, job)).unwrap_or_else(|error| give_up(error));
     let mut caller =
         connect().and_then(|folder| Caller::new(folder, job)).unwrap_or_else(|error| give_up(error));
-    let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let input = io::stdin();
     // A smaller pipe only makes smaller batches.
     let _ = fcntl(&input, FcntlArg::F_SETPIPE_SZ(BATCH_BYTES as i32));
     std::thread::Builder::new().spawn(move || {
