@@ -6,6 +6,7 @@ mod fake_worker;
 mod fill;
 mod launch;
 mod measure;
+mod mpi;
 mod placement;
 mod pressure;
 mod samples;
@@ -31,10 +32,13 @@ type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Resu
 struct Options {
     /// Which to run [default: all]
     parts: Vec<Part>,
+    /// Measure this binary, and not the one just built
+    #[arg(long, value_name = "PATH")]
+    berth: Option<PathBuf>,
     /// Also measure this HyperQueue binary
     #[arg(long, value_name = "PATH")]
     hq: Option<PathBuf>,
-    /// How often the runners take turns in `launch`
+    /// How often the runners take turns in `launch` and `mpi`
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Divide all sizes, and the number of seeds in `fill`, by this, for a quick look
@@ -46,6 +50,8 @@ struct Options {
 enum Part {
     /// Short tasks, beside the floor and other runners
     Launch,
+    /// Short MPI tasks under each launcher, in a private Slurm cluster if run by root
+    Mpi,
     /// A huge array
     Array,
     /// A server with 1,000 workers, and then its memory, its restart and a long `task list`
@@ -77,11 +83,13 @@ enum Part {
 }
 
 fn run(options: Options) -> Result<()> {
-    let (workspace, table) = (&Workspace::new(options.shrink, options.hq)?, &mut Table::start()?);
+    let workspace = &Workspace::new(options.shrink, options.berth, options.hq)?;
+    let table = &mut Table::start()?;
     let all = Part::value_variants().iter().filter(|part| !matches!(part, Part::Fill));
     for part in if options.parts.is_empty() { all.copied().collect() } else { options.parts } {
         match part {
             Part::Launch => launch::short_tasks(workspace, options.rounds, table),
+            Part::Mpi => mpi::measure(workspace, options.rounds, table),
             Part::Array => submit::array(workspace, table),
             Part::Crowd => crowd::measure(workspace, table),
             Part::Chain => launch::chain(workspace, table),

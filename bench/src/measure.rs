@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use nix::time::ClockId;
 use nix::unistd::Pid;
+use serde_json::Value;
 
 use crate::Result;
 
@@ -47,6 +48,17 @@ pub fn timed(command: &mut Command) -> Result<Duration> {
         true => Ok(time),
         false => Err(format!("{command:?} failed: {}", String::from_utf8_lossy(&output.stderr)).into()),
     }
+}
+
+/// What a command prints.
+pub fn json(mut command: Command) -> Result<Value> {
+    let output = command.output()?;
+    serde_json::from_slice(&output.stdout)
+        .map_err(|_| format!("{command:?} failed: {}", String::from_utf8_lossy(&output.stderr)).into())
+}
+
+pub fn number(object: &Value, field: &str) -> Result<f64> {
+    Ok(object[field].as_f64().ok_or_else(|| format!("there is no {field} in {object}"))?)
 }
 
 /// Of all its threads, in user and kernel mode.

@@ -52,6 +52,11 @@ impl Table {
         self.takes_rows = false;
     }
 
+    pub fn note(&mut self, text: &str) {
+        println!("\n{text}");
+        self.takes_rows = false;
+    }
+
     pub fn add(&mut self, Row { what, unit, target, value, tenth }: Row) {
         if !self.takes_rows {
             self.begin(&["Measure", "Target", "Measured", "At a tenth of the size"]);

@@ -20,10 +20,15 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub fn new(shrink: u64, hq: Option<PathBuf>) -> Result<Self> {
-        let berth = std::env::current_exe()?.with_file_name("berth");
-        let work = TempDir::with_prefix_in("bench.", berth.parent().ok_or("the binary has no folder")?)?;
+    pub fn new(shrink: u64, berth: Option<PathBuf>, hq: Option<PathBuf>) -> Result<Self> {
+        let built = std::env::current_exe()?.with_file_name("berth");
+        let work = TempDir::with_prefix_in("bench.", built.parent().ok_or("the binary has no folder")?)?;
+        let berth = berth.map_or(Ok(built), std::path::absolute)?;
         Ok(Self { work, berth, hq: hq.map(std::path::absolute).transpose()?, shrink })
+    }
+
+    pub fn program(&self) -> &Path {
+        &self.berth
     }
 
     pub fn size(&self, full: u64) -> u64 {

@@ -83,9 +83,10 @@ class CommandOptions(AttemptTerms, total=False):
     threads_per_core: int | None
     show_affinity: bool
     columns: int | None
-    launcher: Literal["auto", "openmpi", "hydra", "srun", "pals", "none"] | None
+    launcher: Literal["auto", "builtin", "openmpi", "hydra", "srun", "pals", "none"] | None
     launcher_command: File | None
     launcher_arg: Iterable[str] | None
+    label: bool
     visible_gpus: Literal["own", "task"] | None
     nest: bool
     warn: str | None

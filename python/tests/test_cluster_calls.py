@@ -70,10 +70,15 @@ def mpi(pool):
     def world():
         from mpi4py import MPI
 
-        return socket.gethostname(), MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank + 1)
+        neighbours = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).size
+        return socket.gethostname(), neighbours, MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank + 1)
 
     ranks = pool.options(nodes=2, launcher="openmpi").submit(world).result()
-    assert sorted(ranks) == [("n1", 3), ("n2", 3)]
+    assert sorted(ranks) == [("n1", 1, 3), ("n2", 1, 3)]
+
+    call = pool.options(ranks=4, nodes=2, cores=0.5).submit(world)
+    assert sorted(call.result()) == [("n1", 2, 10)] * 2 + [("n2", 2, 10)] * 2
+    assert call.task.launcher == "builtin"
 
 
 def shared_array(pool):

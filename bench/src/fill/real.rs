@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::{Tally, Trial, Variant};
 use crate::Result;
+use crate::measure::{json, number};
 use crate::workspace::Workspace;
 
 /// The time of a run that ignores its deadline counts from its worker's joining, which takes far less than this.
@@ -59,12 +60,6 @@ pub fn run(workspace: &Workspace, trial @ Trial { setting, variant, tasks }: &Tr
     Ok(tally)
 }
 
-fn list(mut command: Command) -> Result<Vec<Value>> {
-    let output = command.output()?;
-    serde_json::from_slice(&output.stdout)
-        .map_err(|_| format!("{command:?} failed: {}", String::from_utf8_lossy(&output.stderr)).into())
-}
-
-fn number(object: &Value, field: &str) -> Result<f64> {
-    Ok(object[field].as_f64().ok_or_else(|| format!("there is no {field} in {object}"))?)
+fn list(command: Command) -> Result<Vec<Value>> {
+    Ok(serde_json::from_value(json(command)?)?)
 }

@@ -7,8 +7,8 @@
 use berth_topo::Placement;
 use minicbor::{Decode, Encode};
 
-use crate::WorkerId;
 use crate::launcher::Launcher;
+use crate::{Bytes, WorkerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
 pub struct Seat {
@@ -29,6 +29,10 @@ pub struct Seat {
     /// Whether it is such a task itself.
     #[n(5)]
     pub is_backfill: bool,
+    /// Whether the server and all members know [`Launcher::Builtin`].
+    #[n(6)]
+    #[cbor(default)]
+    pub allows_builtin: bool,
 }
 
 impl Seat {
@@ -52,6 +56,32 @@ pub struct Lead {
     #[n(3)]
     #[cbor(default)]
     pub goes_first: bool,
+    /// Set for [`Launcher::Builtin`].
+    #[n(4)]
+    pub builtin: Option<Builtin>,
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Builtin {
+    /// By it the members know each other.
+    #[n(0)]
+    #[cbor(with = "minicbor::bytes")]
+    pub secret: [u8; 32],
+    /// The library that is to serve PMIx.
+    #[n(1)]
+    pub pmix: Option<Bytes>,
+    /// Whether the program itself is linked with an MPI library.
+    #[n(2)]
+    pub is_linked: bool,
+}
+
+/// What a member says when it holds the places of its ranks.
+#[derive(Clone, Debug, Default)]
+pub struct Readiness {
+    /// From the leader.
+    pub lead: Option<Lead>,
+    /// See [`Member::addresses`].
+    pub addresses: Vec<String>,
 }
 
 /// The placement record of a task that has ranks.
@@ -76,6 +106,10 @@ pub struct Member {
     /// One for each of its ranks, once it is seated.
     #[n(3)]
     pub placements: Vec<Placement>,
+    /// Where its children in the [`crate::exchange`] can reach it, if there may be one.
+    #[n(4)]
+    #[cbor(default)]
+    pub addresses: Vec<String>,
 }
 
 impl Layout {
@@ -88,9 +122,28 @@ impl Layout {
         self.members.iter().map(|member| member.ranks).sum()
     }
 
+    /// Of the member that has this seat.
+    pub fn position_of(&self, seat: &Seat) -> usize {
+        let firsts =
+            self.members.iter().scan(0, |next, member| Some(std::mem::replace(next, *next + member.ranks)));
+        firsts.take_while(|first| *first < seat.first_rank).count()
+    }
+
+    /// The addresses of a member's parent.
+    pub fn parent_of(&self, position: usize) -> Vec<String> {
+        crate::exchange::parent_of(position)
+            .map(|parent| self.members[parent].addresses.clone())
+            .unwrap_or_default()
+    }
+
     /// All that any member but the leader needs to know of the others.
     pub fn without_placements(&self) -> Self {
-        let bare = |member: &Member| Member { host: member.host.clone(), placements: Vec::new(), ..*member };
+        let bare = |member: &Member| Member {
+            host: member.host.clone(),
+            placements: Vec::new(),
+            addresses: Vec::new(),
+            ..*member
+        };
         Self { lead: self.lead.clone(), members: self.members.iter().map(bare).collect() }
     }
 }
@@ -102,4 +155,8 @@ pub struct Go {
     /// When the first of the members must stop its tasks.
     #[n(1)]
     pub stop_ms: Option<u64>,
+    /// The [`Member::addresses`] of this member's parent.
+    #[n(2)]
+    #[cbor(default)]
+    pub parent: Vec<String>,
 }

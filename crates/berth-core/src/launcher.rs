@@ -20,13 +20,24 @@ pub enum Launcher {
     Srun,
     #[n(4)]
     Pals,
+    /// As `None`, and the workers wire them up for MPI.
+    #[n(5)]
+    Builtin,
 }
 
 impl Launcher {
-    pub const ALL: [Self; 5] = [Self::None, Self::OpenMpi, Self::Hydra, Self::Srun, Self::Pals];
+    pub const ALL: [Self; 6] =
+        [Self::None, Self::OpenMpi, Self::Hydra, Self::Srun, Self::Pals, Self::Builtin];
+    /// The first that has `Builtin`, labels and a file for each rank.
+    pub const BUILTIN_PROTOCOL: u16 = 5;
 
     pub const fn name(self) -> &'static str {
-        ["none", "openmpi", "hydra", "srun", "pals"][self as usize]
+        ["none", "openmpi", "hydra", "srun", "pals", "builtin"][self as usize]
+    }
+
+    /// Whether it is another program, which runs on the first node and starts the ranks on all.
+    pub fn is_foreign(self) -> bool {
+        !matches!(self, Self::None | Self::Builtin)
     }
 }
 

@@ -6,6 +6,7 @@
 
 pub mod alloc;
 mod continuing;
+pub mod exchange;
 pub mod gang;
 mod ids;
 mod index_set;

@@ -193,9 +193,9 @@ pub enum Event {
     /// What it has read as its allocation's timekeeper.
     #[n(8)]
     Allowance(#[n(0)] Allowance),
-    /// It holds a place for each of its ranks, and is ready for them.
+    /// It holds a place for each of its ranks, and is ready for them. Last are its addresses.
     #[n(9)]
-    Seated(#[n(0)] Ticket, #[n(1)] Vec<Placement>, #[n(2)] Option<Lead>),
+    Seated(#[n(0)] Ticket, #[n(1)] Vec<Placement>, #[n(2)] Option<Lead>, #[n(3)] Option<Vec<String>>),
     /// The masks with which the task's processes on this node have started, to be shown so wide.
     #[n(10)]
     Bound(#[n(0)] Ticket, #[n(1)] Box<affinity::Host>, #[n(2)] u16),

@@ -276,6 +276,11 @@ fn point_out_unused_launcher(steps: &[Step], submitter: &Submitter) {
     let names_one = |step: &Step| !step.program.nests && step.program.launcher != LauncherWishes::default();
     if steps.iter().any(names_one) && steps.iter().all(|step| step.plan.shape.is_none()) {
         submitter.warn("no launcher is used, since tasks have no ranks; add --ranks N or --nodes K");
+    } else if steps.iter().any(|step| step.program.labels)
+        && steps.iter().all(|step| step.plan.shape.is_none())
+    {
+        submitter
+            .warn("--label names ranks, and tasks have none; --tag marks the lines of a run with their task");
     }
 }
 

@@ -17,7 +17,9 @@ const MOST_COMBINATIONS: u64 = 200_000;
 
 /// Each with its option, and with the task's folder before it where that counts.
 fn paths(program: &Program) -> impl Iterator<Item = (&'static str, Template)> {
-    let outputs = [("--stdout", program.stdout.file()), ("--stderr", program.stderr.file())];
+    let [stdout, stderr] = program.rank_files.each_ref().map(Option::as_ref);
+    let outputs =
+        [("--stdout", program.stdout.file().or(stdout)), ("--stderr", program.stderr.file().or(stderr))];
     let all = outputs.into_iter().chain(program.copies.iter().map(|copy| ("--template", Some(&copy.name))));
     all.filter_map(|(flag, path)| {
         let is_absolute = matches!(path?.0.first(), Some(Piece::Text(text)) if text.starts_with(b"/"));
@@ -84,8 +86,9 @@ pub fn check_copies(
 /// For a job of several tasks.
 pub fn check_own_files(program: &Program) -> Result<()> {
     let varies = |path: &Template| {
-        path.values()
-            .any(|value| !matches!(value.bare(), Value::Job | Value::Attempt | Value::EarlierAttempts))
+        path.values().any(|value| {
+            !matches!(value.bare(), Value::Job | Value::Rank | Value::Attempt | Value::EarlierAttempts)
+        })
     };
     match paths(program).find(|(_, path)| !varies(path)) {
         Some((flag, _)) => refuse!("all tasks would overwrite the one file of {flag}; {}", advice(flag)),

@@ -12,6 +12,8 @@ use crate::placeholders::Placeholders;
 use crate::submitter::Submitter;
 use crate::{habits, paths, shell};
 
+pub const RANK: &str = "{rank}";
+
 /// Stands for bash too, where there is one: see [`Program::prefers_bash`].
 const DEFAULT_SHELL: &str = "/bin/sh";
 
@@ -64,6 +66,23 @@ fn check_batch(program: &Program) -> Result<()> {
         ),
         None => Ok(()),
     }
+}
+
+/// If the sink's path has `{rank}`, each rank writes its own file.
+fn take_rank_file(sink: &mut Sink) -> Option<Template> {
+    let mut path = Template::default();
+    for piece in &sink.file()?.0 {
+        let Piece::Text(text) = piece else {
+            path.0.push(piece.clone());
+            continue;
+        };
+        for (position, part) in text.split_str(RANK).enumerate() {
+            path.0.extend((position > 0).then_some(Piece::Value(Value::Rank)));
+            path.push_text(part);
+        }
+    }
+    let has_rank = path.values().any(|value| value == Value::Rank);
+    has_rank.then(|| *sink = Sink::Capture).map(|()| path)
 }
 
 pub fn build(
@@ -122,11 +141,17 @@ pub fn build(
         *command =
             paths::of_file(&command.to_path_lossy(), submitter)?.into_os_string().into_encoded_bytes().into();
     }
+    let mut sinks = [sink(&options.stdout)?, sink(&options.stderr)?];
+    let rank_files =
+        sinks.each_mut().map(|sink| options.has_rank_placeholder().then(|| take_rank_file(sink)).flatten());
+    let [stdout, stderr] = sinks;
     let program = Program {
         cwd: options.cwd.as_ref().map(path).transpose()?,
         stdin: options.stdin.as_ref().map(path).transpose()?,
-        stdout: sink(&options.stdout)?,
-        stderr: sink(&options.stderr)?,
+        stdout,
+        stderr,
+        rank_files,
+        labels: options.ranks.label,
         before: before?,
         then: then?,
         waits_for_leftovers: options.leftovers.unwrap_or_default(),

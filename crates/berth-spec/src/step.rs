@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use berth_core::job::{Array, MAX_COMMAND_BYTES, Pattern, Plan, Product, Program, Step, Template, Value};
 use berth_core::time::Timing;
@@ -137,11 +137,16 @@ impl Builder<'_> {
                 .collect::<Result<Vec<_>>>()?,
             options.terms.varying(),
         );
-        let others =
-            [&options.cwd, &options.stdin, &options.stdout, &options.stderr, &options.before, &options.then]
-                .into_iter()
-                .flatten()
-                .chain(&options.env);
+        let [stdout, stderr] = [&options.stdout, &options.stderr].map(|path| match path {
+            Some(path) if options.has_rank_placeholder() => {
+                Some(OsString::from_vec(path.as_bytes().replace(program::RANK, "")))
+            }
+            other => other.clone(),
+        });
+        let others = [&options.cwd, &options.stdin, &stdout, &stderr, &options.before, &options.then]
+            .into_iter()
+            .flatten()
+            .chain(&options.env);
         let others =
             others.map(|text| text.as_bytes()).chain(varying.iter().map(|(_, text)| text.as_bytes()));
         let all = Vec::from_iter(

@@ -7,7 +7,7 @@ use std::{fmt, fs};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Key(#[serde(with = "hex")] pub(crate) [u8; 32]);
+pub struct Key(#[serde(with = "hex")] pub [u8; 32]);
 
 impl Key {
     pub fn generate() -> io::Result<Self> {

@@ -126,6 +126,19 @@ impl Connection {
         Ok(connection)
     }
 
+    /// The other side of [`Self::dial`], for a listener that has few peers.
+    pub fn accept(mut stream: TcpStream, key: &Key) -> Result<Self, Error> {
+        let mut greeting = [0; GREETING_BYTES];
+        stream.set_nodelay(true).and(stream.set_read_timeout(Some(DIAL_TIMEOUT)))?;
+        stream.read_exact(&mut greeting)?;
+        let (answer, sealer, opener) = handshake::respond(key, &greeting)?;
+        stream.write_all(&answer)?;
+        let mut connection = Self::new(Arc::new(Socket::Tcp(stream)), sealer, opener);
+        connection.receiver.receive::<Role>()?;
+        connection.receiver.set_timeout(None)?;
+        Ok(connection)
+    }
+
     /// Reaches a server on this host without the network.
     pub fn local(access: &Access, role: Role) -> Result<Self, Error> {
         let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&access.socket)?)?;

@@ -13,6 +13,7 @@ pub mod events;
 pub mod frame;
 pub mod handshake;
 pub mod ledger;
+pub mod listen;
 
 pub use access::{Access, Key};
 pub use client::Client;

@@ -79,9 +79,9 @@ fn take_seat(hub: &Hub, batch: &Batch) {
         std::thread::sleep(RETRY);
         result = Seating::new(&hub.node, batch, may_go_first);
     }
-    let ready = result.map_err(|failure| failure.to_string()).map(|(seating, lead)| {
+    let ready = result.map_err(|failure| failure.to_string()).map(|(seating, readiness)| {
         hub.seatings.lock().insert(ticket, seating);
-        lead
+        readiness
     });
     if !hub.update(|worker, now| worker.handle_seated(ticket, ready, now)) {
         hub.seatings.lock().remove(&ticket);

@@ -13,7 +13,6 @@ use super::submission::Job;
 use super::template::{self, Piece, Template, Value};
 use super::variables::{self, Environment};
 use crate::gang::Layout;
-use crate::launcher::Launcher;
 use crate::stream::Stream;
 use crate::time::Outlook;
 use crate::{AttemptId, JobId, WorkerId};
@@ -92,6 +91,7 @@ impl Invocation<'_> {
             Value::Task => self.step.array_id(self.id.index).to_string().into(),
             Value::Job => self.id.job.to_string().into(),
             Value::Attempt => self.id.attempt.to_string().into(),
+            Value::Rank => value.spelled(&[]),
             Value::EarlierAttempts => self.id.attempt.saturating_sub(1).to_string().into(),
             Value::Cpus => self.placement.cpus().comma_list().into(),
             Value::Gpus => GpuToken::comma_list(&self.placement.gpus).into(),
@@ -190,6 +190,22 @@ impl Invocation<'_> {
     /// The file to which a stream goes, if it has one.
     pub fn file(&self, stream: Stream) -> Result<Option<Vec<u8>>, Unfillable> {
         self.step.program.sink(stream).file().map(|path| self.path(path)).transpose()
+    }
+
+    /// The same for one of its ranks, if each has its own.
+    pub fn rank_file(&self, stream: Stream, rank: u32) -> Result<Option<Vec<u8>>, Unfillable> {
+        let with_rank = |piece: &Piece| match piece {
+            Piece::Value(Value::Rank) => Piece::Text(rank.to_string().into_bytes().into()),
+            other => other.clone(),
+        };
+        let path = self.step.program.rank_files[stream as usize].as_ref();
+        path.map(|path| self.path(&Template(path.0.iter().map(with_rank).collect()))).transpose()
+    }
+
+    /// Whether its output files are added to, and not emptied first. A task may go on from its checkpoint also after
+    /// a crash or a retry.
+    pub fn appends(&self) -> bool {
+        self.step.program.appends || (self.step.plan.may_continue() && self.id.attempt > 1)
     }
 
     /// The folder of its child instance inside the state folder, if it has one.
@@ -299,7 +315,7 @@ pub fn rank_variables(layout: &Layout, rank: u32, hostfile: &[u8]) -> Environmen
     ];
     let mut variables = Environment::from([("BERTH_HOSTFILE".into(), hostfile.to_vec())]);
     // The names that `torchrun` sets, and that other frameworks have taken up.
-    if layout.lead.launcher == Launcher::None {
+    if !layout.lead.launcher.is_foreign() {
         numbers.extend([
             ("RANK", rank),
             ("WORLD_SIZE", all),

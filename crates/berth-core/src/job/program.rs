@@ -85,6 +85,14 @@ pub struct Program {
     pub before: Option<Hook>,
     #[n(25)]
     pub then: Option<Hook>,
+    /// Whether each line of output starts with its rank.
+    #[n(26)]
+    #[cbor(default)]
+    pub labels: bool,
+    /// For each stream, the file of its own that each rank writes it to. Its sink then gets only what is no rank's.
+    #[n(27)]
+    #[cbor(default)]
+    pub rank_files: [Option<Template>; 2],
 }
 
 /// A `--template`.
@@ -153,6 +161,8 @@ impl Program {
             copies: Vec::new(),
             before: None,
             then: None,
+            labels: false,
+            rank_files: [None, None],
         }
     }
 
@@ -168,6 +178,7 @@ impl Program {
             .chain(self.environment.iter().map(|(_, value)| value))
             .chain(&self.cwd)
             .chain(files)
+            .chain(self.rank_files.iter().flatten())
             .chain(&self.stdin)
             .chain(self.copies.iter().map(|copy| &copy.name))
             .chain(self.before.iter().chain(&self.then).map(|hook| &hook.code))

@@ -12,6 +12,7 @@ use super::product::Product;
 use super::program::Program;
 use super::template::{Piece, Value};
 use crate::JobId;
+use crate::launcher::Launcher;
 use crate::time::Timing;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Encode, Decode)]
@@ -116,7 +117,11 @@ impl Step {
             || !plan.follows.is_empty()
             || !plan.tolerates.is_empty();
         let needs_4 = plan.may_continue() || plan.learns_memory();
-        let of_options = [(plan.calls.is_some(), Calls::PROTOCOL), (needs_4, 4), (needs_3, 3), (needs_2, 2)]
+        let needs_5 = plan.calls.is_some()
+            || program.launcher.kind == Some(Launcher::Builtin)
+            || program.labels
+            || program.rank_files != [None, None];
+        let of_options = [(needs_5, 5), (needs_4, 4), (needs_3, 3), (needs_2, 2)]
             .into_iter()
             .find(|(needs, _)| *needs)
             .map_or(1, |(_, version)| version);

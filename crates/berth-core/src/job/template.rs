@@ -20,6 +20,9 @@ pub enum Value {
     Column(#[n(0)] u32),
     #[n(5)]
     Filtered(#[n(0)] Operand, #[n(1)] Filter),
+    /// Only in [`super::Program::rank_files`].
+    #[n(6)]
+    Rank,
     /// The attempt's number, counted from 0. This and those below have no name in Berth's own options.
     #[n(30)]
     EarlierAttempts,
@@ -84,6 +87,7 @@ impl Value {
             Self::Task => "task".into(),
             Self::Job => "job".into(),
             Self::Attempt => "attempt".into(),
+            Self::Rank => "rank".into(),
             Self::EarlierAttempts => "attempt - 1".into(),
             Self::Cpus => "cpus".into(),
             Self::Gpus => "gpus".into(),

@@ -6,6 +6,7 @@ use super::peer::Peer;
 use super::records::{Marks, Outgoing, WorkerEnd, WorkerRecord};
 use super::{Server, Session};
 use crate::WorkerId;
+use crate::gang::Readiness;
 use crate::protocol::{BindingQuery, Event, Hello, Leave, Ticket, ToServer, ToWorker};
 use crate::watch::{Fault, Findings, Refusal};
 
@@ -100,8 +101,9 @@ impl Server {
                 Event::Declined(ticket) if self.is_seat(worker, ticket) => {
                     self.decline_seat(worker, ticket.loan, now)
                 }
-                Event::Seated(ticket, placements, lead) => {
-                    self.handle_seated(worker, ticket.loan, placements, lead, now)
+                Event::Seated(ticket, placements, lead, addresses) => {
+                    let readiness = Readiness { lead, addresses: addresses.unwrap_or_default() };
+                    self.handle_seated(worker, ticket.loan, placements, readiness, now)
                 }
                 Event::Result(ticket, bytes) => self.handle_result(worker, ticket, bytes),
                 Event::AwaitsOthers(ticket) => self.handle_awaits_others(worker, ticket.loan),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Outcome;
-use crate::job::{Launcher, Stage};
+use crate::job::Stage;
 use crate::worker::{Launch, Ranks};
 
 /// What the *first* process is: the one that the worker starts.
@@ -31,7 +31,7 @@ pub struct Terms {
 impl Terms {
     pub fn new(Launch { batch, ranks, stage, time_limit, .. }: &Launch) -> Self {
         let program = &batch.step.program;
-        let role = match ranks.as_deref().filter(|ranks| ranks.layout.lead.launcher != Launcher::None) {
+        let role = match ranks.as_deref().filter(|ranks| ranks.layout.lead.launcher.is_foreign()) {
             _ if program.nests && *stage == Stage::Command => Role::Nest,
             None => Role::Plain,
             Some(Ranks { seat, layout, .. }) if seat.leads() => {

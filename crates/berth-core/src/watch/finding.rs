@@ -4,6 +4,7 @@
 use berth_topo::{CpuSet, GpuToken};
 use minicbor::{Decode, Encode};
 
+use super::misstep::Misstep;
 use crate::JobId;
 use crate::job::Rlimit;
 
@@ -113,6 +114,12 @@ pub enum Fault {
         #[n(0)]
         is_before: bool,
     },
+    /// Which rank has ended the task, and how.
+    #[n(13)]
+    FailedRank(#[n(0)] u32, #[n(1)] Misstep),
+    /// Its ranks have an MPI library, and none has called on Berth.
+    #[n(14)]
+    LoneRanks,
 }
 
 /// Why Slurm started no rank.
@@ -157,10 +164,14 @@ pub enum Kind {
     BadResult,
     #[n(12)]
     FailedStage,
+    #[n(13)]
+    FailedRank,
+    #[n(14)]
+    LoneRanks,
 }
 
 impl Kind {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 15] = [
         Self::Outside,
         Self::Memory,
         Self::Crowded,
@@ -174,6 +185,8 @@ impl Kind {
         Self::NotLaunched,
         Self::BadResult,
         Self::FailedStage,
+        Self::FailedRank,
+        Self::LoneRanks,
     ];
 
     /// The name in JSON and in the store.
@@ -192,6 +205,8 @@ impl Kind {
             Self::NotLaunched => "not_launched",
             Self::BadResult => "bad_result",
             Self::FailedStage => "failed_stage",
+            Self::FailedRank => "failed_rank",
+            Self::LoneRanks => "lone_ranks",
         }
     }
 
@@ -202,7 +217,11 @@ impl Kind {
 
     /// The first that knows it.
     pub fn protocol(self) -> u16 {
-        if self >= Self::BadResult { 3 } else { 2 - u16::from(self.is_sampled()) }
+        match self {
+            _ if self >= Self::FailedRank => 5,
+            _ if self >= Self::BadResult => 3,
+            _ => 2 - u16::from(self.is_sampled()),
+        }
     }
 }
 
@@ -228,6 +247,8 @@ impl Finding {
             Fault::NotLaunched(_) => Kind::NotLaunched,
             Fault::BadResult(_) => Kind::BadResult,
             Fault::FailedStage { .. } => Kind::FailedStage,
+            Fault::FailedRank(..) => Kind::FailedRank,
+            Fault::LoneRanks => Kind::LoneRanks,
         }
     }
 }

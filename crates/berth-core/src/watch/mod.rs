@@ -6,8 +6,10 @@
 
 mod finding;
 mod judge;
+mod misstep;
 mod sample;
 
 pub use self::finding::{Fault, Finding, Findings, Kind, Refusal};
 pub use self::judge::{Given, Judge, Reading};
+pub use self::misstep::{Absence, Misstep};
 pub use self::sample::{Focus, GpuUse, Point, Sample, Share, TaskUse, Totals, pair_to_merge};

@@ -82,6 +82,8 @@ pub struct Ranks {
     pub seat: Seat,
     pub placements: Vec<Placement>,
     pub layout: Layout,
+    /// See [`crate::gang::Go::parent`].
+    pub parent: Vec<String>,
 }
 
 impl Launch {

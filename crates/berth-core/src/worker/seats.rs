@@ -8,7 +8,7 @@ use berth_topo::{Demand, Grant, Placement, Resources};
 use super::clock::Verdict;
 use super::queue::Reserved;
 use super::{Action, Backlog, Batch, Ranks, Worker};
-use crate::gang::{Go, Lead, Seat};
+use crate::gang::{Go, Readiness, Seat};
 use crate::protocol::{Event, Ticket};
 use crate::time::TimeNeed;
 use crate::{LoanId, Outcome, Usage};
@@ -132,15 +132,12 @@ impl<B: Backlog> Worker<B> {
     }
 
     /// Answers [`Action::Seat`], and tells whether the seat is still wanted.
-    pub fn handle_seated(
-        &mut self,
-        ticket: Ticket,
-        ready: Result<Option<Lead>, String>,
-        now: Instant,
-    ) -> bool {
+    pub fn handle_seated(&mut self, ticket: Ticket, ready: Result<Readiness, String>, now: Instant) -> bool {
         let Some(held) = self.seats.iter_mut().find(|held| held.ticket() == ticket) else { return false };
         let Some((_, ranks, _)) = held.overdue_at.take().and(held.taken.as_ref()) else { return false };
-        match ready.map(|lead| Event::Seated(ticket, ranks.clone(), lead)) {
+        match ready
+            .map(|Readiness { lead, addresses }| Event::Seated(ticket, ranks.clone(), lead, Some(addresses)))
+        {
             Ok(seated) => self.report(seated, now),
             Err(why) => {
                 let failure = |ticket| Event::Finished(ticket, Outcome::CouldNotStart(why), Usage::default());
@@ -181,7 +178,7 @@ impl<B: Backlog> Worker<B> {
     }
 
     /// A second `Go`, after a new connection, finds no seat.
-    pub(super) fn go(&mut self, loan: LoanId, Go { layout, stop_ms }: Go, now: Instant) {
+    pub(super) fn go(&mut self, loan: LoanId, Go { layout, stop_ms, parent }: Go, now: Instant) {
         self.handle_timeout(now);
         let Some(HeldSeat { batch, seat, taken: Some((grant, placements, cpu)), .. }) =
             self.remove_seat(loan)
@@ -193,7 +190,7 @@ impl<B: Backlog> Worker<B> {
         // A child instance has all that its ranks hold on a node as one.
         let placements =
             if launch.batch.step.program.nests { vec![launch.placement.clone()] } else { placements };
-        launch.ranks = Some(Box::new(Ranks { seat, placements, layout }));
+        launch.ranks = Some(Box::new(Ranks { seat, placements, layout, parent }));
         let (ticket, launch) = (launch.ticket, self.first_stage(launch));
         self.actions.push_back(Action::Launch(launch));
         self.actions.extend(self.pause.is_some().then_some(Action::Pause(ticket, true)));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use berth_topo::Placement;
 
 use super::{Action, Backlog, Launch, Ranks, Room, Worker};
-use crate::job::{Launcher, Stage};
+use crate::job::Stage;
 use crate::protocol::{Event, Ticket};
 use crate::time::Outlook;
 use crate::{LoanId, Outcome, Usage};
@@ -35,8 +35,7 @@ impl<B: Backlog> Worker<B> {
         }
         let layout = launch.ranks.as_ref().map(|ranks| &ranks.layout);
         let awaits_others = !program.nests
-            && layout
-                .is_some_and(|layout| layout.members.len() > 1 && layout.lead.launcher == Launcher::None);
+            && layout.is_some_and(|layout| layout.members.len() > 1 && !layout.lead.launcher.is_foreign());
         launch.stage = program.before.as_ref().map_or(Stage::Command, |_| Stage::Before);
         let ranks = launch.ranks.take_if(|_| launch.stage == Stage::Before);
         let (placement, outlook, current) = (launch.placement.clone(), launch.outlook, Some(launch.stage));

@@ -68,7 +68,7 @@ fn units(launch: &Launch) -> Vec<(String, u64)> {
 }
 
 /// All ranks have a place on disk before any starts, in one allocation, and these get theirs.
-fn check_layout(disk: &Disk, id: AttemptId, Ranks { seat, placements, layout }: &Ranks) {
+fn check_layout(disk: &Disk, id: AttemptId, Ranks { seat, placements, layout, .. }: &Ranks) {
     let recorded = disk.attempts[&id].layout.as_ref().unwrap();
     let places: Vec<_> = recorded.ranks().map(|(_, place)| place.clone()).collect();
     assert_eq!(places.len() as u32, layout.rank_count());

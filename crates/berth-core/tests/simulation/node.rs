@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use berth_core::Outcome;
 use berth_core::Usage;
-use berth_core::gang::Lead;
+use berth_core::gang::{Lead, Readiness};
 use berth_core::job::{Launcher, Stage};
 use berth_core::protocol::{Stream, Ticket};
 use berth_core::server::Session;
@@ -40,7 +40,7 @@ pub struct Node {
     pub machine: Worker<Reports>,
     pub attempts: BTreeMap<Ticket, Attempt>,
     /// When each is ready, or has failed.
-    pub seatings: Vec<(Instant, Ticket, Result<Option<Lead>, String>)>,
+    pub seatings: Vec<(Instant, Ticket, Result<Readiness, String>)>,
     pub session: Option<Session>,
     pub redial: Instant,
     /// Until then the network holds everything to and from it.
@@ -197,9 +197,13 @@ impl World {
                         2..10 => node.seatings.push((
                             now + ms(self.random.u64(0..2_000)),
                             batch.first_ticket(),
-                            Ok(lead),
+                            Ok(Readiness { lead, addresses: Vec::new() }),
                         )),
-                        _ => assert!(node.machine.handle_seated(batch.first_ticket(), Ok(lead), now)),
+                        _ => assert!(node.machine.handle_seated(
+                            batch.first_ticket(),
+                            Ok(Readiness { lead, addresses: Vec::new() }),
+                            now
+                        )),
                     }
                 }
                 Action::Unseat(_) | Action::TellOfShortage(..) => {}

@@ -158,6 +158,11 @@ pub fn soft_limits(pid: Pid) -> Vec<u64> {
     read(pid, "limits").lines().skip(1).map(|line| soft(line).unwrap_or(u64::MAX)).collect()
 }
 
+/// Whether it has mapped a file whose path has this in it.
+pub fn maps_file(pid: Pid, part: &str) -> bool {
+    fs::read(format!("/proc/{pid}/maps")).is_ok_and(|maps| maps.contains_str(part))
+}
+
 /// Makes its peak memory what it uses now. Tells whether that has worked.
 pub fn reset_peak(pid: Pid) -> bool {
     fs::write(format!("/proc/{pid}/clear_refs"), "5").is_ok()

@@ -7,7 +7,7 @@ mod python;
 use std::ffi::{OsStr, OsString};
 
 use berth_worker::launchers::{own_srun, rank_command};
-use berth_worker::ranks::step;
+use berth_worker::ranks::{local, step};
 
 use crate::error::{Error, NOT_STARTED, Result};
 use crate::show;
@@ -20,7 +20,7 @@ pub fn find(name: &OsStr) -> Option<Command> {
         berth_worker::nest::COMMAND => nest::execute,
         rank_command::RANK_COMMAND => |arguments| Ok(step::run_rank(arguments).unwrap_or_else(not_started)),
         rank_command::RANKS_COMMAND => {
-            |arguments| Ok(step::start_ranks(arguments).unwrap_or_else(not_started))
+            |arguments| Ok(local::start_ranks(arguments).unwrap_or_else(not_started))
         }
         own_srun::ENTER_COMMAND => {
             |arguments| Ok(own_srun::enter(arguments).map_or_else(not_started, |never| match never {}))

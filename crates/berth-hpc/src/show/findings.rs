@@ -1,6 +1,6 @@
 //! Findings in plain words: what was seen, and what to change.
 
-use berth_core::watch::{Fault, Finding, Kind, Refusal};
+use berth_core::watch::{Absence, Fault, Finding, Kind, Misstep, Refusal};
 use berth_topo::{CpuSet, GpuToken, Size};
 use berth_wire::api::{Found, Tally, TaskDetails};
 use serde_json::{Value, json};
@@ -28,6 +28,8 @@ pub fn label(kind: Kind) -> &'static str {
         Kind::NotLaunched => "no step",
         Kind::BadResult => "bad result",
         Kind::FailedStage => "before/then",
+        Kind::FailedRank => "failed rank",
+        Kind::LoneRanks => "lone ranks",
     }
 }
 
@@ -82,12 +84,36 @@ pub fn seen(finding: &Finding) -> String {
         Fault::BadResult(flaw) => format!("has a result that cannot be used: {}", safe(flaw)),
         Fault::FailedStage { is_before: true } => "fails in --before, so its command does not run".into(),
         Fault::FailedStage { is_before: false } => "fails in --then, after its command has succeeded".into(),
+        Fault::FailedRank(rank, misstep) => format!("fails because rank {rank} {}", done_by_rank(misstep)),
+        Fault::LoneRanks => {
+            "has ranks with an MPI library that have not joined, so each may have run alone as rank 0 of 1"
+                .into()
+        }
         Fault::NotLaunched(Refusal::StepLimit) => {
             "gets no step from Slurm, since the allocation has used all that the site allows".into()
         }
         Fault::NotLaunched(Refusal::Interconnect) => {
             "gets no step from Slurm, since the node's network has no room for another".into()
         }
+    }
+}
+
+/// Completes "Rank 3 …".
+fn done_by_rank(misstep: &Misstep) -> String {
+    match misstep {
+        Misstep::Exited(code) => format!("has exited with code {code}"),
+        Misstep::Signalled(signal) => format!("was killed by {}", super::signal_name(*signal)),
+        Misstep::Aborted(code) => format!("has called MPI_Abort with code {code}"),
+        Misstep::Left(Absence::BeforeInit) => "has ended without calling MPI_Init, with code 0".into(),
+        Misstep::Left(Absence::BeforeFinalize) => {
+            "has ended without calling MPI_Finalize, with code 0".into()
+        }
+        Misstep::Left(Absence::AfterFinalize) => "has ended with code 0, while others start MPI again".into(),
+        Misstep::Unserved(what) => {
+            format!("has asked for {}, which --launcher builtin does not serve", safe(what))
+        }
+        Misstep::Rubbish(text) => format!("has sent `{}` on PMI_FD, which is no request", safe(text)),
+        Misstep::Unreachable(cause) => format!("is on a node that cannot be reached: {}", safe(cause)),
     }
 }
 
@@ -141,8 +167,16 @@ pub fn advice(Finding { fault, ranks }: &Finding) -> String {
                 .into()
         }
         Fault::FailedStage { .. } => "The task's exit code and last lines are those of that command.".into(),
+        Fault::FailedRank(_, Misstep::Unserved(_) | Misstep::Rubbish(_)) | Fault::LoneRanks => {
+            "If it is an MPI program, give --launcher openmpi, hydra or srun, whichever belongs to its library.".into()
+        }
+        Fault::FailedRank(_, Misstep::Unreachable(_)) => {
+            "Nodes must reach each other over TCP. Where they cannot, give --launcher srun.".into()
+        }
+        Fault::FailedRank(_, Misstep::Left(_)) => "Every rank has to go through both MPI_Init and MPI_Finalize.".into(),
+        Fault::FailedRank(..) => "Berth has ended the other ranks. With --label, each line of output names its rank.".into(),
         Fault::NotLaunched(Refusal::StepLimit) => {
-            "Go on in a new allocation. Tasks on one node need no step with --launcher openmpi or hydra."
+            "Go on in a new allocation. With --launcher builtin, tasks need no step."
                 .into()
         }
         Fault::NotLaunched(Refusal::Interconnect) => {

@@ -4,6 +4,7 @@ mod affinity;
 mod alloc;
 mod arguments;
 mod attendance;
+mod builtin;
 mod changes;
 mod continuing;
 mod events;

@@ -1,5 +1,6 @@
 #!/bin/bash
 # Real MPI programs under real launchers. Needs root, and a network namespace of its own.
+# `mpi.sh crash` takes a launcher as its second argument; the default is srun.
 # shellcheck disable=SC2016 source-path=SCRIPTDIR
 source "$(dirname "$0")/cluster.sh"
 
@@ -52,20 +53,23 @@ case $1 in
 local)
     berth worker start --detach --use-cpus 0-1 --smt
     for mpi in openmpi:openmpi mpich:hydra; do
-        program=./${mpi%:*}
-        works 2 -- "$program"
-        same "$(info last launcher)" "${mpi#*:}"
-        works 4 --cores 0.5 -- "$program"
-        cancelled 2 -- "$program"
+        how=(--launcher "${mpi#*:}" -- "./${mpi%:*}")
+        works 2 "${how[@]}"
+        works 4 --cores 0.5 "${how[@]}"
+        cancelled 2 "${how[@]}"
 
         # Left to themselves, both launchers would bind to the first core.
-        holding 1 -- "$program"
+        holding 1 "${how[@]}"
         first=$job
-        holding 1 -- "$program"
+        holding 1 "${how[@]}"
         as_placed "$first" 1
         as_placed "$job" 1
         [[ $(berth log "$first") != "$(berth log "$job")" ]] || fail "two tasks share a core"
         berth job cancel "$first" "$job"
+
+        # An argument for a launcher asks for the one that belongs to the program.
+        works 2 --launcher-arg=-wdir --launcher-arg="$PWD" -- "./${mpi%:*}"
+        same "$(info last launcher)" "${mpi#*:}"
     done
 
     # A user's own binding is respected, and seen.
@@ -87,7 +91,7 @@ slurm)
     # A plain task holds a core of one node, so the two nodes need different masks.
     berth submit --shell 'touch held; sleep 1000'
     await '[[ -e held ]]'
-    works 2 --nodes 2 -- ./openmpi
+    works 2 --nodes 2 --launcher-arg=--quiet -- ./openmpi
     same "$(info last launcher)" srun
     # The workers are a step themselves, which must not block a task's own.
     berth submit --wait -- srun -N2 -n2 hostname
@@ -95,7 +99,7 @@ slurm)
     ;;
 crash)
     in_slurm 3 --reconnect 5s
-    holding 4 -- ./mpich
+    holding 4 --launcher "${2:-srun}" -- ./mpich
     lost=$(info "$job" host | sort -u | grep -v n1 | tail -n 1)
     kill -KILL "$(cat "$cluster/$lost.pid")"
     await '[[ $(berth task info "$job" --json) == *\"attempts\":2* ]] && (($(berth log "$job" | wc -l) == 4))'

@@ -17,12 +17,12 @@ SCRIPT
     sbatch -N2 -c2 --wrap 'berth worker start --all-nodes'
     berth worker wait 2
     jobs=()
-    for launcher in none srun openmpi hydra; do
+    for launcher in none builtin srun openmpi hydra; do
         for nodes in 1 2; do
             jobs+=("$(berth submit --name "$launcher-$nodes" --launcher "$launcher" --ranks 2 --nodes "$nodes" --cores 0.125 --grace 50s -- sh saves)")
         done
     done
-    await '(($(lines up) == 16))'
+    await '(($(lines up) == 20))'
     berth job cancel "${jobs[@]}"
     for job in "${jobs[@]}"; do
         await '[[ $(berth task list "$job" --json | field outcome) == cancelled ]]'
@@ -46,7 +46,7 @@ codes)
     ;;
 steps)
     SLURM_CLUSTER_EXTRA=MaxStepCount=4 start_cluster 2
-    run='berth run --dir state --array 1-5 --ranks 4 --stderr err.{task} -- ./openmpi'
+    run='berth run --dir state --array 1-5 --ranks 4 --launcher srun --stderr err.{task} -- ./openmpi'
     states() { berth task list 1 --dir state --json | field state | sort | uniq -c | xargs; }
     # The workers are the first step.
     job -N2 -c2 -- "$run"

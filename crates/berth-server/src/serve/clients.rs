@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use berth_core::job::{Amendment, Job, Outline, Step};
+use berth_core::job::{Amendment, Job, Launcher, Outline, Step};
 use berth_core::server::{Obstacle, Server, WorkerEnd};
 use berth_core::{State, WorkerId, encode};
 use berth_host::identity;
@@ -80,10 +80,16 @@ fn cancel_wait(request: &mut Request) -> bool {
     }
 }
 
-/// An older client could not read a message with a finding or an obstacle that it does not know.
+/// An older client could not read a message with a finding, a launcher or an obstacle that it does not know.
 fn for_protocol(protocol: u16, mut response: Response) -> Response {
     match &mut response {
-        Response::Task(task) => task.findings.retain(|found| found.finding.kind().protocol() <= protocol),
+        Response::Task(task) => {
+            task.findings.retain(|found| found.finding.kind().protocol() <= protocol);
+            let launchers = task.layout.iter_mut().map(|layout| &mut layout.lead.launcher);
+            launchers
+                .filter(|launcher| !launcher.is_foreign() && protocol < Launcher::BUILTIN_PROTOCOL)
+                .for_each(|launcher| *launcher = Launcher::None);
+        }
         Response::Findings(tallies) => {
             tallies.retain(|tally| tally.example.finding.kind().protocol() <= protocol)
         }

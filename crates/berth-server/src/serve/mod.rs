@@ -26,10 +26,10 @@ use berth_core::server::{AttemptRecord, Output, Server, Session, Verdict, Worker
 use berth_core::time::Epoch;
 use berth_core::{Counts, JobId, WorkerId};
 use berth_wire::Access;
+pub use berth_wire::listen::Listen;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::{Notify, OwnedMutexGuard, watch};
 
-pub use self::listen::Listen;
 use self::peer::Peer;
 use self::workers::Outbox;
 use crate::store::Recent;

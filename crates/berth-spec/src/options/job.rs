@@ -118,7 +118,7 @@ pub struct TaskOptions {
     /// Read input from a file, such as in/{task}.txt [default: /dev/null]
     #[arg(long, value_name = "PATH", help_heading = "Environment")]
     pub stdin: Option<OsString>,
-    /// Write output to a file, such as out/{task}.txt, or drop it
+    /// Write output to a file, such as out/{task}.txt or out/{rank}.txt, or drop it
     #[arg(long, value_name = "PATH|none", help_heading = "Environment")]
     pub stdout: Option<OsString>,
     /// The same for errors
@@ -210,6 +210,11 @@ impl Options {
 }
 
 impl TaskOptions {
+    /// Whether `{rank}` stands for a rank in `--stdout` and `--stderr`, unless a column has that name.
+    pub(crate) fn has_rank_placeholder(&self) -> bool {
+        self.terms.has_ranks() && !self.no_placeholders && !self.nest
+    }
+
     pub fn over(self, base: &Self) -> Self {
         overlay!(
             self, base;

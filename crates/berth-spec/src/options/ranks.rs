@@ -11,8 +11,9 @@ use super::values::choice;
 use crate::error::{Result, refuse};
 use crate::overlay;
 
-const LAUNCHERS: [(&str, Option<Launcher>); 6] = [
+const LAUNCHERS: [(&str, Option<Launcher>); 7] = [
     ("auto", None),
+    (Launcher::Builtin.name(), Some(Launcher::Builtin)),
     (Launcher::OpenMpi.name(), Some(Launcher::OpenMpi)),
     (Launcher::Hydra.name(), Some(Launcher::Hydra)),
     (Launcher::Srun.name(), Some(Launcher::Srun)),
@@ -26,7 +27,7 @@ type ShowsTaskGpus = bool;
 
 #[derive(Args, Clone, Default, PartialEq)]
 pub struct RankOptions {
-    /// What starts the ranks: auto, openmpi, hydra, srun, pals, or none for the workers themselves [default: auto]
+    /// What starts the ranks: auto, builtin, openmpi, hydra, srun, pals, or none for ranks without MPI [default: auto]
     #[arg(long, value_name = "KIND", value_parser = choice(&LAUNCHERS), hide_possible_values = true, help_heading = "MPI")]
     launcher: Option<Kind>,
     /// The launcher's program [default: found in PATH]
@@ -38,6 +39,9 @@ pub struct RankOptions {
     /// The GPUs that a rank sees: its own, or all that the task has on its node, as under torchrun [default: own]
     #[arg(long, value_name = "own|task", value_parser = choice(&[("own", false), ("task", true)]), hide_possible_values = true, help_heading = "MPI")]
     pub visible_gpus: Option<ShowsTaskGpus>,
+    /// Start each line of output with its rank
+    #[arg(long, help_heading = "MPI")]
+    pub label: bool,
 }
 
 impl RankOptions {
@@ -45,15 +49,20 @@ impl RankOptions {
         overlay!(
             self, base;
             launcher, launcher_command, visible_gpus;
+            label: self.label || base.label,
             launcher_arg: [&base.launcher_arg[..], &self.launcher_arg].concat()
         )
     }
 
     pub fn launcher(&self) -> Result<LauncherWishes> {
         let kind = self.launcher.flatten();
-        if kind == Some(Launcher::None) && (self.launcher_command.is_some() || !self.launcher_arg.is_empty())
+        if let Some(own) = kind.filter(|kind| !kind.is_foreign())
+            && (self.launcher_command.is_some() || !self.launcher_arg.is_empty())
         {
-            refuse!("--launcher none runs no program, so it takes no --launcher-command or --launcher-arg");
+            refuse!(
+                "--launcher {} runs no program, so it takes no --launcher-command or --launcher-arg",
+                own.name()
+            );
         }
         // A flag and its value that were quoted together can only be meant as two words.
         let words =

@@ -2,8 +2,6 @@
 //! as rank 0 of 1. So the library that the program is linked with decides, where that can be seen.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,57 +11,17 @@ use bstr::ByteSlice;
 use parking_lot::Mutex;
 
 use super::flags::{binding_flag, has_flag};
+use super::library::{self, Library, Needs};
 use super::slurm;
 use crate::failure::Failure;
 
 /// In the order in which they are tried. Debian has all of them when two MPIs are installed.
 const NAMES: [&str; 5] = ["mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra"];
-/// A program names its libraries near its start, after the table of its symbols.
-const HEAD_BYTES: u64 = 8 << 20;
+/// Every Open MPI has it, and it is linked as programs are.
+const OPEN_MPI_TOOL: &str = "ompi_info";
+const SLINGSHOT_DEVICE: &str = "/dev/cxi0";
 /// Enough for a launcher to load from a busy shared file system and print its version.
 const ANSWER_TIME: Duration = Duration::from_secs(20);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Library {
-    OpenMpi,
-    Mpich,
-    Cray,
-}
-
-impl Library {
-    const FILES: [(&str, Self); 7] = [
-        ("libmpi.so.40", Self::OpenMpi),
-        ("libmpi_mpifh.so", Self::OpenMpi),
-        ("libmpich.so", Self::Mpich),
-        ("libmpi.so.12", Self::Mpich),
-        ("libmpi_gnu", Self::Cray),
-        ("libmpi_cray", Self::Cray),
-        ("libmpi_nvidia", Self::Cray),
-    ];
-
-    fn of(program: &Path) -> Option<Self> {
-        let mut head = Vec::new();
-        File::open(program).and_then(|file| file.take(HEAD_BYTES).read_to_end(&mut head)).ok()?;
-        let head = head.strip_prefix(b"\x7fELF")?;
-        let found = Self::FILES
-            .iter()
-            .filter_map(|(name, library)| Some((head.find(format!("\0{name}"))?, *library)));
-        found.min_by_key(|(position, _)| *position).map(|(_, library)| library)
-    }
-
-    fn name(self) -> &'static str {
-        ["Open MPI", "MPICH or Intel MPI", "Cray MPICH"][self as usize]
-    }
-
-    fn starts_with(self, launcher: Launcher) -> bool {
-        matches!(
-            (self, launcher),
-            (Self::OpenMpi, Launcher::OpenMpi)
-                | (Self::Mpich, Launcher::Hydra)
-                | (Self::Mpich | Self::Cray, Launcher::Pals)
-        )
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Chosen {
@@ -74,6 +32,9 @@ pub struct Chosen {
     pub notes: Vec<String>,
     /// What an `srun` needs to get all that the job has on the task's nodes.
     pub step_options: Vec<String>,
+    /// For [`Launcher::Builtin`]: the library that is to serve PMIx, and whether the program is linked with MPI.
+    pub pmix: Option<PathBuf>,
+    pub is_linked: bool,
 }
 
 /// A task as the node sees it on which its launcher would run.
@@ -83,11 +44,25 @@ pub struct Search<'a> {
     pub cwd: &'a [u8],
     /// The first word of its command.
     pub program: &'a [u8],
+    /// See [`berth_core::gang::Seat::allows_builtin`].
+    pub allows_builtin: bool,
 }
 
 impl Search<'_> {
     pub fn choose(&self) -> Result<Chosen, Failure> {
-        let library = self.find(self.program).ok().and_then(|file| Library::of(&file));
+        let file = self.find(self.program).ok();
+        let mut needs = file.as_ref().map(|file| self.needs_of(file)).unwrap_or_default();
+        let (library, mut reason) = (needs.library, None);
+        let has_own_launcher = self.wishes.command.is_some() || !self.wishes.arguments.is_empty();
+        if self.wishes.kind.map_or(!has_own_launcher, |kind| kind == Launcher::Builtin) {
+            if library.is_none() && needs.pmix.is_none() {
+                needs = Needs { library, ..self.needs_of_open_mpi(file.as_deref()) };
+            }
+            reason = self.against_builtin(&needs);
+            if reason.is_none() || self.wishes.kind.is_some() {
+                return Ok(self.builtin(needs, reason));
+            }
+        }
         let (launcher, program) = match (self.wishes.kind, &self.wishes.command) {
             (Some(Launcher::None), _) => (Launcher::None, PathBuf::new()),
             (kind, Some(command)) => {
@@ -101,6 +76,9 @@ impl Search<'_> {
         };
         let wire_up = if launcher == Launcher::Srun { self.wire_up(&program, library)? } else { None };
         let mut chosen = self.explained(Chosen { launcher, program, wire_up, ..Chosen::default() });
+        chosen
+            .notes
+            .extend(reason.map(|reason| format!("did not choose --launcher builtin, since {reason}")));
         if let Some(library) =
             library.filter(|library| launcher != Launcher::Srun && !library.starts_with(launcher))
         {
@@ -110,6 +88,54 @@ impl Search<'_> {
             ));
         }
         Ok(chosen)
+    }
+
+    fn needs_of(&self, file: &Path) -> Needs {
+        let ldd = |file: &Path| {
+            berth_batch::words_of(
+                &["ldd", &file.to_string_lossy()],
+                slurm::as_text(self.variables),
+                ANSWER_TIME,
+            )
+        };
+        let library_path = self.variables.get(&b"LD_LIBRARY_PATH"[..]).map_or(&[][..], Vec::as_slice);
+        library::needs_of(file, library_path, |file| ldd(file).unwrap_or_default())
+    }
+
+    /// A script may run or load any MPI. PMI is offered anyway, and PMIx if there is an Open MPI beside it or in `PATH`.
+    fn needs_of_open_mpi(&self, program: Option<&Path>) -> Needs {
+        let beside =
+            program.map(|program| program.with_file_name(OPEN_MPI_TOOL)).filter(|tool| tool.is_file());
+        let tool = beside.or_else(|| self.find(OPEN_MPI_TOOL.as_bytes()).ok());
+        let needs = tool.map(|tool| self.needs_of(&tool)).unwrap_or_default();
+        // What the tool itself calls says nothing of the script.
+        Needs { obstacle: needs.obstacle.filter(|obstacle| obstacle.starts_with("uses")), ..needs }
+    }
+
+    /// Completes "since …".
+    fn against_builtin(&self, needs: &Needs) -> Option<String> {
+        let is_of_cray = |name: &Vec<u8>| {
+            ["CRAY_MPICH_", "SLINGSHOT_", "PALS_"].iter().any(|start| name.starts_with(start.as_bytes()))
+        };
+        match &needs.obstacle {
+            _ if !self.allows_builtin => Some("the server or a worker is an older Berth".into()),
+            Some(obstacle) => Some(format!("the program {obstacle}")),
+            None => (self.variables.keys().any(is_of_cray) || Path::new(SLINGSHOT_DEVICE).exists())
+                .then(|| "a Cray's network takes its credentials from the site's launcher".into()),
+        }
+    }
+
+    /// With what speaks against it, if the user has asked for it all the same.
+    fn builtin(&self, Needs { library, pmix, .. }: Needs, doubt: Option<String>) -> Chosen {
+        // Any later version serves an Open MPI that has its own PMIx inside.
+        let pmix = pmix.or_else(|| (library == Some(Library::OpenMpi)).then(|| "libpmix.so.2".into()));
+        let notes = match self.wishes.kind {
+            None => vec!["chose --launcher builtin".into()],
+            Some(_) => {
+                Vec::from_iter(doubt.map(|doubt| format!("--launcher builtin may fail, since {doubt}")))
+            }
+        };
+        Chosen { launcher: Launcher::Builtin, notes, pmix, is_linked: library.is_some(), ..Chosen::default() }
     }
 
     /// For a dry run, where the launcher that is asked for may be only on the machine described.

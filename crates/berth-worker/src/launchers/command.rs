@@ -3,6 +3,7 @@
 //! It is the rank's step that binds. A launcher is given the same masks where its flags can say
 //! them in the kernel's numbers, and is otherwise told not to bind.
 
+use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -37,6 +38,8 @@ pub struct LauncherCommand {
     pub variables: Environment,
     /// Picks the inherited variables that it must not see.
     pub hides: Option<fn(&[u8]) -> bool>,
+    /// One that it inherits.
+    pub descriptor: Option<RawFd>,
 }
 
 fn joined<T>(items: impl IntoIterator<Item = T>, separator: &str, text: impl Fn(T) -> String) -> String {
@@ -61,7 +64,9 @@ impl Wiring<'_> {
         command.add([self.chosen.program.as_os_str().as_bytes()]);
         command.set("BERTH_HOSTFILE", self.hostfile());
         match self.chosen.launcher {
-            Launcher::None => return Ok(LauncherCommand { argv, ..LauncherCommand::default() }),
+            Launcher::None | Launcher::Builtin => {
+                return Ok(LauncherCommand { argv, ..LauncherCommand::default() });
+            }
             Launcher::OpenMpi => self.open_mpi(&mut command, inherited),
             Launcher::Hydra => self.hydra(&mut command, inherited),
             Launcher::Srun => self.srun(&mut command),

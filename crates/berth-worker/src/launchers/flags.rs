@@ -19,7 +19,7 @@ pub(crate) fn has_flag<'a>(
 /// The flag by which a user has taken the binding into their own hands.
 pub(crate) fn binding_flag(launcher: Launcher, arguments: &[Bytes]) -> Option<(&'static str, &[u8])> {
     let flags: &[&str] = match launcher {
-        Launcher::None => &[],
+        Launcher::None | Launcher::Builtin => &[],
         Launcher::OpenMpi => {
             &["--bind-to", "-bind-to", "--cpu-set", "--cpu-list", "--rankfile", "-rf", "--map-by", "-map-by"]
         }

@@ -1,9 +1,11 @@
 //! MPI launchers: the one that Berth runs for a task with ranks, and those that a task runs itself.
 
+pub(crate) mod builtin;
 mod choose;
 mod command;
 mod confine;
 mod flags;
+mod library;
 pub mod own_srun;
 pub mod rank_command;
 pub(crate) mod slurm;

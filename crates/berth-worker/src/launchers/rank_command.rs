@@ -3,13 +3,12 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use berth_core::gang::Seat;
 use berth_core::job::Launcher;
 use berth_host::procfs::OWN_PROGRAM;
 
 /// `__rank KEY LAUNCHER CMD…`
 pub const RANK_COMMAND: &str = "__rank";
-/// `__ranks KEY FIRST COUNT CMD…`
+/// `__ranks FOLDER CMD…`
 pub const RANKS_COMMAND: &str = "__ranks";
 
 /// Launchers take a lone colon for the start of another program. So words that consist of colons
@@ -32,8 +31,9 @@ pub(crate) fn command(berth: &Path, key: u64, launcher: Launcher, argv: Vec<Vec<
 }
 
 /// What starts one node's ranks where there is no launcher.
-pub(crate) fn local_command(seat: &Seat, argv: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
-    let numbers =
-        [seat.key, seat.first_rank.into(), seat.ranks.into()].map(|number| number.to_string().into());
-    [OWN_PROGRAM.into(), RANKS_COMMAND.into()].into_iter().chain(numbers).chain(argv).collect()
+pub(crate) fn local_command(folder: &Path, argv: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+    [OWN_PROGRAM.into(), RANKS_COMMAND.into(), folder.as_os_str().as_bytes().into()]
+        .into_iter()
+        .chain(argv)
+        .collect()
 }

@@ -102,10 +102,7 @@ impl Files<'_> {
             })
             .map_err(failed)?;
         is_new.then(|| self.widen(name, 0o666));
-        // A task may go on from its checkpoint also after a crash or a retry.
-        let appends =
-            program.appends || (self.invocation.step.plan.may_continue() && self.invocation.id.attempt > 1);
-        if !appends && empties() && file.metadata().map_err(failed)?.len() > 0 {
+        if !self.invocation.appends() && empties() && file.metadata().map_err(failed)?.len() > 0 {
             file.set_len(0).map_err(failed)?;
         }
         Ok((None, Some(file.into())))

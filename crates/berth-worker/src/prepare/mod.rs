@@ -150,8 +150,9 @@ impl Preparer {
             .filter(|_| launch.is_first())
             .try_for_each(|copy| templates::write(&files, copy, &may_write))?;
         is_confined.then(|| node.confinement.add_for_task(&mut variables, &launch.placement));
+        let extra = launcher.as_ref().and_then(|launcher| launcher.descriptor);
         let (argv, hides) = match launcher {
-            Some(LauncherCommand { argv, variables: own, hides }) => {
+            Some(LauncherCommand { argv, variables: own, hides, .. }) => {
                 variables.extend(own);
                 (argv, hides)
             }
@@ -201,6 +202,7 @@ impl Preparer {
             cwd: c_string(cwd)?,
             input,
             output,
+            extra,
             cpus: is_bound.then(|| launch.placement.cpus()),
             memory_policy: if is_bound { &launch.placement.memory_policy } else { &MemoryPolicy::Inherit },
             limits: &self.limits,

@@ -7,7 +7,7 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fs::File;
 use std::num::NonZeroUsize;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::{io, ptr};
@@ -38,6 +38,8 @@ pub struct Command<'a> {
     /// `None` is `/dev/null`, here and below.
     pub input: Option<OwnedFd>,
     pub output: [Option<OwnedFd>; 2],
+    /// One more that it gets, under the same number.
+    pub extra: Option<RawFd>,
     /// `None` is all of the worker's.
     pub cpus: Option<CpuSet>,
     pub memory_policy: &'a MemoryPolicy,
@@ -209,6 +211,10 @@ fn become_task(setup: &ChildSetup) -> Result<std::convert::Infallible, (Stage, E
             libc::dup2(source.as_ref().map_or(spawner.null.as_raw_fd(), AsRawFd::as_raw_fd), target)
         };
         Errno::result(result).map_err(at(Stage::Setup))?;
+    }
+    if let Some(extra) = command.extra {
+        // SAFETY: it changes a flag in the child's own table.
+        Errno::result(unsafe { libc::fcntl(extra, libc::F_SETFD, 0) }).map_err(at(Stage::Setup))?;
     }
     command
         .limits

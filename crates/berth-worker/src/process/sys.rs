@@ -139,6 +139,13 @@ pub fn block_instead_of_ignoring() {
     }
 }
 
+/// Takes over a descriptor that our parent has left open for us alone. Our own children do not get it.
+pub fn inherit(descriptor: RawFd) -> OwnedFd {
+    close_on_exec(descriptor);
+    // SAFETY: the parent has named it, and this is called once for it.
+    unsafe { OwnedFd::from_raw_fd(descriptor) }
+}
+
 pub fn close_on_exec(descriptor: RawFd) {
     // SAFETY: it changes a flag, and fails harmlessly if the descriptor is not open.
     unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };

@@ -4,7 +4,11 @@
 //! itself. It starts Berth's [`step`], which meets its node's worker at a [`rendezvous`], is told its
 //! place, binds itself and starts the program. From then on that is in the task's [`table`]:
 //! watched, limited and swept like the worker's own children, whoever its parent is.
+//!
+//! Without a launcher, a [`local`] process on each node starts those steps.
 
+mod label;
+pub mod local;
 pub(crate) mod rendezvous;
 pub mod step;
 pub(crate) mod table;

@@ -3,29 +3,33 @@
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use berth_core::Bytes;
-use berth_core::gang::Lead;
+use berth_core::gang::{Builtin, Lead, Readiness};
 use berth_core::job::{Bind, Environment, Launcher, describes_a_place, rank_variables};
+use berth_core::protocol::Stream;
+use berth_core::watch::Fault;
 use berth_core::worker::{Batch, Launch, Ranks};
 use berth_host::tag::Tag;
 use berth_topo::{CpuSet, GPU_MASK_VARIABLES, MemoryPolicy, Placement};
-use berth_wire::Connection;
+use berth_wire::listen::{self, Listen};
+use berth_wire::{Connection, Key};
 use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
+use super::local::plan::{self, Plan};
 use super::step::{self, RankSetup};
 use super::table::RankTable;
 use crate::failure::Failure;
 use crate::launchers::{
-    Chosen, LauncherCommand, OPEN_MPI_FOLDER, Search, Wiring, binding_flag, rank_command, slurm,
+    Chosen, LauncherCommand, OPEN_MPI_FOLDER, Search, Wiring, binding_flag, builtin, rank_command, slurm,
 };
 use crate::node::Node;
 use crate::prepare;
@@ -42,11 +46,13 @@ pub struct Seating {
     chosen: Option<Chosen>,
     /// For the host file, and whatever the launcher leaves behind.
     scratch: TempDir,
+    /// For the other nodes, in case the launcher is to be `builtin`.
+    network: Option<TcpListener>,
 }
 
 impl Seating {
     /// It may have to wait for a launcher to say what it is. `may_go_first` is whether the server knows of that.
-    pub fn new(node: &Node, batch: &Batch, may_go_first: bool) -> Result<(Self, Option<Lead>), Failure> {
+    pub fn new(node: &Node, batch: &Batch, may_go_first: bool) -> Result<(Self, Readiness), Failure> {
         let (seat, nowhere) = (batch.loan.seat.expect("only a seat is set up"), Placement::default());
         let (invocation, step) = (batch.invocation(batch.loan.indexes.start, &nowhere), &batch.step);
         let mut variables = prepare::inherited(invocation.job, step, node);
@@ -65,13 +71,19 @@ impl Seating {
             (seat.first_rank..seat.first_rank + seat.ranks).map(listen).collect::<io::Result<_>>();
         let listeners = listeners.map_err(|error| Failure::of("listen for its ranks", error))?;
         let scratch = TempDir::with_prefix("berth-").map_err(|error| Failure::of("use TMPDIR", error))?;
-        if !seat.leads() {
-            return Ok((Self { listeners, chosen: None, scratch }, None));
-        }
+        let (wishes, allows_builtin) = (&step.program.launcher, seat.allows_builtin);
         let is_alone = step.plan.shape.is_some_and(|shape| shape.ranks == seat.ranks);
-        let chosen =
-            Search { wishes: &step.program.launcher, variables: &variables, cwd: &cwd, program }.choose()?;
-        let has_launcher = chosen.launcher != Launcher::None;
+        let may_be_builtin = allows_builtin && wishes.kind.is_none_or(|kind| kind == Launcher::Builtin);
+        let (network, addresses) = (may_be_builtin && !is_alone).then(listen_for_nodes).transpose()?.unzip();
+        let addresses = addresses.unwrap_or_default();
+        if !seat.leads() {
+            return Ok((
+                Self { listeners, chosen: None, scratch, network },
+                Readiness { lead: None, addresses },
+            ));
+        }
+        let chosen = Search { wishes, variables: &variables, cwd: &cwd, program, allows_builtin }.choose()?;
+        let has_launcher = chosen.launcher.is_foreign();
         // Without a launcher, every node writes to the output files.
         let shares_files =
             !has_launcher && !is_alone && step.program.stdout.file().or(step.program.stderr.file()).is_some();
@@ -85,9 +97,29 @@ impl Seating {
             notes,
             port,
             goes_first: (shares_files || (is_prepared && !is_alone)) && may_go_first,
+            builtin: (chosen.launcher == Launcher::Builtin).then(|| for_builtin(&chosen)).transpose()?,
         };
-        Ok((Self { listeners, chosen: Some(chosen), scratch }, Some(lead)))
+        Ok((
+            Self { listeners, chosen: Some(chosen), scratch, network },
+            Readiness { lead: Some(lead), addresses },
+        ))
     }
+}
+
+fn listen_for_nodes() -> Result<(TcpListener, Vec<String>), Failure> {
+    let wish: Listen =
+        std::env::var("BERTH_LISTEN").ok().and_then(|wish| wish.parse().ok()).unwrap_or_default();
+    let bound =
+        listen::bind(&wish.elsewhere(), None).and_then(|listener| Ok((listener.local_addr()?, listener)));
+    let (address, listener) =
+        bound.map_err(|error| Failure::of("listen for the task's other nodes", error))?;
+    Ok((listener, listen::advertised(address)))
+}
+
+fn for_builtin(Chosen { pmix, is_linked, .. }: &Chosen) -> Result<Builtin, Failure> {
+    let Key(secret) = Key::generate().map_err(|error| Failure::of("make a key", error))?;
+    let pmix = pmix.as_ref().map(|file| file.as_os_str().as_bytes().to_vec().into());
+    Ok(Builtin { secret, pmix, is_linked: *is_linked })
 }
 
 /// What the thread that meets the ranks has to tell.
@@ -106,7 +138,10 @@ pub struct Rendezvous {
     hostfile: PathBuf,
     /// Until a thread has them, and until the task has ended.
     listeners: Mutex<Vec<UnixListener>>,
-    scratch: Mutex<Option<TempDir>>,
+    /// The second is in memory.
+    scratch: Mutex<Vec<TempDir>>,
+    /// Until the process that is to have it has started.
+    network: Mutex<Option<TcpListener>>,
 }
 
 /// A rank that has yet to come, or to end.
@@ -116,9 +151,12 @@ enum Awaited {
 }
 
 impl Rendezvous {
-    pub fn new(Seating { listeners, chosen, scratch }: Seating, launch: Arc<Launch>, tag: Tag) -> Self {
-        let has_launcher =
-            launch.ranks.as_ref().is_some_and(|ranks| ranks.layout.lead.launcher != Launcher::None);
+    pub fn new(
+        Seating { listeners, chosen, scratch, network }: Seating,
+        launch: Arc<Launch>,
+        tag: Tag,
+    ) -> Self {
+        let has_launcher = launch.ranks.as_ref().is_some_and(|ranks| ranks.layout.lead.launcher.is_foreign());
         let (table, hostfile) = (RankTable::new(listeners.len(), has_launcher), scratch.path().join("hosts"));
         Self {
             table,
@@ -127,7 +165,8 @@ impl Rendezvous {
             chosen,
             hostfile,
             listeners: Mutex::new(listeners),
-            scratch: Mutex::new(Some(scratch)),
+            scratch: Mutex::new(vec![scratch]),
+            network: Mutex::new(network),
         }
     }
 
@@ -156,9 +195,7 @@ impl Rendezvous {
             (prepare::inherited(invocation.job, invocation.step, node), &invocation.step.program);
         let argv = prepare::argv(invocation, node)?;
         let command = match &self.chosen {
-            _ if layout.lead.launcher == Launcher::None => {
-                Some(LauncherCommand { argv: rank_command::local_command(seat, argv), ..Default::default() })
-            }
+            _ if !layout.lead.launcher.is_foreign() => Some(self.local_command(argv, &inherited, node)?),
             Some(chosen) => {
                 let hosts: Vec<&str> = layout.members.iter().map(|member| &member.host[..]).collect();
                 let needs_step = chosen.launcher == Launcher::Srun || hosts.len() > 1;
@@ -187,11 +224,62 @@ impl Rendezvous {
         Ok(command)
     }
 
+    fn folder(&self) -> &Path {
+        self.hostfile.parent().expect("it is in the scratch folder")
+    }
+
+    /// Of the process that starts this node's ranks where there is no launcher.
+    fn local_command(
+        &self,
+        argv: Vec<Vec<u8>>,
+        inherited: &Environment,
+        node: &Node,
+    ) -> Result<LauncherCommand, Failure> {
+        let (ranks @ Ranks { seat, layout, parent, .. }, program) =
+            (self.ranks(), &self.launch.batch.step.program);
+        let mut command =
+            LauncherCommand { argv: rank_command::local_command(self.folder(), argv), ..Default::default() };
+        if let Some(Builtin { pmix, .. }) = &layout.lead.builtin {
+            let in_memory = pmix.as_ref().and(node.context.results_folder.as_ref());
+            let shared = in_memory.and_then(|folder| TempDir::new_in(prepare::files::path(folder)).ok());
+            command.variables = builtin::of_node(ranks, inherited, shared.as_ref().map(TempDir::path));
+            command
+                .variables
+                .retain(|name, _| !program.environment.iter().any(|(own, _)| own[..] == name[..]));
+            command.descriptor = self.network.lock().as_ref().map(AsRawFd::as_raw_fd);
+            command.hides = Some(builtin::misleads);
+            self.scratch.lock().extend(shared);
+        }
+        let plan = Plan {
+            key: seat.key,
+            nodes: layout.members.iter().map(|member| (member.host.clone(), member.ranks)).collect(),
+            position: layout.position_of(seat),
+            grace: program.grace,
+            labels: program.labels,
+            builtin: layout.lead.builtin.clone(),
+            parent: parent.clone(),
+            listener: command.descriptor,
+        };
+        plan.write(self.folder())
+            .map_err(|error| Failure::of(format_args!("write to {}", self.folder().display()), error))?;
+        Ok(command)
+    }
+
+    /// From now on, nodes that call after this one's ranks have ended are refused.
+    pub fn note_started(&self) {
+        self.network.lock().take();
+    }
+
+    /// What its ranks have done wrong, once the process that has started them is gone.
+    pub fn fault(&self) -> Option<Fault> {
+        self.ranks().layout.lead.builtin.as_ref().and_then(|_| plan::fault_in(self.folder()))
+    }
+
     /// For a task that has no process left.
     pub fn finish(&self) {
         self.table.close();
         self.table.release();
-        self.scratch.lock().take();
+        self.scratch.lock().clear();
     }
 
     /// Returns when every rank has ended, or is no longer wanted.
@@ -276,13 +364,18 @@ impl Rendezvous {
     }
 
     fn setup(&self, local: usize, node: &Node, inherited: &Environment) -> Result<RankSetup, Failure> {
-        let (Launch { ticket, batch, outlook, .. }, Ranks { seat, placements, layout }) =
+        let (Launch { ticket, batch, outlook, .. }, ranks @ Ranks { seat, placements, layout, .. }) =
             (&*self.launch, self.ranks());
         let (placement, context, program, launcher) =
             (&placements[local], &node.context, &batch.step.program, layout.lead.launcher);
         let invocation = batch.invocation(ticket.index, placement);
         let mut variables =
             rank_variables(layout, seat.first_rank + local as u32, self.hostfile.as_os_str().as_bytes());
+        if launcher == Launcher::Builtin {
+            variables.extend(builtin::of_rank(ranks, local as u32, inherited));
+        }
+        let [stdout, stderr] =
+            Stream::BOTH.map(|stream| invocation.rank_file(stream, seat.first_rank + local as u32));
         // A launcher copies its own node's.
         variables.extend(inherited.get(&b"HOSTNAME"[..]).map(|name| ("HOSTNAME".into(), name.clone())));
         variables.extend(invocation.variables(context, &outlook.of_one_of(seat.ranks))?);
@@ -302,7 +395,7 @@ impl Rendezvous {
         let pair =
             |(name, value): (&Vec<u8>, &Vec<u8>)| (Bytes::from(name.clone()), Bytes::from(value.clone()));
         let binds = self.binds(node) && !is_left_to_launcher;
-        let may_lack_gpus = launcher != Launcher::None
+        let may_lack_gpus = launcher.is_foreign()
             && layout.members.len() > 1
             && !placement.gpus.is_empty()
             && slurm::is_in_a_job(inherited);
@@ -316,9 +409,11 @@ impl Rendezvous {
             memory_policy: if binds { placement.memory_policy.clone() } else { MemoryPolicy::Inherit },
             tag: self.tag.0,
             reports: program.map_columns.is_some(),
-            stays: (launcher != Launcher::None).then_some((program.grace, program.waits_for_leftovers)),
+            stays: (launcher.is_foreign()).then_some((program.grace, program.waits_for_leftovers)),
             umask: batch.job.umask,
             ulimits: batch.job.ulimits.clone(),
+            labels: program.labels && launcher.is_foreign(),
+            files: ([stdout?.map(Bytes::from), stderr?.map(Bytes::from)], invocation.appends()),
             open_gpus: may_lack_gpus.then(berth_topo::discover::open_gpus),
         })
     }

@@ -1,20 +1,20 @@
-//! The step that every rank starts with, and the launcher for tasks that use none.
+//! The step that every rank starts with.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use berth_core::job::{Launcher, Ulimit};
 use berth_core::supervisor::{Action, Census, Role, Supervisor, Terms};
 use berth_core::watch::Fault;
 use berth_core::{Bytes, Outcome};
-use berth_host::procfs::{self, OWN_PROGRAM};
+use berth_host::procfs;
 use berth_host::tag::Tag;
 use berth_host::{identity, limits};
 use berth_topo::{CpuSet, MemoryPolicy};
@@ -28,7 +28,9 @@ use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, wait, waitpid};
 use nix::unistd::{Pid, geteuid};
 
-use crate::launchers::rank_command::{command, is_colons};
+use super::label::Labels;
+use crate::launchers::rank_command::is_colons;
+use crate::prepare::files::path;
 use crate::process::{sys, tree};
 
 #[derive(Debug, thiserror::Error)]
@@ -80,6 +82,14 @@ pub(super) struct RankSetup {
     /// How many GPUs the worker may open, if a token means another GPU to a process that may open fewer.
     #[n(11)]
     pub open_gpus: Option<usize>,
+    /// For a step that stays.
+    #[n(12)]
+    #[cbor(default)]
+    pub labels: bool,
+    /// Its own for each stream, and whether those are added to.
+    #[n(13)]
+    #[cbor(default)]
+    pub files: ([Option<Bytes>; 2], bool),
 }
 
 /// What a step that stays tells its worker at the end.
@@ -104,9 +114,9 @@ pub(super) fn peer(stream: &UnixStream) -> Option<Pid> {
 }
 
 /// Rank variables are inherited, so only that of the launcher in use can be believed.
-fn rank_variable(launcher: Launcher) -> &'static str {
+pub(super) fn rank_variable(launcher: Launcher) -> &'static str {
     match launcher {
-        Launcher::None => "BERTH_RANK",
+        Launcher::None | Launcher::Builtin => "BERTH_RANK",
         Launcher::OpenMpi => "OMPI_COMM_WORLD_RANK",
         Launcher::Hydra => "PMI_RANK",
         Launcher::Srun => "SLURM_PROCID",
@@ -152,14 +162,30 @@ pub fn run_rank(arguments: &[OsString]) -> Result<u8, Error> {
     }
     setup.removed.iter().for_each(|name| _ = command.env_remove(name));
     command.envs(setup.variables.iter().map(pair));
+    let (labels, (files, appends)) = (Labels::default(), &setup.files);
+    setup.labels.then(|| labels.prepare(&mut command));
+    let open = |file: &Bytes| {
+        open_output(file, *appends)
+            .map_err(|error| Error::System(rank, format!("create {}", path(file).display()), error))
+    };
+    files[0].as_ref().map(open).transpose()?.map(|file| command.stdout(file));
+    files[1].as_ref().map(open).transpose()?.map(|file| command.stderr(file));
     let failed = |error| Error::System(rank, format!("run `{}`", program.display()), error);
     let Some((grace, waits_for_leftovers)) = setup.stays else { return Err(failed(command.exec())) };
     let terms =
         Terms { role: Role::Plain, grace, time_limit: None, memory_limit_bytes: None, waits_for_leftovers };
-    let (code, end) = run_as_child(command, terms).map_err(failed)?;
+    let (code, end) = run_as_child(command, terms, |child| labels.pass_on(child, rank)).map_err(failed)?;
+    labels.finish();
     // The worker hangs up when the launcher may know.
     let _ = worker.sender.send(&end).and_then(|()| worker.receiver.receive::<()>());
     Ok(code)
+}
+
+/// Appending, so that both streams can go to one file.
+fn open_output(file: &[u8], appends: bool) -> io::Result<File> {
+    path(file).parent().map_or(Ok(()), std::fs::create_dir_all)?;
+    let file = File::options().append(true).create(true).open(path(file))?;
+    (!appends && file.metadata()?.len() > 0).then(|| file.set_len(0)).transpose().map(|_| file)
 }
 
 fn take_place(rank: u32, setup: &RankSetup) -> Result<(), Error> {
@@ -182,7 +208,7 @@ fn take_place(rank: u32, setup: &RankSetup) -> Result<(), Error> {
     }
 }
 
-fn code_of(status: WaitStatus) -> Option<u8> {
+pub(super) fn code_of(status: WaitStatus) -> Option<u8> {
     match status {
         WaitStatus::Exited(_, code) => Some(code as u8),
         WaitStatus::Signaled(_, signal, _) => Some(128 + signal as u8),
@@ -191,13 +217,19 @@ fn code_of(status: WaitStatus) -> Option<u8> {
 }
 
 /// Launchers signal a rank's whole group, so we pass nothing on, and only KILL ends us.
-fn run_as_child(mut command: Command, terms: Terms) -> io::Result<(u8, RankEnd)> {
+fn run_as_child(
+    mut command: Command,
+    terms: Terms,
+    started: impl FnOnce(&mut Child) -> io::Result<()>,
+) -> io::Result<(u8, RankEnd)> {
     SigSet::all().thread_block()?;
     nix::sys::prctl::set_child_subreaper(true)?;
     let _ = nix::sys::prctl::set_name(c"berth-rank");
     let terms_received =
         SignalFd::with_flags(&SigSet::from(Signal::SIGTERM), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-    let child = Pid::from_raw(sys::tie_with(&mut command, Signal::SIGKILL).spawn()?.id() as i32);
+    let mut child = sys::tie_with(&mut command, Signal::SIGKILL).spawn()?;
+    started(&mut child)?;
+    let child = Pid::from_raw(child.id() as i32);
     let code = loop {
         let status = wait()?;
         if let Some(code) = code_of(status).filter(|_| status.pid() == Some(child)) {
@@ -246,29 +278,4 @@ fn see_to_leftovers(terms: Terms) -> Option<Fault> {
         }
     }
     named
-}
-
-/// Starts this node's ranks, and gives the exit code of the first that fails. The worker ends the rest.
-pub fn start_ranks(arguments: &[OsString]) -> Result<u8, Error> {
-    let number = |position: usize| arguments.get(position)?.to_str()?.parse::<u64>().ok();
-    let ((key, first), count) = number(0).zip(number(1)).zip(number(2)).ok_or(Error::Misused)?;
-    let argv = arguments[3..].iter().map(|word| word.as_bytes().to_vec()).collect();
-    let step = command(Path::new(OWN_PROGRAM), key, Launcher::None, argv);
-    for rank in first..first + count {
-        Command::new(OWN_PROGRAM)
-            .args(step[1..].iter().map(|word| OsStr::from_bytes(word)))
-            .env(rank_variable(Launcher::None), rank.to_string())
-            // As under mpirun.
-            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
-            .spawn()
-            .map_err(|error| Error::System(rank as u32, "start".into(), error))?;
-    }
-    loop {
-        match wait().map(code_of) {
-            Ok(Some(code @ 1..)) => return Ok(code),
-            Ok(_) => {}
-            Err(Errno::ECHILD) => return Ok(0),
-            Err(errno) => return Err(Error::System(first as u32, "be waited for".into(), errno.into())),
-        }
-    }
 }

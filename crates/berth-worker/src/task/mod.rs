@@ -129,6 +129,7 @@ impl Task {
         (self.presence.first, self.presence.group, self.pidfd, self.pipes, self.faults) =
             (first, first, pidfd, pipes, faults);
         self.has_processes = true;
+        self.presence.ranks.iter().for_each(|ranks| ranks.note_started());
         self.supervisor.handle_started(now);
     }
 
@@ -308,6 +309,10 @@ impl Task {
             }
             Action::Finish(outcome, wall) => {
                 let outcome = self.launch().batch.step.plan.heeding(self.supervisor.exit(), outcome);
+                let is_meant = self.launch().batch.step.plan.is_continue_code(&outcome);
+                self.faults.extend(
+                    self.presence.ranks.as_ref().filter(|_| !is_meant).and_then(|ranks| ranks.fault()),
+                );
                 // A shell passes on the fate of its child as 128 and the signal.
                 let was_killed = matches!(outcome, Outcome::Signalled(9) | Outcome::Exited(137));
                 let outcome = if was_killed && node.oom_kills.claim(self.presence.started) {

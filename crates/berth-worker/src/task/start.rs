@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use berth_core::job::{Launcher, Stage};
+use berth_core::job::Stage;
 use berth_core::watch::Fault;
 use berth_topo::CpuSet;
 use nix::sys::signal::{Signal, killpg};
@@ -92,7 +92,7 @@ impl Starter {
         let empties = launch.is_first()
             && launch.ranks.as_ref().is_none_or(|ranks| {
                 let (lead, is_alone) = (&ranks.layout.lead, ranks.layout.members.len() == 1);
-                is_alone || lead.goes_first || lead.launcher != Launcher::None
+                is_alone || lead.goes_first || lead.launcher.is_foreign()
             });
         let Prepared { command, pipes, faults } =
             self.preparer.prepare(launch, launcher, empties, || !start.is_abandoned(), node)?;

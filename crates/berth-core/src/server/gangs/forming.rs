@@ -230,10 +230,19 @@ impl Server {
         // Other users of a node see keys on command lines, and must not foresee the next.
         let mut key = DefaultHasher::new();
         (self.peers[&id.0].record.profile.token, id.1).hash(&mut key);
+        let protocols = parts.iter().map(|(worker, _)| self.peers[worker].record.profile.protocol);
+        let allows_builtin = protocols.min().flatten() >= Some(crate::job::Launcher::BUILTIN_PROTOCOL);
         let (mut first_rank, mut members) = (0, Vec::new());
         for (&(worker, ranks), &id) in parts.iter().zip(&loans) {
-            let seat =
-                Some(Seat { key: key.finish(), request, first_rank, ranks, backfill_until_ms, is_backfill });
+            let seat = Some(Seat {
+                key: key.finish(),
+                request,
+                first_rank,
+                ranks,
+                backfill_until_ms,
+                is_backfill,
+                allows_builtin,
+            });
             let indexes = index..index + 1;
             let loan = Loan {
                 id,
@@ -251,7 +260,7 @@ impl Server {
             self.send(worker, Outgoing::Loan(loan));
             let profile = &self.peers[&worker].record.profile;
             let host = profile.slurm_node.as_ref().map_or(&profile.host, |(_, name)| name).clone();
-            members.push(Member { worker, host, ranks, placements: Vec::new() });
+            members.push(Member { worker, host, ranks, placements: Vec::new(), addresses: Vec::new() });
             first_rank += ranks;
         }
         let record = GangRecord {

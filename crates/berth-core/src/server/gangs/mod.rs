@@ -17,8 +17,8 @@ pub(super) use self::gang::Gangs;
 use super::Server;
 use super::peer::HeldSeat;
 use super::records::{AttemptRecord, GangId, GangRecord, Outgoing};
-use crate::gang::{Go, Lead};
-use crate::job::{Launcher, Plan};
+use crate::gang::{Go, Readiness};
+use crate::job::Plan;
 use crate::protocol::{Ticket, ToWorker};
 use crate::{JobId, LoanId, Outcome, StepId, Usage, WorkerId};
 
@@ -117,7 +117,7 @@ impl Server {
         worker: WorkerId,
         loan: LoanId,
         placements: Vec<Placement>,
-        lead: Option<Lead>,
+        Readiness { lead, addresses }: Readiness,
         now: Instant,
     ) {
         let Some((id, position)) = self.seat(worker, loan) else { return };
@@ -127,7 +127,7 @@ impl Server {
         if !member.placements.is_empty() || placements.len() != member.ranks as usize {
             return;
         }
-        member.placements = placements;
+        (member.placements, member.addresses) = (placements, addresses);
         lead.into_iter().for_each(|lead| layout.lead = lead);
         gang.unseated -= 1;
         let unseated = gang.unseated;
@@ -180,11 +180,16 @@ impl Server {
     fn send_go(&mut self, id: GangId, positions: std::ops::RangeInclusive<usize>) {
         let record = &self.gangs[&id].record;
         let [for_leader, for_others] = [0, 1].map(|position| self.go_for(record, position));
-        for (position, worker, loan) in
-            Vec::from_iter(record.seats().filter(|(position, ..)| positions.contains(position)))
-        {
-            let go = if position == 0 { &for_leader } else { &for_others };
-            self.send(worker, Outgoing::Message(ToWorker::Go(loan, go.clone())));
+        let seats = record.seats().filter(|(position, ..)| positions.contains(position));
+        let with_go = |(position, worker, loan)| {
+            let go = Go {
+                parent: record.layout.parent_of(position),
+                ..Go::clone(if position == 0 { &for_leader } else { &for_others })
+            };
+            (worker, ToWorker::Go(loan, Box::new(go)))
+        };
+        for (worker, go) in Vec::from_iter(seats.map(with_go)) {
+            self.send(worker, Outgoing::Message(go));
         }
     }
 
@@ -219,7 +224,7 @@ impl Server {
         let stop_ms =
             record.seats().filter_map(|(_, worker, _)| self.peers[&worker].record.budget.stop_ms()).min();
         let layout = if position == 0 { record.layout.clone() } else { record.layout.without_placements() };
-        Box::new(Go { layout, stop_ms })
+        Box::new(Go { layout, stop_ms, parent: record.layout.parent_of(position) })
     }
 
     /// A member has no process of the task any more, or never had one.
@@ -249,7 +254,7 @@ impl Server {
         peer.has_finished_any = true;
         let record = &mut gang.record;
         record.usage = record.usage.combined(usage);
-        let has_launcher = record.layout.lead.launcher != Launcher::None;
+        let has_launcher = record.layout.lead.launcher.is_foreign();
         let plan = self.jobs.terms(record.step, record.tries);
         let was_over = record.verdict.as_ref().is_some_and(|verdict| *verdict != Outcome::Continued);
         // Ranks that have stopped at a checkpoint leave the others to finish writing it.

@@ -168,8 +168,13 @@ fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: b
             };
             berth_host::find_program(name, search_path, &cwd).map_err(Error::from).map_err(in_step)?;
             if launches_here && step.plan.shape.is_some() && own_path.is_none() {
-                let search =
-                    Search { wishes: &program.launcher, variables: &inherited, cwd: &cwd, program: name };
+                let search = Search {
+                    allows_builtin: true,
+                    wishes: &program.launcher,
+                    variables: &inherited,
+                    cwd: &cwd,
+                    program: name,
+                };
                 search.choose().map_err(Error::from).map_err(in_step)?;
             }
         }

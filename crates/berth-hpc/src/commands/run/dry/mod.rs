@@ -215,6 +215,7 @@ fn plan<'a>(
             variables: &inherited,
             cwd: &invocation.cwd()?,
             program: &argv[0],
+            allows_builtin: true,
         };
         let chosen = search.choose_or_pretend()?;
         (layout.lead.launcher, layout.lead.notes) = (chosen.launcher, chosen.notes.clone());

@@ -96,7 +96,13 @@ fn place(step: &Step, request: &Request, nodes: &mut [Node], now_ms: u64) -> Opt
         };
         let (_, placements) = pool.place_ranks(&demand, ranks)?;
         budget.cpu_left = budget.cpu_left.map(|left| left.saturating_sub(reserved));
-        Some(Member { worker: WorkerId(position as u64), host: (*host).to_owned(), ranks, placements })
+        Some(Member {
+            worker: WorkerId(position as u64),
+            host: (*host).to_owned(),
+            ranks,
+            placements,
+            addresses: Vec::new(),
+        })
     };
     let members = split.into_iter().zip(rooms).map(member).collect::<Option<_>>()?;
     Some((Layout { members, ..Layout::default() }, outlook))
