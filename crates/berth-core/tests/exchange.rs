@@ -199,6 +199,17 @@ fn a_barrier_with_a_lost_node_ends_the_task_everywhere() {
 }
 
 #[test]
+fn an_abort_that_only_echoes_a_death_is_not_blamed() {
+    let mut world = World::new(vec![1, 1], 0);
+    world.ask((0, 0), "cmd=abort exitcode=14");
+    world.nodes[1].handle_exit(0, Some(Misstep::Signalled(9)));
+    world.act(1);
+    world.settle();
+    assert_eq!(world.blamed, [(1, Misstep::Signalled(9))]);
+    assert_eq!(world.nodes[0].verdict(), Some(Verdict::Failed(137)));
+}
+
+#[test]
 fn one_ranks_misstep_is_named_and_gives_all_nodes_its_code() {
     for seed in 0..100 {
         let mut world = some_world(seed);
@@ -215,7 +226,11 @@ fn one_ranks_misstep_is_named_and_gives_all_nodes_its_code() {
         for (rank, place) in ranks.into_iter().enumerate() {
             match &misstep {
                 _ if rank != when => {}
-                Misstep::Aborted(code) => _ = world.ask((node, local), &format!("cmd=abort exitcode={code}")),
+                Misstep::Aborted(code) => {
+                    world.ask((node, local), &format!("cmd=abort exitcode={code}"));
+                    let due = world.nodes[node].due().unwrap();
+                    world.nodes[node].handle_time(due);
+                }
                 Misstep::Rubbish(command) => _ = world.ask((node, local), &format!("cmd={command}")),
                 Misstep::Left(_) => world.nodes[node].handle_exit(local, None),
                 other => world.nodes[node].handle_exit(local, Some(other.clone())),

@@ -24,6 +24,8 @@ use crate::watch::{Absence, Misstep};
 pub const MAX_BYTES: usize = 1 << 30;
 /// Programs whose ranks all end without `MPI_Finalize` are common. Others that go on this long wait in vain.
 const AFTER_UNFINALIZED: Duration = Duration::from_secs(5);
+/// A library aborts when it loses a peer, and may be faster than the news of that peer's death.
+const AFTER_ABORT: Duration = Duration::from_millis(250);
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
@@ -61,6 +63,7 @@ struct Rank {
     wait: Option<Wait>,
     /// Whether it speaks PMIx, and so may be waiting without our knowing.
     is_hidden: bool,
+    has_aborted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,7 +95,8 @@ pub struct Exchange {
     absent: BTreeMap<Absence, u32>,
     lost: Option<(u32, String)>,
     has_anyone_joined: bool,
-    patience_ends: Option<Instant>,
+    /// What ends the task at that time, unless something else has.
+    doom: Option<(Instant, u32, Misstep)>,
     now: Instant,
     verdict: Option<Verdict>,
     actions: VecDeque<Action>,
@@ -116,7 +120,7 @@ impl Exchange {
             absent: BTreeMap::new(),
             lost: None,
             has_anyone_joined: false,
-            patience_ends: None,
+            doom: None,
             now,
             verdict: None,
             actions: VecDeque::new(),
@@ -128,7 +132,7 @@ impl Exchange {
     }
 
     pub fn due(&self) -> Option<Instant> {
-        self.patience_ends.filter(|_| self.verdict.is_none() && !self.is_over())
+        self.doom.as_ref().map(|(when, ..)| *when).filter(|_| self.verdict.is_none() && !self.is_over())
     }
 
     pub fn verdict(&self) -> Option<Verdict> {
@@ -156,8 +160,18 @@ impl Exchange {
     pub fn handle_time(&mut self, now: Instant) {
         self.now = now;
         if self.due().is_some_and(|due| due <= now) {
-            self.fail(self.absent[&Absence::BeforeFinalize], Misstep::Left(Absence::BeforeFinalize));
+            self.meet_doom();
         }
+    }
+
+    fn fail_after(&mut self, delay: Duration, rank: u32, misstep: Misstep) {
+        if self.doom.as_ref().is_none_or(|(when, ..)| self.now + delay < *when) {
+            self.doom = Some((self.now + delay, rank, misstep));
+        }
+    }
+
+    fn meet_doom(&mut self) {
+        self.doom.take().into_iter().for_each(|(_, rank, misstep)| self.fail(rank, misstep));
     }
 
     fn join(&mut self, local: usize) {
@@ -185,7 +199,8 @@ impl Exchange {
     }
 
     pub fn handle_abort(&mut self, local: usize, code: i32) {
-        self.fail(self.rank(local), Misstep::Aborted(code));
+        self.ranks[local].has_aborted = true;
+        self.fail_after(AFTER_ABORT, self.rank(local), Misstep::Aborted(code));
     }
 
     pub fn handle_unserved(&mut self, local: usize, what: &str) {
@@ -194,6 +209,7 @@ impl Exchange {
 
     /// `failure` is none for code 0. All its requests must have been handled.
     pub fn handle_exit(&mut self, local: usize, failure: Option<Misstep>) {
+        self.ranks[local].has_aborted.then(|| self.meet_doom());
         let absence =
             match std::mem::replace(&mut self.ranks[local], Rank { stage: Stage::Ended, ..Rank::default() })
                 .stage
@@ -315,7 +331,7 @@ impl Exchange {
         self.absent.insert(absence, rank);
         self.tell_neighbours(&Message::Left(rank, absence), from);
         if absence == Absence::BeforeFinalize {
-            self.patience_ends = Some(self.now + AFTER_UNFINALIZED);
+            self.fail_after(AFTER_UNFINALIZED, rank, Misstep::Left(absence));
         }
         if absence == Absence::BeforeInit
             && self.ranks.iter().any(|rank| rank.stage == Stage::Joined && rank.is_hidden)

@@ -82,6 +82,9 @@ library() {
 spawning() {
     local job
     job=$(start 2 1 --launcher builtin -- "$@" spawn)
+    ends "$job" failed
+    # Over UCX, MPICH refuses by itself.
+    [[ $(berth log "$job" --stderr) != *MPID_Comm_spawn* ]] || return 0
     fails "$job" '[1-9]*' 'rank 0 has asked for MPI_Comm_spawn'
     [[ $(finding "$job" failed_rank) == *--launcher* ]] || wrong "$job" "does not name --launcher"
 }
@@ -115,6 +118,7 @@ rubbish() {
         'printf "cmd=init pmi_version=2 pmi_subversion=0\nrubbish, and more of it"'; do
         fails "$(start 2 2 -- bash -c "[ \$BERTH_RANK = 0 ] || $writer >&\$PMI_FD; sleep 1000")" '[1-9]*' 'rank 1 has sent'
     done
+    fails "$(start 2 1 -- bash -c 'printf "mcmd=spawn\nnprocs=1\nendcmd\n" >&$PMI_FD; sleep 1000')" 1 'asked for MPI_Comm_spawn'
     touch go
     one_world "$bystander"
     rm go

@@ -109,7 +109,7 @@ impl Search<'_> {
         let tool = beside.or_else(|| self.find(OPEN_MPI_TOOL.as_bytes()).ok());
         let needs = tool.map(|tool| self.needs_of(&tool)).unwrap_or_default();
         // What the tool itself calls says nothing of the script.
-        Needs { obstacle: needs.obstacle.filter(|obstacle| obstacle.starts_with("uses")), ..needs }
+        Needs { unserved: None, ..needs }
     }
 
     /// Completes "since …".
@@ -117,7 +117,7 @@ impl Search<'_> {
         let is_of_cray = |name: &Vec<u8>| {
             ["CRAY_MPICH_", "SLINGSHOT_", "PALS_"].iter().any(|start| name.starts_with(start.as_bytes()))
         };
-        match &needs.obstacle {
+        match needs.obstacle.clone().or(needs.unserved.as_ref().map(|name| format!("may call {name}"))) {
             _ if !self.allows_builtin => Some("the server or a worker is an older Berth".into()),
             Some(obstacle) => Some(format!("the program {obstacle}")),
             None => (self.variables.keys().any(is_of_cray) || Path::new(SLINGSHOT_DEVICE).exists())

@@ -69,6 +69,8 @@ pub(super) struct Needs {
     pub pmix: Option<PathBuf>,
     /// Why `--launcher builtin` may not serve it. Completes "the program …".
     pub obstacle: Option<String>,
+    /// A function that it names, and that is not served.
+    pub unserved: Option<String>,
 }
 
 /// What `--launcher builtin` does not serve.
@@ -122,9 +124,10 @@ fn examine(program: &Path, loads: impl Fn(&Path) -> Vec<(String, PathBuf)>) -> N
             Some("uses a PMIx before version 4.2".into())
         }
         (Some(Library::OpenMpi), None) => Some("uses an Open MPI whose libpmix was not found".into()),
-        _ => unserved.map(|name| format!("may call MPI_{}{}", name[..1].to_uppercase(), &name[1..])),
+        _ => None,
     };
-    Needs { library, pmix, obstacle }
+    let unserved = unserved.map(|name| format!("MPI_{}{}", name[..1].to_uppercase(), &name[1..]));
+    Needs { library, pmix, obstacle, unserved }
 }
 
 /// Open MPI 4 reaches PMIx through a plugin. Debian keeps that further down.

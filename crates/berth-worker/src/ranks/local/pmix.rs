@@ -83,8 +83,9 @@ extern "C" fn finalized(process: &Process) -> Status {
     tell(Event::Finalized(process.rank), DONE)
 }
 
+/// It gets no answer, and so lives until it is ended with the others. They would take its going for a fault of their own.
 extern "C" fn aborted(process: &Process, _: *mut c_void, code: c_int) -> Status {
-    tell(Event::Aborted(process.rank, code), DONE)
+    tell(Event::Aborted(process.rank, code), SUCCESS)
 }
 
 unsafe extern "C" fn fence(
