@@ -48,13 +48,13 @@ def blocks(text, language):
     return found
 
 
-def test_the_first_screen_of_the_readme():
+def test_the_examples_in_the_readme():
     for name in ("docs", "examples"):
         Path(name).symlink_to(ROOT / name)
-    screen = (ROOT / "README.md").read_text().split("\n## ")[0]
+    screen = (ROOT / "README.md").read_text().split("\n## Speed")[0]
     commands = "".join(blocks(screen, "sh")).replace("cargo run --release --", "berth")
     output = run("bash", "-ec", f"trap 'berth server stop || true' EXIT\n{commands}")
-    assert "task 8 runs on CPUs" in output and "432.19" in output
+    assert "task 8 runs on CPUs" in output and "43046721" in output and "432.19" in output
     for code in blocks(screen, "python"):
         assert run(sys.executable, "-c", code)
 
