@@ -109,6 +109,7 @@ impl FakeWorker {
 
     pub fn under(circumstances: Circumstances, machine: &Machine, token: u64, epoch: Epoch) -> Self {
         let profile = Profile {
+            cgroup: None,
             token,
             host: format!("n{token}"),
             processes: Vec::new(),

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Those that can change what a call returns, and not only where and when it runs.
-VALUE_OPTIONS = (*RANK_OPTIONS, "env", "export", "cwd", "stdin", "template", "before")
+VALUE_OPTIONS = (*RANK_OPTIONS, "env", "export", "cwd", "stdin", "template", "before", "setup")
 
 
 class Executor(concurrent.futures.Executor):
@@ -98,6 +98,8 @@ class Executor(concurrent.futures.Executor):
         weakref.finalize(self, self._pool.close).atexit = False
 
     def _set_options(self, options: dict[str, Any]) -> None:
+        # Calls take no defaults: one such as `ranks` would change what they return.
+        options = {**options, "profile": "none"}
         self._options, self._flags = options, tuple(flags(options))
 
     @property

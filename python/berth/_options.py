@@ -93,6 +93,7 @@ class CommandOptions(AttemptTerms, total=False):
     resumable: bool
     continue_code: int | None
     leftovers: Literal["end", "wait"] | None
+    setup: str | None
     before: str | None
     then: str | None
     template: File | Iterable[File] | None
@@ -107,6 +108,11 @@ class TaskOptions(CommandOptions, Terms, Sources, total=False):
     shell: str | None
     shell_program: File | None
     batch: int | None
+    container: File | None
+    container_arg: Iterable[str] | None
+    scratch: bool
+    stage_in: File | Iterable[File] | None
+    stage_out: str | Iterable[str] | None
 
 
 class CallOptions(CommandOptions, total=False):
@@ -122,6 +128,8 @@ class JobOptions(TaskOptions, CallOptions, total=False):
     after_each: Jobs | None
     open: bool
     stream: bool
+    on_finish: str | None
+    profile: str | None
 
 
 class WorkerOptions(TypedDict, total=False):

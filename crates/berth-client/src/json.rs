@@ -215,6 +215,8 @@ pub struct Worker {
     power: Option<f64>,
     started_at: f64,
     ended_at: Option<f64>,
+    sickness: Option<String>,
+    containment: &'static str,
 }
 
 impl From<&api::WorkerSummary> for Worker {
@@ -242,6 +244,8 @@ impl From<&api::WorkerSummary> for Worker {
             power: budget.power.map(|power| power.0.as_f64()),
             started_at: seconds(worker.started_ms),
             ended_at: worker.ended_ms.map(seconds),
+            sickness: worker.record.sickness.as_ref().map(ToString::to_string),
+            containment: if profile.cgroup.is_some() { "cgroup" } else { "polling" },
         }
     }
 }

@@ -74,6 +74,10 @@ impl Folder {
         self.call(&Request::StopWorkers(workers, leave)).map(drop)
     }
 
+    pub fn resume_workers(&mut self, workers: Vec<WorkerId>) -> Result<()> {
+        self.call(&Request::ResumeWorkers(workers)).map(drop)
+    }
+
     /// The caller vouches that nothing runs on them any more.
     pub fn give_up_workers(&mut self, workers: Vec<WorkerId>) -> Result<()> {
         self.call(&Request::GiveUpWorkers(workers)).map(drop)

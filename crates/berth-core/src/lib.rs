@@ -8,6 +8,7 @@ pub mod alloc;
 mod continuing;
 pub mod exchange;
 pub mod gang;
+pub mod health;
 mod ids;
 mod index_set;
 pub mod job;

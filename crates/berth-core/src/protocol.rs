@@ -127,6 +127,9 @@ pub struct Profile {
     /// The newest protocol that it speaks. Those of protocol 1 do not say.
     #[n(10)]
     pub protocol: Option<u16>,
+    /// The cgroup that it may divide among tasks, if it has one.
+    #[n(11)]
+    pub cgroup: Option<String>,
 }
 
 impl Profile {
@@ -208,7 +211,7 @@ pub enum Event {
     /// What the task has written to `BERTH_RESULT` on this node. Its end follows.
     #[n(13)]
     Result(#[n(0)] Ticket, #[n(1)] Bytes),
-    /// From a leader: its ranks have succeeded, and its `--then` waits for those of the other members.
+    /// Its ranks have succeeded, and its next stage waits for those of the other members.
     #[n(14)]
     AwaitsOthers(#[n(0)] Ticket),
     /// As `Finished`, for a call that has got its answer.

@@ -146,7 +146,8 @@ pub struct Tries {
     #[n(5)]
     #[cbor(default)]
     pub continues: u32,
-    /// Attempts that count against no limit: gambles that were cut off, and those that outgrew a guess of their memory.
+    /// Attempts that count against no limit: gambles that were cut off, those that outgrew a guess of their memory, and
+    /// failures on a sick worker.
     #[n(6)]
     #[cbor(default)]
     pub excused: u32,

@@ -3,6 +3,8 @@
 //! [`procfs`] is the one reader of their files in `/proc`. [`identity`] names a process for all time,
 //! [`tag`] tells which task it belongs to, and [`limits`] what it may use.
 
+pub mod child;
+pub mod glob;
 pub mod identity;
 pub mod limits;
 pub mod procfs;
@@ -10,4 +12,4 @@ mod program;
 pub mod script;
 pub mod tag;
 
-pub use program::{NoProgram, find_program};
+pub use program::{NoProgram, find_container_program, find_program};

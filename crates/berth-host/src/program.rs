@@ -48,3 +48,13 @@ pub fn find_program(name: &[u8], search_path: Option<&[u8]>, cwd: &[u8]) -> Resu
         if here.is_file() { NoProgram::OnlyHere(shown()) } else { NoProgram::NotInPath(shown()) }
     })
 }
+
+/// Apptainer, or else Singularity.
+pub fn find_container_program(search_path: Option<&[u8]>) -> Result<PathBuf, String> {
+    let found = ["apptainer", "singularity"]
+        .iter()
+        .find_map(|name| find_program(name.as_bytes(), search_path, b"/").ok());
+    found.ok_or_else(|| {
+        "--container needs apptainer or singularity, and neither is in PATH; load its module".into()
+    })
+}

@@ -5,8 +5,8 @@ use std::io::Write;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    affinity, alloc, clean, events, ids, job, log, report, results, run, server, setup, snakemake, submit,
-    task, timeleft, top, topo, why, worker,
+    affinity, alloc, clean, config, doctor, events, ids, job, log, report, results, run, server, setup,
+    snakemake, submit, task, timeleft, top, topo, why, worker,
 };
 
 use crate::error::{Result, SUCCESS};
@@ -80,6 +80,10 @@ pub enum Command {
     Report(report::Report),
     /// List and remove the folders of old runs that have not succeeded
     Clean(clean::Clean),
+    /// Show the defaults that your configuration files set, and where each comes from
+    Config(config::Config),
+    /// Check what Berth relies on at this site, and say what to change
+    Doctor(doctor::Doctor),
     /// Show this machine, and the part of it that Berth would use
     Topo(topo::Topo),
     /// Show how much time this allocation has left, and where each figure came from
@@ -108,6 +112,8 @@ pub fn execute(Cli { command, global }: Cli) -> Result<u8> {
         Command::Job(command) => command.execute(&global),
         Command::Task(command) => command.execute(&global),
         Command::Clean(clean) => clean.execute(&global),
+        Command::Config(config) => config.execute(&global),
+        Command::Doctor(doctor) => doctor.execute(&global),
         Command::Log(log) => log.execute(&global),
         Command::Results(results) => results.execute(&global),
         Command::Events(events) => events.execute(&global),

@@ -23,8 +23,8 @@ use crate::source::Identity;
 use crate::spool::Spool;
 use crate::step::{Builder, Built, Making, Origin, Whole};
 use crate::submitter::{Remark, Submitter};
-use crate::workflow::MAX_NAME_BYTES;
-use crate::{directives, habits, program, workflow};
+use crate::toml_file::MAX_NAME_BYTES;
+use crate::{defaults, directives, habits, program, workflow};
 
 #[derive(Args, Default)]
 pub struct JobArgs {
@@ -59,8 +59,9 @@ pub struct Draft {
 }
 
 impl JobArgs {
-    /// With a script, `words` are its arguments.
-    pub fn new(script: Option<ScriptFile>, words: Vec<OsString>, options: Options) -> Self {
+    /// With a script, `words` are its arguments. It is for programs, whose jobs take no defaults unless they name a profile.
+    pub fn new(script: Option<ScriptFile>, words: Vec<OsString>, mut options: Options) -> Self {
+        options.profile.get_or_insert(defaults::NONE.into());
         Self { script: Vec::new(), command: words, options, read: script }
     }
 
@@ -140,7 +141,7 @@ impl JobArgs {
                 "set it in the script itself",
                 submitter,
             );
-            options = options.over(&written);
+            options = defaults::beneath(options.over(&written), submitter)?;
             let Launch { mut interpreter, path, script: known } =
                 file.launch(&directives, options.snapshot, submitter)?;
             if interpreter.is_empty() {
@@ -153,6 +154,10 @@ impl JobArgs {
                 "--snapshot keeps a script, so give one first and without --, as in `berth submit --snapshot job.sh`"
             );
         } else {
+            // A workflow may name its profile.
+            if options.workflow.is_none() {
+                options = defaults::beneath(options, submitter)?;
+            }
             let code = options.task.shell.iter().flat_map(|code| [b"sh", b"-c", code.as_bytes()]);
             let words = Vec::from_iter(code.chain(command.iter().map(|word| word.as_bytes())));
             habits::point_out_unread_directives(&words, submitter);
@@ -255,6 +260,11 @@ fn job(options: &Options, command: &OsString, submitter: &Submitter) -> Result<J
             .map(|(name, value)| (name.into_vec().into(), value.into_vec().into()))
             .collect(),
         limits: options.task.terms.limits(),
+        on_finish: options
+            .on_finish
+            .as_ref()
+            .filter(|text| !text.is_empty())
+            .map(|text| text.as_bytes().to_vec().into()),
         umask: Status::of(submitter.pid).and_then(|status| status.umask),
         ulimits: limits::of_submitter(submitter.pid),
         ..Job::new(&name, folder.as_os_str().as_bytes())
@@ -317,6 +327,7 @@ impl Draft {
     /// The oldest with which a server runs it as it is meant.
     pub fn least_protocol(&self) -> Option<u16> {
         let of_job = (self.job.pattern.is_some() || !self.after_any.is_empty()).then_some(3);
+        let of_job = self.job.on_finish.as_ref().map(|_| 5).or(of_job);
         let steps = self.steps.iter().chain(self.job.pattern.iter().map(|pattern| &pattern.step));
         steps.map(|step| step.plan.least_protocol).fold(of_job, Option::max)
     }

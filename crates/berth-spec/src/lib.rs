@@ -5,6 +5,7 @@
 //! [`Submitter`] what was done and how to get the other thing.
 
 pub mod command_line;
+pub mod defaults;
 pub mod directives;
 mod draft;
 mod earlier;
@@ -12,6 +13,7 @@ mod error;
 mod extension;
 mod files;
 mod habits;
+mod image;
 mod input;
 mod lines;
 pub mod options;
@@ -25,6 +27,7 @@ mod records;
 pub mod revision;
 mod script;
 mod shell;
+mod site;
 mod source;
 mod spool;
 mod step;
@@ -32,6 +35,7 @@ mod submitter;
 mod sweep;
 mod table;
 mod templates;
+mod toml_file;
 pub mod words;
 mod workflow;
 

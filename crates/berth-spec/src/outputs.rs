@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
 use berth_core::job::{Piece, Program, Step, Template, Value};
+use berth_host::glob::has_wildcard;
 use bstr::ByteSlice;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -20,12 +21,29 @@ fn paths(program: &Program) -> impl Iterator<Item = (&'static str, Template)> {
     let [stdout, stderr] = program.rank_files.each_ref().map(Option::as_ref);
     let outputs =
         [("--stdout", program.stdout.file().or(stdout)), ("--stderr", program.stderr.file().or(stderr))];
-    let all = outputs.into_iter().chain(program.copies.iter().map(|copy| ("--template", Some(&copy.name))));
-    all.filter_map(|(flag, path)| {
-        let is_absolute = matches!(path?.0.first(), Some(Piece::Text(text)) if text.starts_with(b"/"));
+    // With staging, each task has its copies in its own scratch folder.
+    let copies = program.copies.iter().filter(|_| program.staging().is_none());
+    let all = outputs.into_iter().chain(copies.map(|copy| ("--template", Some(&copy.name))));
+    let is_one_name = |pattern: &Template| {
+        !pattern.0.iter().any(|piece| matches!(piece, Piece::Text(text) if has_wildcard(text)))
+    };
+    let staged = program
+        .scratch
+        .iter()
+        .flat_map(|scratch| &scratch.outputs)
+        .filter(move |(pattern, _)| is_one_name(pattern));
+    let staged = staged.map(|(pattern, folder)| {
+        let mut path = folder.clone();
+        path.push_text(if folder.0.is_empty() { b"" } else { b"/" });
+        path.extend(pattern.0.iter().cloned());
+        ("--stage-out", Some(path))
+    });
+    all.map(|(flag, path)| (flag, path.cloned())).chain(staged).filter_map(|(flag, path)| {
+        let path = path?;
+        let is_absolute = matches!(path.0.first(), Some(Piece::Text(text)) if text.starts_with(b"/"));
         let mut whole = program.cwd.clone().filter(|_| !is_absolute).unwrap_or_default();
         whole.push_text(b"/");
-        whole.extend(path?.0.iter().cloned());
+        whole.extend(path.0);
         Some((flag, whole))
     })
 }
@@ -33,6 +51,8 @@ fn paths(program: &Program) -> impl Iterator<Item = (&'static str, Template)> {
 fn advice(flag: &str) -> &'static str {
     if flag == "--template" {
         "give each task a folder of its own, as with --cwd 'runs/{task}'"
+    } else if flag == "--stage-out" {
+        "give each task a folder for it, as in FILE:'results/{task}'"
     } else {
         "put {task} in its name"
     }

@@ -54,8 +54,10 @@ fn code(
 }
 
 /// Only a whole argument can become several.
-fn check_batch(program: &Program) -> Result<()> {
-    let is_several = |piece: &Piece| matches!(piece, Piece::Value(value) if value.bare() == Value::Entry);
+pub fn check_batch(program: &Program, placeholders: &Placeholders) -> Result<()> {
+    let is_several = |piece: &Piece| {
+        placeholders.is_batch && matches!(piece, Piece::Value(value) if value.bare() == Value::Entry)
+    };
     let is_argument = |template: &Template| {
         template.0.len() == 1 && program.argv[1..].iter().any(|word| std::ptr::eq(word, template))
     };
@@ -145,7 +147,7 @@ pub fn build(
     let rank_files =
         sinks.each_mut().map(|sink| options.has_rank_placeholder().then(|| take_rank_file(sink)).flatten());
     let [stdout, stderr] = sinks;
-    let program = Program {
+    Ok(Program {
         cwd: options.cwd.as_ref().map(path).transpose()?,
         stdin: options.stdin.as_ref().map(path).transpose()?,
         stdout,
@@ -162,7 +164,5 @@ pub fn build(
         nests: options.nest,
         map_columns: options.show_affinity.then(|| options.columns.unwrap_or(submitter.columns)),
         ..program
-    };
-    placeholders.is_batch.then(|| check_batch(&program)).transpose()?;
-    Ok(program)
+    })
 }

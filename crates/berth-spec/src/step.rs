@@ -17,7 +17,7 @@ use crate::source::{Identity, Reader, Tasks};
 use crate::spool::Spool;
 use crate::submitter::Submitter;
 use crate::templates::{TemplateFile, Texts};
-use crate::{habits, parameters, program};
+use crate::{habits, parameters, program, site};
 
 /// What the steps of a job add to as they are made.
 #[derive(Default)]
@@ -146,7 +146,8 @@ impl Builder<'_> {
         let others = [&options.cwd, &options.stdin, &stdout, &stderr, &options.before, &options.then]
             .into_iter()
             .flatten()
-            .chain(&options.env);
+            .chain(&options.env)
+            .chain(options.site.texts());
         let others =
             others.map(|text| text.as_bytes()).chain(varying.iter().map(|(_, text)| text.as_bytes()));
         let all = Vec::from_iter(
@@ -178,10 +179,18 @@ impl Builder<'_> {
         placeholders.is_batch = tasks.batch.is_some();
         placeholders.point_out_slips(&written, submitter)?;
         let mut program = program::build(options, &words, &placeholders, submitter)?;
+        site::add_to(
+            &mut program,
+            options,
+            &placeholders,
+            (&tasks.columns, tasks.product.as_ref()),
+            submitter,
+        )?;
+        program::check_batch(&program, &placeholders)?;
         program.prefers_bash = command.is_empty() && options.shell_program.is_none();
         program.copies = files
             .iter()
-            .map(|file| file.enter(texts, program.cwd.as_ref(), &placeholders, submitter))
+            .map(|file| file.enter(texts, &program, &placeholders, submitter))
             .collect::<Result<_>>()?;
         check_length(&program, &tasks)?;
         let has_entries = tasks.entry_bytes.is_some() && (!is_open || self.is_streamed || written.uses_entry);

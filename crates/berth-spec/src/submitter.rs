@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use nix::unistd::Pid;
@@ -30,6 +31,8 @@ pub struct Submitter {
     pub pid: Pid,
     /// The width of their terminal.
     pub columns: u16,
+    /// Whether the job will only be shown, so that nothing is fetched for it.
+    pub(crate) is_dry: bool,
     pub(crate) tell: Rc<dyn Fn(&Remark)>,
     told: RefCell<HashSet<Remark>>,
     files: RefCell<HashSet<Vec<u8>>>,
@@ -43,14 +46,26 @@ impl Submitter {
             variables,
             pid: Pid::this(),
             columns: 80,
+            is_dry: false,
             tell,
             told: RefCell::default(),
             files: RefCell::default(),
         }
     }
 
+    pub fn dry(self, is_dry: bool) -> Self {
+        Self { is_dry, ..self }
+    }
+
     pub(crate) fn variable(&self, name: &[u8]) -> Option<&[u8]> {
         self.variables.iter().find(|(known, _)| known.as_bytes() == name).map(|(_, value)| value.as_bytes())
+    }
+
+    /// The folder that a variable of XDG names, or else this one in their home.
+    pub(crate) fn folder(&self, variable: &str, in_home: &str) -> Option<PathBuf> {
+        let named =
+            |name: &str| self.variable(name.as_bytes()).map(|path| PathBuf::from(OsStr::from_bytes(path)));
+        named(variable).filter(|path| path.is_absolute()).or_else(|| Some(named("HOME")?.join(in_home)))
     }
 
     pub fn warn(&self, text: impl Into<String>) {

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use berth_core::job::{Template, TemplateCopy};
+use berth_core::job::{Program, Template, TemplateCopy};
 use bstr::ByteSlice;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -58,11 +58,10 @@ impl TemplateFile {
         Ok(Self { path, name, text, metadata })
     }
 
-    /// `cwd` is the tasks' folder.
     pub fn enter(
         &self,
         texts: &mut Texts,
-        cwd: Option<&Template>,
+        program: &Program,
         placeholders: &Placeholders,
         submitter: &Submitter,
     ) -> Result<TemplateCopy> {
@@ -71,9 +70,10 @@ impl TemplateFile {
             placeholders.template(&self.text),
             self.path.display(),
         );
-        let target = cwd
+        let target = (program.cwd.as_ref())
             .map_or(Some(&b"."[..]), Template::as_literal)
             .zip(name.as_literal())
+            .filter(|_| program.staging().is_none())
             .map(|(cwd, name)| cwd.to_path_lossy().join(name.to_path_lossy()));
         if target
             .and_then(|target| fs::metadata(target).ok())

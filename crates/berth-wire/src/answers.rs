@@ -262,6 +262,7 @@ impl WorkerSummary {
             (None, _) if !self.connected => "disconnected",
             (None, Some(Leave::Drain | Leave::Exhausted)) => "draining",
             (None, Some(_)) => "stopping",
+            (None, None) if self.record.sickness.is_some() => "sick",
             (None, None) => "running",
         }
     }

@@ -81,13 +81,16 @@ pub enum Request {
     /// Cancels those of these tasks that have never started, and tells which they are. The others go on.
     #[n(19)]
     Withdraw(#[n(0)] JobId, #[n(1)] IndexSet),
+    /// Lends to workers again that were found sick.
+    #[n(20)]
+    ResumeWorkers(#[n(0)] Vec<WorkerId>),
 }
 
 impl Request {
     /// The first protocol that has it.
     pub fn protocol(&self) -> u16 {
         match self {
-            Self::Withdraw(..) => 5,
+            Self::Withdraw(..) | Self::ResumeWorkers(_) => 5,
             Self::Prediction(..) => 4,
             Self::Change(..) | Self::RetryTasks(..) | Self::Add(..) => 3,
             Self::Read(

@@ -14,7 +14,7 @@ use crate::bindings;
 use crate::failure::{Failure, explain, fatal};
 use crate::hub::{Hub, Work};
 use crate::launchers::slurm;
-use crate::ranks::rendezvous::Seating;
+use crate::ranks::seating::Seating;
 use crate::surroundings::{Surroundings, measure_power};
 
 /// Between tries to set up a seat for which the worker lacks something, and how many there are.
@@ -34,6 +34,13 @@ pub fn run(all: &Receiver<Work>, hub: &Hub, surroundings: &Surroundings, benchma
             None => fatal("cannot measure the cores' power", &"give it with --power"),
         },
         Work::Seat(batch) => take_seat(hub, &batch),
+        Work::Clear(ticket, id) => {
+            let fault = hub.node.scratch.clear(id, &hub.node.context);
+            hub.update(|worker, now| {
+                fault.into_iter().for_each(|fault| worker.handle_fault(ticket, fault, now));
+                worker.handle_cleared(ticket, now);
+            });
+        }
         Work::BindingQuery(query) => {
             let bindings = ToServer::Bindings(Box::new(bindings::now(&hub.node, hub.roll_call(), &query)));
             hub.update(|worker, _| worker.handle_aside(&bindings));
@@ -73,6 +80,10 @@ pub fn run(all: &Receiver<Work>, hub: &Hub, surroundings: &Surroundings, benchma
 fn take_seat(hub: &Hub, batch: &Batch) {
     let (ticket, may_go_first) = (batch.first_ticket(), hub.update(|worker, _| worker.speaks_protocol(2)));
     let mut result = Seating::new(&hub.node, batch, may_go_first);
+    while let Err(Failure::NotYet) = result {
+        std::thread::sleep(RETRY / 10);
+        result = Seating::new(&hub.node, batch, may_go_first);
+    }
     for _ in 0..MOST_TRIES {
         let Err(Failure::Short(shortage)) = result else { break };
         hub.update(|worker, now| worker.handle_shortage(shortage, hub.started(), now));

@@ -12,6 +12,9 @@ pub enum Failure {
     /// The worker lacks something. That is not the task's fault, and it is tried again.
     #[error("the worker lacks {}", explain(*.0))]
     Short(Shortage),
+    /// That is not its time either.
+    #[error("its --setup still runs")]
+    NotYet,
     /// In the words that its outcome keeps.
     #[error("{0}")]
     Cause(String),

@@ -13,7 +13,9 @@ use berth_wire::{Connection, Error, Receiver, Sender};
 use nix::unistd::{Pid, getpid};
 
 use crate::config::{Config, EXIT_CODES, News, SERVE_COMMAND};
-use crate::process::tree;
+use crate::prepare::files::path;
+use crate::process::{cgroup, tree};
+use crate::scratch;
 
 pub struct Guardian {
     worker: Child,
@@ -31,6 +33,13 @@ impl Remote {
         // It fails only if the worker has gone already.
         let _ = self.0.send(&leave);
     }
+}
+
+/// What a worker has made on its node. Whichever of its two processes sees the last task end does this.
+pub(crate) fn clear_away(token: u64) {
+    crate::results::remove_folder(token);
+    scratch::remove_all(path(&scratch::folder_of(token)));
+    cgroup::give_back(token);
 }
 
 impl Guardian {
@@ -62,7 +71,7 @@ impl Guardian {
         if exit.is_none() {
             tree::end_children(&self.inherited);
             inner.iter().for_each(tree::end_ranks);
-            crate::results::remove_folder(self.token);
+            clear_away(self.token);
         }
         Ok(exit.map(|(exit, _)| *exit).ok_or(status))
     }

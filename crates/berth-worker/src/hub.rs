@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use berth_core::protocol::{BindingQuery, Ticket};
 use berth_core::time::Allowance;
 use berth_core::worker::{Action, Batch, Exit, Setup, Shortage, Worker};
-use berth_core::{Outcome, Usage};
+use berth_core::{AttemptId, Outcome, Usage};
 use berth_topo::{Cpu, CpuSet};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -22,7 +22,7 @@ use crate::backlog::SpillingBacklog;
 use crate::cut_off::CutOffWatch;
 use crate::node::Node;
 use crate::prepare::files::path;
-use crate::ranks::rendezvous::Seating;
+use crate::ranks::seating::Seating;
 use crate::task::Presence;
 
 /// How often orphans that have exited are reaped, and a full backlog is asked whether it may spill.
@@ -39,6 +39,7 @@ pub enum Work {
     ReadAllowance,
     MeasurePower,
     Seat(Arc<Batch>),
+    Clear(Ticket, AttemptId),
     BindingQuery(BindingQuery),
     /// A task with an estimate has started although nothing says how much time there is.
     WarnOfNoDeadline,
@@ -227,6 +228,7 @@ impl Hub {
                 Action::MeasurePower => ask(Work::MeasurePower),
                 Action::TellOfShortage(shortage, most) => ask(Work::TellOfShortage(*shortage, *most)),
                 Action::Seat(batch) => ask(Work::Seat(batch.clone())),
+                Action::Clear(ticket, id) => ask(Work::Clear(*ticket, *id)),
                 Action::Unseat(ticket) => self.seatings.lock().remove(ticket).and(None),
                 Action::Launch(launch) => {
                     if launch.batch.step.plan.timing.has_estimate()
@@ -304,6 +306,7 @@ impl Hub {
         loop {
             self.node.interpreters.tidy(|| self.lock().worker.unused_memory_bytes(), &self.node.orphans);
             self.node.orphans.tidy();
+            self.node.scratch.tidy(&self.node.context);
             self.node
                 .context
                 .results_folder

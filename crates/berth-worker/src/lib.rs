@@ -23,6 +23,7 @@ mod process;
 pub mod ranks;
 mod results;
 mod sampler;
+pub mod scratch;
 pub mod signals;
 pub mod surroundings;
 mod task;
@@ -51,7 +52,9 @@ pub use self::failure::Failure;
 pub use self::guardian::{Guardian, Remote};
 use self::hub::Hub;
 use self::node::Node;
+pub use self::prepare::container::Entrance;
 pub use self::prepare::own_environment;
+pub use self::process::cgroup::delegated as delegated_cgroup;
 use self::process::inheritance;
 pub use self::process::sys::tie_to_this_thread;
 pub use self::sampler::wake_nvidia_driver;
@@ -90,6 +93,7 @@ fn start_and_run() -> Result<i32, berth_wire::Error> {
     }
     let surroundings = Arc::new(Surroundings::detect());
     let inner = identity::process(std::process::id())?;
+    let cgroups = process::cgroup::Cgroups::new(token);
     let profile = Profile {
         token,
         host: identity::host(),
@@ -102,16 +106,18 @@ fn start_and_run() -> Result<i32, berth_wire::Error> {
         slurm_node: launchers::slurm::this_node(),
         protocol: Some(protocol::VERSION),
         inventory: Inventory::of(&machine),
+        cgroup: cgroups.delegated.as_ref().map(|folder| folder.display().to_string()),
     };
     let mut context = WorkerContext::new(&machine, own_environment(), folder.into());
     context.results_folder =
         results::new_folder(token).map(|folder| folder.into_os_string().into_encoded_bytes());
+    context.scratch_folder = scratch::folder_of(token);
     let (lanes, silence_limit) = (lane::plan(&machine)?, profile.silence_limit());
     let epoch = Epoch { instant: Instant::now(), unix_ms: surroundings::unix_ms(SystemTime::now()) };
     let overrides = overrides.within(surroundings.parent_end_ms);
     let own_cpus =
         if machine.described { lanes.iter().flat_map(CpuSet::iter).collect() } else { profile.cpus.clone() };
-    let node = Node::new(&machine, context, own_cpus)?;
+    let node = Node::new(&machine, context, cgroups, own_cpus)?;
     let setup = Setup {
         machine: &machine,
         profile,
@@ -164,6 +170,6 @@ fn start_and_run() -> Result<i32, berth_wire::Error> {
         process::tree::end_ranks(&inner);
     }
     hub.node.confinement.remove_links();
-    results::remove_folder(token);
+    guardian::clear_away(token);
     Ok(EXIT_CODES.iter().find(|(known, _)| *known == exit).map_or(0, |(_, code)| *code))
 }

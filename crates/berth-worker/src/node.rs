@@ -8,11 +8,14 @@ use berth_topo::{CpuSet, Machine, Topology};
 
 use crate::interpreters::Interpreters;
 use crate::launchers::Confinement;
+use crate::prepare::setup::Setups;
+use crate::process::cgroup::Cgroups;
 use crate::process::inheritance::Limits;
 use crate::process::oom::OomKills;
 use crate::process::orphans::Orphans;
 use crate::process::peak::OwnPeak;
 use crate::process::spawn::Spawner;
+use crate::scratch::Scratch;
 
 pub struct Node {
     pub context: WorkerContext,
@@ -23,6 +26,9 @@ pub struct Node {
     pub binds: bool,
     pub limits: Limits,
     pub confinement: Confinement,
+    pub setups: Setups,
+    pub scratch: Scratch,
+    pub cgroups: Cgroups,
     pub spawner: Spawner,
     pub orphans: Orphans,
     pub interpreters: Interpreters,
@@ -32,7 +38,12 @@ pub struct Node {
 
 impl Node {
     /// `own_cpus` are those of this machine that unbound tasks may use.
-    pub fn new(machine: &Machine, context: WorkerContext, own_cpus: CpuSet) -> io::Result<Self> {
+    pub fn new(
+        machine: &Machine,
+        context: WorkerContext,
+        cgroups: Cgroups,
+        own_cpus: CpuSet,
+    ) -> io::Result<Self> {
         let (own_path, limits) = (std::env::current_exe()?, Limits::own());
         berth_host::limits::raise_open_files();
         Ok(Self {
@@ -44,6 +55,9 @@ impl Node {
             orphans: Orphans::adopt()?,
             oom_kills: OomKills::new(),
             own_peak: OwnPeak::default(),
+            setups: Setups::default(),
+            scratch: Scratch::default(),
+            cgroups,
             context,
             own_path,
             limits,

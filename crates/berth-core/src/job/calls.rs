@@ -32,6 +32,8 @@ impl Step {
             && program.then.is_none()
             && program.stdin.is_none()
             && program.copies.is_empty()
+            && program.container.is_none()
+            && program.scratch.is_none()
             && Stream::BOTH.iter().all(|stream| program.sink(*stream).file().is_none())
     }
 }

@@ -29,6 +29,8 @@ pub struct WorkerContext {
     pub state_folder: Vec<u8>,
     /// Where tasks write their results.
     pub results_folder: Option<Vec<u8>>,
+    /// That in which each attempt with `--scratch` has one of its own.
+    pub scratch_folder: Vec<u8>,
     share: Share,
     /// Set once the server has first welcomed the worker.
     pub worker: OnceLock<WorkerId>,
@@ -42,7 +44,13 @@ pub fn nests_of(job: JobId) -> String {
 impl WorkerContext {
     pub fn new(machine: &Machine, environment: Environment, state_folder: Vec<u8>) -> Self {
         let (gpus, share) = (machine.topology.gpus.clone(), Share::template(machine));
-        Self { environment, gpus, state_folder, results_folder: None, share, worker: OnceLock::new() }
+        let (results_folder, scratch_folder, worker) = (None, b"SCRATCH".into(), OnceLock::new());
+        Self { environment, gpus, state_folder, results_folder, scratch_folder, share, worker }
+    }
+
+    /// The attempt's `BERTH_SCRATCH`. Berth keeps its own notes beside it.
+    pub fn scratch_of(&self, AttemptId { job, index, attempt }: AttemptId) -> Vec<u8> {
+        [&self.scratch_folder[..], format!("/{job}.{index}.{attempt}/tmp").as_bytes()].concat()
     }
 
     pub fn result_file(&self, AttemptId { job, index, attempt }: AttemptId) -> Option<Vec<u8>> {
@@ -177,9 +185,24 @@ impl Invocation<'_> {
     }
 
     /// The path of a `--template`'s copy, and its text.
-    pub fn copy(&self, copy: &TemplateCopy) -> Result<(Vec<u8>, Vec<u8>), Unfillable> {
+    pub fn copy(
+        &self,
+        copy: &TemplateCopy,
+        context: &WorkerContext,
+    ) -> Result<(Vec<u8>, Vec<u8>), Unfillable> {
         let text = self.job.texts.get(copy.text as usize).ok_or(Unfillable::NoText)?;
-        Ok((self.path(&copy.name)?, self.expand(text)?))
+        Ok((joined(&self.workplace(context)?, self.expand(&copy.name)?), self.expand(text)?))
+    }
+
+    /// Where it runs: in its folder, or with staging in its scratch folder.
+    pub fn workplace(&self, context: &WorkerContext) -> Result<Vec<u8>, Unfillable> {
+        self.step.program.staging().map_or_else(|| self.cwd(), |_| Ok(context.scratch_of(self.id)))
+    }
+
+    /// That of its container, if it has one.
+    pub fn image(&self) -> Result<Option<Vec<u8>>, Unfillable> {
+        let image = self.step.program.container.as_ref().map(|container| self.expand(&container.image));
+        Ok(image.transpose()?.map(|image| joined(&self.job.folder, image)))
     }
 
     /// A relative one starts in the task's folder.
@@ -261,7 +284,11 @@ impl Invocation<'_> {
         }
         outlook.power.and_then(|power| set("BERTH_POWER", power.0.to_string().into()));
         outlook.work_left.and_then(|work| set("BERTH_WORK_LEFT", work.0.whole().to_string().into()));
-        set("PWD", self.cwd()?);
+        set("PWD", self.workplace(context)?);
+        if program.scratch.is_some() {
+            set("BERTH_SCRATCH", context.scratch_of(self.id));
+            set("TMPDIR", context.scratch_of(self.id));
+        }
         set(
             "OMP_NUM_THREADS",
             (placement.cores.len() * program.threads_per_core as usize).to_string().into(),

@@ -15,6 +15,7 @@ mod outline;
 mod product;
 mod program;
 pub mod select;
+mod site;
 mod standing;
 mod step;
 mod submission;
@@ -34,6 +35,7 @@ pub use self::invocation::{
 pub use self::outline::{MAX_STEPS, Outline, find_cycle};
 pub use self::product::{Factor, Product, reordered};
 pub use self::program::{Bind, Hook, Program, Sink, Stage, TemplateCopy};
+pub use self::site::{Container, Scratch};
 pub use self::standing::{Intake, Standing};
 pub use self::step::{Follow, Limits, Plan, Step};
 pub use self::submission::{Job, Pattern};

@@ -6,6 +6,7 @@ use bstr::ByteSlice;
 use minicbor::{Decode, Encode};
 
 use super::entries::FIELD_SEPARATOR;
+use super::site::{Container, Scratch};
 use super::template::{Piece, Template, Value};
 use crate::Bytes;
 use crate::launcher::LauncherWishes;
@@ -93,6 +94,13 @@ pub struct Program {
     #[n(27)]
     #[cbor(default)]
     pub rank_files: [Option<Template>; 2],
+    #[n(28)]
+    pub container: Option<Box<Container>>,
+    /// Text for bash. Tasks start from the variables that it leaves.
+    #[n(29)]
+    pub setup: Option<Bytes>,
+    #[n(30)]
+    pub scratch: Option<Box<Scratch>>,
 }
 
 /// A `--template`.
@@ -124,11 +132,20 @@ pub struct Hook {
 }
 
 /// The parts of an attempt, one after another in the same place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
+    CopyIn,
     Before,
     Command,
     Then,
+    CopyOut,
+}
+
+impl Stage {
+    /// Whether it is Berth that runs, and nothing of the user's.
+    pub fn copies(self) -> bool {
+        matches!(self, Self::CopyIn | Self::CopyOut)
+    }
 }
 
 impl Program {
@@ -163,7 +180,35 @@ impl Program {
             then: None,
             labels: false,
             rank_files: [None, None],
+            container: None,
+            setup: None,
+            scratch: None,
         }
+    }
+
+    /// Set if the task runs in its scratch folder.
+    pub fn staging(&self) -> Option<&Scratch> {
+        self.scratch.as_deref().filter(|scratch| !scratch.inputs.is_empty() || !scratch.outputs.is_empty())
+    }
+
+    /// Those that an attempt has on one of its nodes.
+    pub fn stages(&self, is_first_node: bool) -> impl Iterator<Item = Stage> + use<> {
+        let all = [
+            (Stage::CopyIn, self.staging().is_some()),
+            (Stage::Before, is_first_node && self.before.is_some()),
+            (Stage::Command, true),
+            (Stage::Then, is_first_node && self.then.is_some()),
+            (Stage::CopyOut, self.staging().is_some()),
+        ];
+        all.into_iter().filter_map(|(stage, has)| has.then_some(stage))
+    }
+
+    /// Whether its program may be there only once the attempt has begun, or only in its container.
+    pub fn has_hidden_program(&self) -> bool {
+        self.before.is_some()
+            || !self.copies.is_empty()
+            || self.container.is_some()
+            || self.staging().is_some()
     }
 
     pub fn sink(&self, stream: Stream) -> &Sink {
@@ -182,13 +227,15 @@ impl Program {
             .chain(&self.stdin)
             .chain(self.copies.iter().map(|copy| &copy.name))
             .chain(self.before.iter().chain(&self.then).map(|hook| &hook.code))
+            .chain(self.container.iter().map(|container| &container.image))
+            .chain(self.scratch.iter().flat_map(|scratch| scratch.templates()))
     }
 
     pub fn hook(&self, stage: Stage) -> Option<&Hook> {
         match stage {
             Stage::Before => self.before.as_ref(),
-            Stage::Command => None,
             Stage::Then => self.then.as_ref(),
+            Stage::CopyIn | Stage::Command | Stage::CopyOut => None,
         }
     }
 

@@ -120,6 +120,9 @@ impl Step {
         let needs_5 = plan.calls.is_some()
             || program.launcher.kind == Some(Launcher::Builtin)
             || program.labels
+            || program.container.is_some()
+            || program.setup.is_some()
+            || program.scratch.is_some()
             || program.rank_files != [None, None];
         let of_options = [(needs_5, 5), (needs_4, 4), (needs_3, 3), (needs_2, 2)]
             .into_iter()

@@ -39,6 +39,9 @@ pub struct Job {
     /// Set if it was submitted open.
     #[n(10)]
     pub pattern: Option<Box<Pattern>>,
+    /// Shell text that the server runs when the job has ended.
+    #[n(11)]
+    pub on_finish: Option<Bytes>,
 }
 
 impl Job {
@@ -55,6 +58,7 @@ impl Job {
             tolerates: Vec::new(),
             texts: Vec::new(),
             pattern: None,
+            on_finish: None,
         }
     }
 }

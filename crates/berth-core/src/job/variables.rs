@@ -26,7 +26,7 @@ const FALLBACKS: &str = "PATH HOME USER LOGNAME BERTH_LISTEN PMI_* PALS_* PMIX_M
 /// What an enclosing task was told about itself, and must not pass on.
 const OF_A_TASK: &str = "BERTH_RANK* BERTH_LOCAL_RANK* BERTH_HOSTFILE* BERTH_JOB* BERTH_TASK* BERTH_ATTEMPT* BERTH_ENTRY* \
     BERTH_CPUS* BERTH_GPUS* BERTH_FIELD_* BERTH_PARAM_* BERTH_RESULT BERTH_RESOURCE_* BERTH_DEADLINE* BERTH_TIME_LEFT* BERTH_POWER* BERTH_WORK_LEFT* \
-    BERTH_CONTINUES";
+    BERTH_CONTINUES BERTH_SCRATCH";
 
 /// Set in a task whose own launchers are kept in its place, to the folder that was put first in its
 /// `PATH`, if any. The names below are then Berth's, and must not reach another job.

@@ -114,6 +114,9 @@ impl Server {
         let (budget, terms) = (&peer.record.budget, self.jobs.terms(task.step, task.tries));
         if terms.least_protocol.max(terms.learns_memory().then_some(4)) > peer.record.profile.protocol {
             return Err(Short::Wall(Duration::ZERO));
+        } else if task.tries.attempts > 0 && peer.suspected_in.contains(&task.step.job) {
+            // It may be one that is to show whether the worker is sick.
+            return Err(Short::Wall(Duration::ZERO));
         } else if !budget.is_limited() {
             return Ok(Odds::Safe);
         }

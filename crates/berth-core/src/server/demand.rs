@@ -162,7 +162,7 @@ impl Server {
             capacity: peer.capacity().clone(),
             budget: peer.record.budget,
             is_connected: peer.session.is_some(),
-            takes_work: is_there(peer) && peer.record.leaving.is_none(),
+            takes_work: is_there(peer) && peer.record.leaving.is_none() && peer.record.sickness.is_none(),
             leaving: peer.record.leaving,
             has_finished_any: peer.has_finished_any,
             last_start_ms: peer.last_start.map(|(when, _)| self.epoch.unix_ms(when)).max(peer.last_gang_ms),

@@ -10,6 +10,7 @@ use super::choice::{Purpose, Task};
 use super::classes::ClassId;
 use super::peer::{HeldLoan, Holding};
 use super::records::{AttemptRecord, LoanRecord, Outgoing, Output, Running, SavedLoan};
+use crate::health::Sign;
 use crate::protocol::{Loan, Start, Stream, Ticket};
 use crate::time::seconds;
 use crate::{AttemptId, Bytes, LoanId, Outcome, State, StepId, Tries, Usage, WorkerId};
@@ -306,7 +307,10 @@ impl Server {
         let (outcome, usage) =
             (record.outcome.as_ref().expect("it has ended"), record.usage.unwrap_or_default());
         let terms = self.jobs.terms(step, tries);
+        let is_on_one_node = record.layout.as_ref().is_none_or(|layout| layout.members.len() == 1);
+        let is_sick = self.peers.get(&record.worker).is_some_and(|peer| peer.record.sickness.is_some());
         record.is_excused = match outcome {
+            _ if is_sick && Sign::of(outcome, terms) == Some(Sign::Failure) => true,
             Outcome::CutOff => is_gamble,
             Outcome::OutOfMemory => terms.learns_memory_up_to.is_some_and(|limit_bytes| {
                 usage.max_rss_bytes < limit_bytes
@@ -325,6 +329,9 @@ impl Server {
             self.keep_from_shorter_lived(record.worker, step, next.1);
         }
         record.state = self.jobs.finish(step, record.id.index, next);
+        if is_on_one_node && self.peers.contains_key(&record.worker) {
+            self.note_health(step, tries, &record);
+        }
         self.next_commit.add_attempt(record);
     }
 

@@ -17,6 +17,7 @@ pub mod demand;
 mod edges;
 mod gambles;
 mod gangs;
+mod health;
 mod intake;
 mod jobs;
 mod learning;
@@ -69,6 +70,7 @@ pub struct Server {
     with_calls: BTreeSet<JobId>,
     allocations: BTreeMap<String, timing::Allocation>,
     learning: learning::Learning,
+    health: health::Health,
     rounds: Rounds,
     next_commit: NextCommit,
     epoch: Epoch,
@@ -90,6 +92,7 @@ impl Server {
             with_calls: saved.jobs.iter().filter(has_calls).map(|job| job.id).collect(),
             allocations: BTreeMap::new(),
             learning: learning::Learning::default(),
+            health: health::Health::default(),
             rounds: Rounds::new(now),
             next_commit: NextCommit::new(now),
             epoch,
@@ -141,6 +144,7 @@ impl Server {
     /// Says whether it was unfinished.
     pub fn cancel_job(&mut self, job: JobId) -> bool {
         let was_open = self.jobs.get(job).is_some();
+        self.drop_cases(job);
         self.jobs.close_job(job, State::Cancelled);
         self.jobs.propagate();
         was_open
@@ -188,6 +192,7 @@ impl Server {
             self.rounds.ticking.renew(self.peers.len());
         }
         self.replace_silent_timekeepers();
+        self.send_off_sick_workers();
         self.look_at_studies(now);
         let silent = self
             .peers
@@ -217,6 +222,7 @@ impl Server {
     /// under way, so the slower the disk, the more each commit carries.
     pub fn poll_commit(&mut self, now: Instant) -> Option<Commit> {
         let due = self.next_commit.due()?;
+        self.judge_workers(now);
         self.send_cancellations();
         self.send_revisions();
         self.learn(now);
@@ -237,6 +243,7 @@ impl Server {
             commit.loans.push((worker, id, loan.map(|loan| loan.record.clone())));
         }
         self.dismiss_interpreters(&mut commit);
+        commit.ended.iter().for_each(|job| self.health.forget(*job));
         self.gangs.add_changes_to(&mut commit);
         self.peers.add_changes_to(&mut commit);
         let invited = self.invite_turned_away().into_iter();

@@ -1,6 +1,6 @@
 //! A worker as the server knows it, and the sums by which it judges the worker's room.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use berth_topo::Resources;
@@ -10,7 +10,7 @@ use super::classes::{ClassId, Classes};
 use super::records::{GangId, LoanRecord, Marks, Running, WorkerRecord};
 use crate::protocol::{Profile, Throttle, Window};
 use crate::time::Guess;
-use crate::{LoanId, StepId, Tries};
+use crate::{JobId, LoanId, StepId, Tries};
 
 /// Added to a lease and its grace before the worker's tasks go elsewhere: time for killed
 /// processes to die, and for two clocks to run at slightly different speeds.
@@ -46,6 +46,9 @@ pub(super) struct Peer {
     pub most_busy_cores: f64,
     /// Since when it has been idle only for lack of time.
     pub exhausted_since: Option<Instant>,
+    /// The jobs in which it has an open case, and for how long and since when it gets no tasks for that.
+    pub suspected_in: BTreeSet<JobId>,
+    pub rests: Option<(Duration, Option<Instant>)>,
 }
 
 pub(super) struct HeldLoan {
@@ -124,6 +127,8 @@ impl Peer {
             dedicated_to: None,
             most_busy_cores: 0.0,
             exhausted_since: None,
+            suspected_in: BTreeSet::new(),
+            rests: None,
         }
     }
 
@@ -141,7 +146,10 @@ impl Peer {
     }
 
     pub fn takes_work(&self) -> bool {
-        self.session.is_some() && self.record.leaving.is_none()
+        self.session.is_some()
+            && self.record.leaving.is_none()
+            && self.record.sickness.is_none()
+            && self.rests.is_none()
     }
 
     /// When it is sure to have stopped its tasks, if it stays silent.

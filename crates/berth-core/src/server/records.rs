@@ -8,6 +8,7 @@ use berth_topo::Resources;
 use minicbor::{Decode, Encode};
 
 use crate::gang::Layout;
+use crate::health::Sickness;
 use crate::job::{Addition, Job, Limits, Outline, Plan, Standing};
 use crate::protocol::{Leave, Loan, Profile, Start, Stream, ToWorker};
 use crate::time::Budget;
@@ -139,6 +140,9 @@ pub struct WorkerRecord {
     #[n(5)]
     #[cbor(default)]
     pub budget: Budget,
+    /// Set while it gets no tasks, since it fails what others finish.
+    #[n(6)]
+    pub sickness: Option<Sickness>,
 }
 
 /// How far the conversation with a worker has come. It changes with every report, unlike the record.
@@ -248,9 +252,21 @@ pub struct GangRecord {
     #[n(12)]
     #[cbor(default)]
     pub is_gamble: bool,
+    /// The positions of the other members that have said the same as a leader that waits.
+    #[n(13)]
+    #[cbor(default)]
+    pub waiting: IndexSet,
 }
 
 impl GangRecord {
+    /// Whether every member that has not ended is through with its ranks, and has a further stage.
+    pub(super) fn is_between_stages(&self) -> bool {
+        self.seats().all(|(position, ..)| match position {
+            0 => self.leader_waits,
+            _ => self.waiting.contains(position as u64),
+        })
+    }
+
     /// The members that have not ended, with their positions.
     pub fn seats(&self) -> impl Iterator<Item = (usize, WorkerId, LoanId)> + '_ {
         let members = self.layout.members.iter().zip(&self.loans).enumerate();

@@ -110,8 +110,11 @@ impl Server {
     /// An idle worker that only lacks the time for the tasks that wait gives its node back.
     pub(super) fn send_home_if_exhausted(&mut self, worker: WorkerId, ranked: &[ClassId], now: Instant) {
         let peer = &self.peers[&worker];
-        let is_exhausted =
-            peer.record.budget.is_limited() && peer.holdings.is_empty() && peer.seats.is_empty() && {
+        let is_exhausted = peer.record.budget.is_limited()
+            && peer.holdings.is_empty()
+            && peer.seats.is_empty()
+            && peer.suspected_in.is_empty()
+            && {
                 let classes = &self.jobs.classes;
                 let mut possible = ranked
                     .iter()

@@ -43,6 +43,7 @@ impl Server {
                     profile: hello.profile,
                     leaving: None,
                     end: None,
+                    sickness: None,
                     budget: Default::default(),
                 };
                 self.peers.enrol(Peer::new(record, Marks::default(), now))
@@ -76,6 +77,9 @@ impl Server {
             } else if self.jobs.job(step.job).standing.revision > 0 || self.jobs[step].blockers > 0 {
                 self.jobs.revised.insert(step.job);
             }
+        }
+        if self.peers[&worker].record.sickness.is_some() {
+            self.recall_all(worker);
         }
         if self.is_paused {
             self.tell_of_pause(worker);

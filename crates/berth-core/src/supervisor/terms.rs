@@ -43,7 +43,7 @@ impl Terms {
             role,
             grace: program.grace,
             time_limit: *time_limit,
-            memory_limit_bytes: program.memory_limit_bytes,
+            memory_limit_bytes: program.memory_limit_bytes.filter(|_| !stage.copies()),
             waits_for_leftovers: program.waits_for_leftovers,
         }
     }

@@ -120,6 +120,12 @@ pub enum Fault {
     /// Its ranks have an MPI library, and none has called on Berth.
     #[n(14)]
     LoneRanks,
+    /// Why its outputs have not come back from its scratch folder.
+    #[n(15)]
+    NotStagedOut(#[n(0)] String),
+    /// The folder whose disk was full when it ended.
+    #[n(16)]
+    ScratchFull(#[n(0)] String),
 }
 
 /// Why Slurm started no rank.
@@ -168,10 +174,14 @@ pub enum Kind {
     FailedRank,
     #[n(14)]
     LoneRanks,
+    #[n(15)]
+    NotStagedOut,
+    #[n(16)]
+    ScratchFull,
 }
 
 impl Kind {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 17] = [
         Self::Outside,
         Self::Memory,
         Self::Crowded,
@@ -187,6 +197,8 @@ impl Kind {
         Self::FailedStage,
         Self::FailedRank,
         Self::LoneRanks,
+        Self::NotStagedOut,
+        Self::ScratchFull,
     ];
 
     /// The name in JSON and in the store.
@@ -207,6 +219,8 @@ impl Kind {
             Self::FailedStage => "failed_stage",
             Self::FailedRank => "failed_rank",
             Self::LoneRanks => "lone_ranks",
+            Self::NotStagedOut => "not_staged_out",
+            Self::ScratchFull => "scratch_full",
         }
     }
 
@@ -249,6 +263,8 @@ impl Finding {
             Fault::FailedStage { .. } => Kind::FailedStage,
             Fault::FailedRank(..) => Kind::FailedRank,
             Fault::LoneRanks => Kind::LoneRanks,
+            Fault::NotStagedOut(_) => Kind::NotStagedOut,
+            Fault::ScratchFull(_) => Kind::ScratchFull,
         }
     }
 }

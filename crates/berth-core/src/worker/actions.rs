@@ -103,7 +103,7 @@ impl Launch {
         self.batch.loan.seat.is_none_or(|seat| seat.leads())
     }
 
-    /// Whether nothing of the attempt has run before it, on any node.
+    /// Whether nothing of the user's has run before it in this attempt, on any node.
     pub fn is_first(&self) -> bool {
         self.is_on_first_node()
             && self.stage == self.batch.step.program.before.as_ref().map_or(Stage::Command, |_| Stage::Before)
@@ -111,12 +111,12 @@ impl Launch {
 
     /// Whether nothing of the attempt comes after it on this node, even if it succeeds.
     pub fn is_last(&self) -> bool {
-        !self.is_on_first_node()
-            || self.stage == self.batch.step.program.then.as_ref().map_or(Stage::Command, |_| Stage::Then)
+        self.batch.step.program.stages(self.is_on_first_node()).last() == Some(self.stage)
     }
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are launches")]
 pub enum Action {
     /// Start it, and answer with [`Worker::handle_end`] whatever happens.
     Launch(Launch),
@@ -138,6 +138,8 @@ pub enum Action {
     Seat(Arc<Batch>),
     /// They will not come after all.
     Unseat(Ticket),
+    /// Remove the attempt's scratch folder, and answer with [`Worker::handle_cleared`].
+    Clear(Ticket, AttemptId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -124,6 +124,15 @@ impl<B: Backlog> Link<B> {
         self.profile.lease.map(|lease| self.confirmed + lease)
     }
 
+    /// The number of the report that has the last event, or will have it.
+    pub fn newest_report(&self) -> u64 {
+        self.reports + u64::from(!self.events.is_empty())
+    }
+
+    pub fn is_acknowledged(&self, report: u64) -> bool {
+        self.acknowledged >= report
+    }
+
     pub fn is_settled(&self) -> bool {
         self.events.is_empty() && self.acknowledged == self.reports
     }

@@ -6,6 +6,7 @@
 
 mod actions;
 mod clock;
+mod ends;
 mod leaving;
 mod link;
 mod memory;
@@ -36,7 +37,7 @@ use crate::job::{Job, Stage};
 use crate::protocol::{Event, Leave, Lend, Profile, Start, Stream, Ticket, ToServer, ToWorker};
 use crate::time::{Allowance, Budget, Epoch, FIRST_WAVE, Overrides, Power, TimeNeed};
 use crate::watch::{Fault, Finding, Findings};
-use crate::{Outcome, State, Usage};
+use crate::{Outcome, Usage};
 
 /// What a worker is told as it starts.
 pub struct Setup<'a> {
@@ -57,6 +58,8 @@ struct Running {
     memory: memory::Use,
     stages: Option<Box<stages::Stages>>,
     answer: Option<Vec<u8>>,
+    /// How it has ended, while its scratch folder is being removed.
+    uncleared: Option<Box<(Outcome, Usage)>>,
 }
 
 pub struct Worker<B> {
@@ -66,6 +69,7 @@ pub struct Worker<B> {
     seats: Vec<HeldSeat>,
     clock: Clock,
     ceiling: Ceiling,
+    brake: ends::Brake,
     memory: memory::Memory,
     server_protocol: u16,
     /// The last that the server was told.
@@ -102,6 +106,7 @@ impl<B: Backlog> Worker<B> {
             seats: Vec::new(),
             clock: Clock::new(epoch, overrides, first_guess),
             ceiling: Ceiling::default(),
+            brake: ends::Brake::default(),
             memory: memory::Memory::default(),
             server_protocol: crate::protocol::VERSION,
             reported_budget: Budget::default(),
@@ -331,36 +336,6 @@ impl<B: Backlog> Worker<B> {
         }
     }
 
-    /// The last process of a launch is gone, or it never started.
-    pub fn handle_end(&mut self, ticket: Ticket, outcome: Outcome, usage: Usage, now: Instant) {
-        let outcome = self.in_view_of_warning(ticket, outcome, now);
-        let Some((outcome, usage)) = self.end_stage(ticket, outcome, usage, now) else { return };
-        let running = self.running.remove(&ticket).expect("it had a stage");
-        let usage = self.note_memory_ended(&running, &outcome, usage, now);
-        let Running { batch, grant, answer, .. } = running;
-        self.warnings.remove(&ticket);
-        self.clock.finish(ticket, Duration::from_micros(usage.cpu_us));
-        self.has_finished_any = true;
-        self.ceiling.note_end(ticket, now);
-        self.actions
-            .retain(|action| !matches!(action, Action::End { ticket: other, .. } if *other == ticket));
-        let may_get_more = outcome == Outcome::OutOfMemory && batch.step.plan.learns_memory();
-        let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan, may_get_more);
-        self.queue.finish(&batch, grant, state == State::Failed);
-        let event = match answer.filter(|_| outcome.exit_code().is_some()) {
-            Some(answer) => Event::Answered(ticket, outcome, usage, answer.into()),
-            None => Event::Finished(ticket, outcome, usage),
-        };
-        self.link.record(event, now);
-        // The server may have work that waited for this. And a task that lost a worker before must
-        // not be blamed again if the next one to start is what kills workers.
-        let others_wait = batch.loan.seat.is_some() || !self.seats.is_empty() || !self.queue.has_unstarted();
-        if others_wait || batch.loan.tries.requeues > 0 {
-            self.link.hurry();
-        }
-        self.note_if_idle(now);
-    }
-
     fn report(&mut self, event: Event, now: Instant) {
         self.link.record(event, now);
         self.link.hurry();
@@ -378,7 +353,8 @@ impl<B: Backlog> Worker<B> {
 
     fn launch(&mut self, now: Instant) -> Option<Action> {
         self.clock.held_until.take_if(|until| *until <= now);
-        if self.is_congested() || self.pause.is_some() {
+        if self.is_congested() || self.pause.is_some() || !self.link.is_acknowledged(self.brake.until_report)
+        {
             return None;
         }
         let holds_unsized = self.withhold_memory();
@@ -447,8 +423,16 @@ impl<B: Backlog> Worker<B> {
             spare_gpu_share: self.queue.pool.spare_gpu_share(&grant),
             spare_memory_bytes: self.where_memory_is_known(self.queue.pool.free().memory_bytes),
         };
-        let running =
-            Running { batch: batch.clone(), grant, ending, findings, memory, stages: None, answer: None };
+        let running = Running {
+            batch: batch.clone(),
+            grant,
+            ending,
+            findings,
+            memory,
+            stages: None,
+            answer: None,
+            uncleared: None,
+        };
         self.running.insert(ticket, running);
         self.note_memory_begun(&batch, now);
         Launch {

@@ -155,7 +155,7 @@ impl<B: Backlog> Worker<B> {
         while let Some((_, ticket)) = self.next_overdue_seat().filter(|(when, _)| *when <= now) {
             let host = &self.link.profile.host;
             let why = format!(
-                "{host} was not ready for its ranks within {} s; does a file system hang there?",
+                "{host} was not ready for its ranks within {} s; does a file system or its --setup hang there?",
                 SEATING_TIME.as_secs()
             );
             self.handle_seated(ticket, Err(why), now);

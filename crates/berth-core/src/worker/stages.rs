@@ -1,4 +1,4 @@
-//! An attempt with `--before` or `--then`: up to three launches, one after another, under one ticket.
+//! An attempt with `--before`, `--then` or staging: several launches, one after another, under one ticket.
 
 use std::time::{Duration, Instant};
 
@@ -18,8 +18,10 @@ pub(super) struct Stages {
     ranks: Option<Box<Ranks>>,
     /// None while it waits for the ranks on other nodes.
     current: Option<Stage>,
-    /// Without a launcher, only the server knows when those have ended.
+    /// Whether only the server knows that those have succeeded.
     awaits_others: bool,
+    /// The stages that are still to come, from the last.
+    rest: Vec<Stage>,
     /// By the stages that have ended.
     used: Usage,
     /// Set once it has been told to end. No further stage starts.
@@ -30,14 +32,19 @@ impl<B: Backlog> Worker<B> {
     /// Gives what is to be launched in the place of an attempt's command.
     pub(super) fn first_stage(&mut self, mut launch: Launch) -> Launch {
         let program = &launch.batch.step.program;
-        if !launch.is_on_first_node() || (program.before.is_none() && program.then.is_none()) {
+        if program.stages(launch.is_on_first_node()).nth(1).is_none() {
             return launch;
         }
-        let layout = launch.ranks.as_ref().map(|ranks| &ranks.layout);
+        let mut rest = Vec::from_iter(program.stages(launch.is_on_first_node()));
+        rest.reverse();
+        // A launcher's end speaks for all ranks, but only its own node sees that.
         let awaits_others = !program.nests
-            && layout.is_some_and(|layout| layout.members.len() > 1 && !layout.lead.launcher.is_foreign());
-        launch.stage = program.before.as_ref().map_or(Stage::Command, |_| Stage::Before);
-        let ranks = launch.ranks.take_if(|_| launch.stage == Stage::Before);
+            && launch.ranks.as_ref().map(|ranks| &ranks.layout).is_some_and(|layout| {
+                layout.members.len() > 1
+                    && (!layout.lead.launcher.is_foreign() || program.staging().is_some())
+            });
+        launch.stage = rest.pop().expect("every attempt has its command");
+        let ranks = launch.ranks.take_if(|_| launch.stage != Stage::Command);
         let (placement, outlook, current) = (launch.placement.clone(), launch.outlook, Some(launch.stage));
         let stages = Stages {
             placement,
@@ -46,6 +53,7 @@ impl<B: Backlog> Worker<B> {
             ranks,
             current,
             awaits_others,
+            rest,
             used: Usage::default(),
             verdict: None,
         };
@@ -70,7 +78,7 @@ impl<B: Backlog> Worker<B> {
         usage: Usage,
         now: Instant,
     ) -> Option<(Outcome, Usage)> {
-        let has_then = self.running.get(&ticket)?.batch.step.program.then.is_some();
+        self.running.get(&ticket)?;
         if self.stages(ticket).is_none() {
             return Some((outcome, usage));
         }
@@ -86,16 +94,11 @@ impl<B: Backlog> Worker<B> {
             gpu_busy_us,
             ..stages.used.combined(usage)
         };
-        let next = match stages.current.take() {
-            Some(Stage::Before) => Some(Stage::Command),
-            Some(Stage::Command) if has_then => Some(Stage::Then),
-            _ => None,
-        };
-        match (next.filter(|_| outcome == Outcome::Exited(0)), stages.verdict.clone()) {
-            (Some(Stage::Then), None) if stages.awaits_others => {
-                self.report(Event::AwaitsOthers(ticket), now)
-            }
-            (Some(stage), None) => self.launch_stage(ticket, stage),
+        let waits = stages.current.take() == Some(Stage::Command) && stages.awaits_others;
+        match (stages.rest.last().filter(|_| outcome == Outcome::Exited(0)).copied(), stages.verdict.clone())
+        {
+            (Some(_), None) if waits => self.report(Event::AwaitsOthers(ticket), now),
+            (Some(_), None) => self.launch_next_stage(ticket),
             (next, verdict) => {
                 let (used, is_seated) = (stages.used, stages.ranks.is_some());
                 self.actions.extend(is_seated.then_some(Action::Unseat(ticket)));
@@ -106,18 +109,19 @@ impl<B: Backlog> Worker<B> {
         None
     }
 
-    fn launch_stage(&mut self, ticket: Ticket, stage: Stage) {
+    fn launch_next_stage(&mut self, ticket: Ticket) {
         let running = self.running.get_mut(&ticket).expect("it runs");
         let stages = running.stages.as_deref_mut().expect("it has stages");
         let spent = Duration::from_micros(stages.used.wall_us);
         let deadline = stages.outlook.deadline.map(|(end_ms, left)| (end_ms, left.saturating_sub(spent)));
+        let stage = stages.rest.pop().expect("it has a next one");
         stages.current = Some(stage);
         self.actions.push_back(Action::Launch(Launch {
             ticket,
             batch: running.batch.clone(),
             placement: stages.placement.clone(),
             outlook: Outlook { deadline, ..stages.outlook },
-            ranks: stages.ranks.take(),
+            ranks: stages.ranks.take_if(|_| stage == Stage::Command),
             stage,
             time_limit: running.batch.step.plan.timing.limit.map(|limit| limit.saturating_sub(spent)),
             room: stages.room,
@@ -132,7 +136,7 @@ impl<B: Backlog> Worker<B> {
         if let Some(ticket) =
             ticket.filter(|ticket| self.stages(*ticket).is_some_and(|stages| stages.current.is_none()))
         {
-            self.launch_stage(ticket, Stage::Then);
+            self.launch_next_stage(ticket);
         }
     }
 

@@ -114,7 +114,7 @@ impl<B: Backlog> Worker<B> {
         // The batch system's signal, or Ctrl-C, may have reached the task before it reached us.
         if self.leaving >= Some(Leave::Stop) {
             Some(End::Allocation)
-        } else if self.stage_of(ticket) == Some(Stage::Then) {
+        } else if self.stage_of(ticket) >= Some(Stage::Then) {
             None
         } else if stops.into_iter().any(|stop| self.is_in_last_stretch(stop, now)) {
             Some(End::Allocation)

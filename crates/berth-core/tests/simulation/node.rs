@@ -207,6 +207,7 @@ impl World {
                     }
                 }
                 Action::Unseat(_) | Action::TellOfShortage(..) => {}
+                Action::Clear(ticket, _) => node.machine.handle_cleared(ticket, now),
                 Action::ReadAllowance => {
                     let (allowance, asked) =
                         self.allocations.get_mut(node.allocation.as_ref().unwrap()).unwrap();

@@ -35,7 +35,7 @@ pub fn check_launch(disk: &Disk, node: u64, launch: &Launch, runs: &[Run]) {
     assert!(due.starts_with(&launched), "{id:?} has the stages {launched:?}");
     assert_eq!(launch.ranks.is_some(), layout.is_some() && launch.stage == Stage::Command);
     match launch.stage {
-        Stage::Before => {}
+        Stage::CopyIn | Stage::Before | Stage::CopyOut => {}
         Stage::Command => assert!(
             program.before.is_none() || has_passed(members[0], Stage::Before),
             "{id:?} starts though its --before has not succeeded"

@@ -56,6 +56,7 @@ pub fn machine(cores: u64, gpus: u64) -> Machine {
 
 pub fn profile(machine: &Machine, token: u64, lease: Duration) -> Profile {
     Profile {
+        cgroup: None,
         token,
         host: format!("n{token}"),
         processes: Vec::new(),

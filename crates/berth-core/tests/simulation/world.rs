@@ -50,6 +50,8 @@ pub struct World {
     pub commits: u64,
     epoch: Epoch,
     committing: Option<(Instant, Commit)>,
+    /// The job of a rerun that has to wait for a commit.
+    rerun: Option<JobId>,
     /// By token.
     pub nodes: BTreeMap<u64, Node>,
     /// For each connection of the living server: its node, and when its last packet arrives.
@@ -79,6 +81,7 @@ impl World {
             commits: 0,
             epoch,
             committing: None,
+            rerun: None,
             nodes: BTreeMap::new(),
             sessions: BTreeMap::new(),
             packets: BTreeMap::new(),
@@ -175,6 +178,7 @@ impl World {
     }
 
     pub fn crash_server(&mut self) {
+        self.rerun = None;
         if let Some((_, commit)) = self.committing.take().filter(|_| self.random.bool()) {
             self.write(&commit);
         }
@@ -292,6 +296,15 @@ impl World {
         let Some(server) = &mut self.server else { return };
         self.checker.promises.acknowledge(&self.disk, server);
         server.handle_timeout(self.now);
+        if self.committing.is_none()
+            && let Some(job) = self.rerun.take().or_else(|| server.poll_rerun())
+        {
+            match server.rerun(self.disk.histories(job)) {
+                Some(tasks) => self.checker.promises.retried(&self.disk, job, &tasks, &Default::default()),
+                None => self.rerun = Some(job),
+            }
+            server.hurry();
+        }
         if let Some(commit) = server.poll_commit(self.now) {
             self.checker.promises.commit_begun();
             self.committing = Some((self.now + ms(self.random.u64(1..=self.latency_ms)), commit));

@@ -3,6 +3,8 @@
 pub mod affinity;
 pub mod alloc;
 pub mod clean;
+pub mod config;
+pub mod doctor;
 pub mod events;
 pub mod ids;
 pub mod job;

@@ -9,6 +9,7 @@ use berth_spec::{Draft, Earlier, JobArgs};
 use clap::Args;
 use serde_json::json;
 
+use super::run::checks::missing_image;
 use super::run::dry::DryRun;
 use super::{alloc, job};
 use crate::error::{Result, SUCCESS, refuse};
@@ -33,7 +34,7 @@ pub struct Submit {
 
 impl Submit {
     pub fn execute(self, global: &Global) -> Result<u8> {
-        let submitter = &show::submitter();
+        let submitter = &show::submitter().dry(self.dry_run);
         let draft = self.job.draft_after(&mut OnDemand { global, folder: None }, submitter)?;
         if self.dry_run {
             let (machine, folder) = (&self.machine.machine()?, &global.path()?);
@@ -44,6 +45,10 @@ impl Submit {
             refuse!("{flag} is an option of `berth worker start`");
         }
 
+        // It may be only on the nodes, or be made by an earlier job.
+        if let Some(image) = draft.steps.first().and_then(|step| missing_image(&draft.job, step)) {
+            show::warning(&format!("--container: there is no image {image} here"));
+        }
         let (mut folder, feed) = (global.connect()?, Feed::of(&draft, submitter)?);
         let id = queue_and_warn(&mut folder, draft)?;
         show::print(if global.json { json!({"job": id.0}) } else { json!(id.0) })?;

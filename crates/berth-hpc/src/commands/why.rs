@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::error::{Result, SUCCESS};
 use crate::global::Global;
-use crate::options::TaskRef;
+use crate::options::{Selection, TaskRef};
 use crate::show;
 use crate::show::causes::Rerun;
 use crate::show::prediction::{self, TimeLeft};
@@ -224,6 +224,9 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
         Some(Obstacle::Job(earlier)) => format!("waits for job {earlier}"),
         Some(Obstacle::Step(position)) => {
             format!("waits for task `{}`", name(&folder.steps(id)?.1, position))
+        }
+        Some(Obstacle::NoWorker) if folder.workers(&[Selection::All])?.iter().any(|worker| worker.state() == "sick") => {
+            "waits for a worker that is not sick; `berth worker list` says why those are, and `berth worker resume` lifts it".into()
         }
         Some(Obstacle::NoWorker) if !of_queues.is_empty() => "waits for a worker".into(),
         Some(Obstacle::NoWorker) => "waits for a worker; start one with `berth worker start`, or have Berth ask for nodes with `berth alloc add`".into(),

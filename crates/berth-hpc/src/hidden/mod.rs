@@ -9,7 +9,7 @@ use std::ffi::{OsStr, OsString};
 use berth_worker::launchers::{own_srun, rank_command};
 use berth_worker::ranks::{local, step};
 
-use crate::error::{Error, NOT_STARTED, Result};
+use crate::error::{Error, NOT_STARTED, Result, SUCCESS, TASK_FAILED};
 use crate::show;
 
 type Command = fn(&[OsString]) -> Result<u8>;
@@ -25,6 +25,12 @@ pub fn find(name: &OsStr) -> Option<Command> {
         own_srun::ENTER_COMMAND => {
             |arguments| Ok(own_srun::enter(arguments).map_or_else(not_started, |never| match never {}))
         }
+        berth_worker::scratch::COMMAND => |_| {
+            // The worker makes the task's cause of it.
+            Ok(berth_worker::scratch::carry_out()
+                .map_err(|cause| show::say(&cause))
+                .map_or(TASK_FAILED, |()| SUCCESS))
+        },
         "__bridge" => python::bridge,
         "__calls" => python::calls::relay,
         "__events" => python::events::relay,

@@ -30,6 +30,8 @@ pub fn label(kind: Kind) -> &'static str {
         Kind::FailedStage => "before/then",
         Kind::FailedRank => "failed rank",
         Kind::LoneRanks => "lone ranks",
+        Kind::NotStagedOut => "stage-out",
+        Kind::ScratchFull => "scratch full",
     }
 }
 
@@ -72,6 +74,10 @@ pub fn seen(finding: &Finding) -> String {
             safe(names.join(", ")),
             if *were_working { " in the middle of work" } else { "" }
         ),
+        Fault::NotStagedOut(cause) => format!("fails after its command has succeeded: {}", safe(cause)),
+        Fault::ScratchFull(folder) => {
+            format!("ends with no room left in {}, where its scratch folder is", safe(folder))
+        }
         Fault::ScriptChanged => "runs a script that has changed since the job was submitted".into(),
         Fault::LimitLowered { kind, wanted, given } => {
             format!(
@@ -156,6 +162,10 @@ pub fn advice(Finding { fault, ranks }: &Finding) -> String {
         }
         Fault::Leftovers { .. } => {
             "If that work should finish, end the script with `wait`, or give --leftovers wait.".into()
+        }
+        Fault::NotStagedOut(_) => "A task has succeeded only when its outputs are back.".into(),
+        Fault::ScratchFull(_) => {
+            "Run fewer tasks at once, or start the worker with BERTH_SCRATCH_ROOT on a larger disk.".into()
         }
         Fault::ScriptChanged => "With --snapshot, tasks run a script as it was at submission.".into(),
         Fault::LimitLowered { .. } => {

@@ -13,6 +13,7 @@ pub mod spreadsheet;
 mod table;
 pub mod task;
 mod words;
+pub mod workers;
 
 pub use self::listing::{JsonArray, Listing};
 pub use self::messages::*;

@@ -5,7 +5,7 @@ use crate::support::*;
 /// Everything that the script starts or mounts ends with it, and it has no network but its own.
 const NAMESPACES: &str = "unshare --map-root-user --mount --net --pid --mount-proc --kill-child";
 
-fn in_namespaces(script: &str) {
+pub fn in_namespaces(script: &str) {
     if has(
         "namespaces and iproute2",
         &format!("PATH=$PATH:/sbin {NAMESPACES} ip link add near type veth peer name far"),
@@ -103,7 +103,7 @@ fn on_a_numa_kernel_masks_and_memory_policies_are_applied() {
         let script = crate_file("tests/scripts/numa.sh");
         let (sh, data) = (Shell::new(), crate_file("tests/data").display().to_string());
         sh.out(&format!(
-            "cc -fopenmp -o openmp {data}/openmp-probe.c && mpicc.openmpi -o openmpi {data}/mpi-probe.c"
+            "cc -fopenmp -o openmp {data}/openmp-probe.c && mpicc.openmpi -o openmpi {data}/mpi-probe.c && cc -o hoard {data}/hoard.c"
         ));
         let ran = sh
             .start(&format!("env NUMA_VM_CACHE={cache} {rig} -- bash {}", script.display()))

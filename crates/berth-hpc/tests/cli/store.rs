@@ -112,6 +112,22 @@ fn a_folder_of_format_4_opens_whole() {
 }
 
 #[test]
+fn a_folder_of_format_5_opens_whole() {
+    let sh = Shell::new();
+    sh.out(&format!("cp -r {} .berth", crate_file("tests/data/format-5").display()));
+    let server = sh.server();
+    until("its --on-finish has run", || server.stderr().contains("job 1 has succeeded"));
+    let _worker = sh.worker(FOUR);
+    sh.out("berth job wait 2");
+    assert_eq!(sh.out("berth log 2 | sort"), "0: set\n1: set\n");
+    let options = &sh.json("berth job info 3 --json")["steps"][0]["options"];
+    assert_eq!(
+        *options,
+        json!(["--container=none.sif", "--stage-in=in", "--stage-out=*.out:res", "--scratch"])
+    );
+}
+
+#[test]
 fn a_job_of_format_1_is_retried_and_followed() {
     let sh = Shell::new();
     sh.out(&format!("cp -r {} .berth", crate_file("tests/data/format-1").display()));

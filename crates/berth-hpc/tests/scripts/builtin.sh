@@ -219,6 +219,9 @@ intel)
     compiled intel cc "-I$2/include" "-L$2/lib" "-Wl,-rpath,$2/lib,--no-as-needed" -l:libmpi.so.12
     ;;
 mpi4py)
+    # Debian's MPICH lacks the name by which the wheel knows it.
+    ln -s /usr/lib/*/libmpich.so.12 libmpi.so.12
+    export LD_LIBRARY_PATH=$PWD
     for library in libmpich.so.12 libmpi.so.40 "$conda/lib/libmpi.so.40"; do
         echo "$library" >&2
         [[ $library != "$conda"/* ]] || PATH=$conda/bin:$PATH

@@ -51,4 +51,23 @@ same "$(probe 1 --use-cpus 6-7 --place numa)" "6-7 default N1"
 
 berth run --dir oom -- tail /dev/zero 2>/dev/null || true
 berth task list 1 --dir oom --json | grep -q '"outcome":"out_of_memory"' || fail "the kernel's kill was not recognised"
+
+# A cgroup that is delegated to a user, as by systemd. The kernel then keeps the limit.
+own=/sys/fs/cgroup/own
+mkdir $own /tmp/user
+cp "$(command -v berth)" hoard /tmp/user
+chown -R nobody $own /tmp/user
+echo $$ >$own/cgroup.procs
+cd /tmp/user
+as_user() { HOME=$PWD setpriv --reuid nobody ./berth "$@"; }
+field() { as_user task list 1 --dir "$1" --json | grep -o "\"$2\":[^,]*" | cut -d: -f2; }
+# Files in memory belong to no process, so looking would not see them.
+as_user run --dir over --mem-limit 50M --shell 'head -c 100M /dev/zero >/dev/shm/x; touch survived' 2>/dev/null || rm /dev/shm/x
+same "$(field over outcome) $(ls survived 2>/dev/null)" '"out_of_memory" '
+as_user worker info 1 --dir over | grep -q "by the cgroup $own"
+same "$(as_user run --dir peak --mem 200M --shell './hoard 0 4 20 1000; cut -d/ -f3 /proc/self/cgroup | cut -c1-6')" berth-
+peak=$(($(field peak max_rss_bytes) >> 20))
+((peak >= 80 && peak < 110)) || fail "the peak is $peak MiB"
+as_user run --mem-limit 50M --grace 0s --time-limit 3s --shell 'trap "" TERM; setsid sleep 100 & sleep 100' 2>/dev/null || true
+same "$(pgrep -cu nobody) $(find $own -mindepth 1 -type d | wc -l) $(cat /proc/$$/cgroup)" '0 0 0::/own'
 echo passed

@@ -1,6 +1,7 @@
 //! Users' changes to living jobs. They are made one at a time, each with the store's word on the job at hand.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_core::job::{Addition, Amendment, Entries, Plan, Step};
@@ -106,6 +107,16 @@ pub(super) async fn retry(
                 .map(|count| Response::Changed(count, Vec::new(), too_large.filter(|_| count > 0)))
                 .map_err(|why| refused(job, why));
         }
+    }
+}
+
+/// The same for tasks that a worker may have failed by its own fault.
+pub(super) async fn rerun(shared: Arc<Shared>, job: JobId) {
+    let _turn = shared.changing.lock().await;
+    let read = move |store: &mut Store| Ok(store.histories(job, &IndexSet::default()).ok());
+    while !matches!(with_stored(&shared, read, |core, histories| core.rerun(histories)).await, Ok(Some(_))) {
+        // On a full disk, this takes a few seconds and fails.
+        let _ = shared.settle().await;
     }
 }
 

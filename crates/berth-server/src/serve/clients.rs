@@ -168,6 +168,9 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
             on_workers(shared, workers, |core, worker, now| core.end_worker(worker, WorkerEnd::GivenUp, now))
                 .await?
         }
+        Request::ResumeWorkers(workers) => {
+            on_workers(shared, workers, |core, worker, _| core.resume_worker(worker)).await?
+        }
         Request::WorkerDied(token) => shared.worker_died(token),
     }
     Ok(Response::Done)

@@ -12,7 +12,7 @@ use berth_core::{Counts, JobId, State, WorkerId};
 use tracing::{Level, debug, debug_span};
 
 use super::workers::{Deferred, Parcel};
-use super::{Committed, Notice, Shared, Stop, off_loop, surveys};
+use super::{Committed, Notice, Shared, Stop, changes, off_loop, surveys};
 use crate::{Error, Store};
 
 /// Between tries to write to a disk that is full or gone.
@@ -34,6 +34,7 @@ async fn commit_for_ever(shared: &Arc<Shared>) -> Result<std::convert::Infallibl
             core.handle_timeout(now);
             let commit = core.poll_commit(now);
             std::iter::from_fn(|| core.poll_survey()).for_each(|survey| surveys::begin(shared, survey));
+            core.poll_rerun().map(|job| tokio::spawn(changes::rerun(shared.clone(), job)));
             (commit, core.poll_timeout())
         };
         let Some(mut commit) = commit else {
@@ -58,6 +59,7 @@ async fn commit_for_ever(shared: &Arc<Shared>) -> Result<std::convert::Infallibl
             match written {
                 Ok(parcels) => {
                     shared.core().handle_committed();
+                    lock.has_new_finish.take().then(|| shared.finishes.send_replace(true));
                     break parcels?;
                 }
                 Err(fatal) if fatal.is_fatal() => return Err(fatal),
@@ -150,6 +152,14 @@ fn announce(
 ) {
     if tracing::enabled!(Level::DEBUG) {
         log(&jobs, &workers, &attempts);
+    }
+    for (worker, record) in
+        workers.iter().filter(|(_, record)| record.leaving.is_none() && record.end.is_none())
+    {
+        record
+            .sickness
+            .iter()
+            .for_each(|sickness| tracing::warn!("worker {worker} on {} {sickness}", record.profile.host));
     }
     let mut acknowledgements = Deferred::default();
     for (session, parcel) in parcels {

@@ -6,6 +6,7 @@ mod changes;
 mod clients;
 mod committer;
 mod events;
+mod finishes;
 mod inputs;
 mod listen;
 mod peer;
@@ -72,6 +73,8 @@ pub enum Notice {
         /// Whether no task runs, or tasks are held up in writing their output.
         is_stalled: bool,
     },
+    /// For the user.
+    Warning(String),
     Stopped,
 }
 
@@ -109,6 +112,7 @@ struct Shared {
     binding_queries: bindings::OpenQueries,
     samples: samples::Samples,
     surveys: surveys::Surveys,
+    finishes: finishes::Due,
     /// Tells the committer that the state machine has had input.
     has_input: Notify,
     /// How many commits have been begun, and how many have ended.
@@ -266,7 +270,8 @@ impl Service {
         let queues = alloc::Queues::load(&store)?;
         let (owner, worker, events) = (store.owner(), config.worker.take(), store.recent_events());
         // A short run is spared the time that it takes.
-        if owner.as_ref().is_some_and(|owner| owner.kind == Kind::Server) {
+        let is_standing = owner.as_ref().is_some_and(|owner| owner.kind == Kind::Server);
+        if is_standing {
             store.reserve.make();
         }
         let (stop, mut stops) = tokio::sync::mpsc::unbounded_channel();
@@ -279,6 +284,7 @@ impl Service {
             binding_queries: bindings::OpenQueries::default(),
             samples: samples::Samples::default(),
             surveys: surveys::Surveys::new(),
+            finishes: finishes::Due::new(true),
             has_input: Notify::new(),
             commits: watch::Sender::new((0, 0)),
             events,
@@ -299,6 +305,7 @@ impl Service {
             }
             tokio::spawn(sightings::keep(ours.clone()));
             tokio::spawn(committer::run(ours.clone()));
+            tokio::spawn(finishes::run(ours.clone()));
             tokio::spawn(samples::keep(ours.clone()));
             tokio::spawn(keep_house(ours.clone(), owner));
             tokio::spawn(alloc::run(ours.clone()));
@@ -312,6 +319,10 @@ impl Service {
                 Some(Stop::KeepingWorkers) | None => {}
             }
             let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, ours.settle()).await;
+            // A standing server leaves the rest to its successor.
+            let (patience, mut due) =
+                (if is_standing { SETTLE_PATIENCE } else { finishes::TIME_LIMIT }, ours.finishes.subscribe());
+            let _ = tokio::time::timeout(patience, due.wait_for(|is_due| !is_due)).await;
             let _ = tokio::time::timeout(LAST_COMMIT_PATIENCE, samples::save(&ours, None)).await;
             // Lets the last messages go out.
             tokio::task::yield_now().await;

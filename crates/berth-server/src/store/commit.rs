@@ -41,6 +41,7 @@ impl Store {
             commit.standings.iter().try_for_each(|(job, standing)| self.write_standing(*job, standing))?;
             let ended = BTreeSet::from_iter(&commit.ended);
             commit.jobs.iter().try_for_each(|(job, counts)| self.write_counts(*job, counts, ended.contains(job)))?;
+            commit.jobs.iter().filter(|(job, _)| ended.contains(job)).try_for_each(|(job, counts)| self.write_finish(*job, *counts))?;
             commit.steps.iter().try_for_each(|(step, progress)| self.write_progress(*step, progress))?;
             self.write_attempts(&commit.attempts)?;
             commit.verdicts.iter().try_for_each(|(job, verdict)| self.write_verdict(*job, verdict))?;

@@ -22,6 +22,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("format-2.sql"),
     include_str!("format-3.sql"),
     include_str!("format-4.sql"),
+    include_str!("format-5.sql"),
 ];
 
 /// Up to this size, every page is checked before the first write. That takes about a tenth of a

@@ -5,6 +5,7 @@ mod commit;
 mod database;
 mod events;
 mod findings;
+mod finishes;
 mod forget;
 mod jobs;
 mod ledger;
@@ -21,7 +22,7 @@ mod tasks;
 mod upload;
 mod wal;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -32,6 +33,7 @@ use rusqlite::{Connection, OptionalExtension, Params, Row};
 
 use self::events::Journal;
 pub(crate) use self::events::Recent;
+pub(crate) use self::finishes::Finish;
 use self::log::Log;
 pub(crate) use self::past::{Described, Precedent, Subject};
 pub use self::resume::Revised;
@@ -47,6 +49,8 @@ pub struct Store {
     journal: Journal,
     pub(crate) reserve: Reserve,
     last_read: RefCell<LastRead>,
+    /// Set when an `--on-finish` has become due, and taken by whoever passes that on.
+    pub(crate) has_new_finish: Cell<bool>,
     owner: Option<Arc<Owner>>,
     folder: PathBuf,
 }
@@ -95,6 +99,7 @@ impl Store {
             journal,
             reserve,
             last_read: RefCell::default(),
+            has_new_finish: Cell::new(false),
             owner: None,
             folder: folder.to_owned(),
         })

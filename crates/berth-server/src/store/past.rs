@@ -259,7 +259,7 @@ impl Store {
 mod tests {
     use std::collections::BTreeSet;
 
-    use berth_core::job::{Array, Job, Limits, Outline, Plan, Template};
+    use berth_core::job::{Array, Job, Outline, Plan, Template};
 
     use super::*;
     use crate::{Claim, Kind, Owner, Upload};
@@ -271,19 +271,7 @@ mod tests {
     fn submit(store: &Store, folder: &str, command: &str, count: u64) -> OpenJob {
         let (array, program) = (Array::consecutive(1, count), Program::new(vec![Template::literal(command)]));
         let steps = [Step { name: None, array, plan: Plan::new(0..count), program, product: None }];
-        let job = Job {
-            name: String::new(),
-            environment: Vec::new(),
-            folder: folder.as_bytes().to_vec().into(),
-            after: Vec::new(),
-            limits: Limits::default(),
-            script: None,
-            umask: None,
-            ulimits: Vec::new(),
-            tolerates: Vec::new(),
-            texts: Vec::new(),
-            pattern: None,
-        };
+        let job = Job::new("", folder.as_bytes());
         store.insert(&job, Outline::of(&steps).unwrap(), &steps, Upload::new().unwrap(), false).unwrap()
     }
 

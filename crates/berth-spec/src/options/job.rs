@@ -9,6 +9,7 @@ use clap::{Args, value_parser};
 
 use super::ranks::RankOptions;
 use super::selection::Selection;
+use super::site::SiteOptions;
 use super::terms::TermOptions;
 use super::values::{Parsed, choice, warning};
 use crate::error::{Error, Result};
@@ -47,6 +48,12 @@ pub struct Options {
     /// Which of your variables tasks get [default: all]
     #[arg(long, value_name = "all|none|NAMES", value_parser = export, help_heading = "Environment")]
     pub export: Option<Export>,
+    /// Shell text that the server runs when the job has ended, with $BERTH_JOB_STATE, $BERTH_SUCCEEDED and $BERTH_FAILED
+    #[arg(long, value_name = "TEXT", help_heading = "Job")]
+    pub on_finish: Option<OsString>,
+    /// Take further defaults from [profile.NAME] in your configuration files; none takes no defaults at all
+    #[arg(long, value_name = "NAME|none", help_heading = "Job")]
+    pub profile: Option<String>,
 }
 
 #[derive(Args, Clone, Default, PartialEq)]
@@ -124,6 +131,9 @@ pub struct TaskOptions {
     /// The same for errors
     #[arg(long, value_name = "PATH|none", help_heading = "Environment")]
     pub stderr: Option<OsString>,
+
+    #[command(flatten)]
+    pub site: SiteOptions,
 }
 
 /// Where tasks come from. With none of these, there is one.
@@ -197,7 +207,7 @@ impl Options {
     pub fn over(self, base: &Self) -> Self {
         overlay!(
             self, base;
-            name, workflow, export;
+            name, workflow, export, on_finish, profile;
             snapshot: self.snapshot || base.snapshot,
             open: self.open || base.open,
             stream: self.stream || base.stream,
@@ -226,6 +236,7 @@ impl TaskOptions {
             show_affinity: self.show_affinity || base.show_affinity,
             terms: self.terms.over(&base.terms),
             template: [&base.template[..], &self.template].concat(),
+            site: self.site.over(&base.site),
             ranks: self.ranks.over(&base.ranks),
             env: [&base.env[..], &self.env].concat()
         )

@@ -4,12 +4,15 @@ mod duration;
 mod job;
 mod ranks;
 mod selection;
+mod site;
 mod terms;
 mod values;
 
 pub use self::duration::duration;
 pub use self::job::{Export, Inputs, Options, Source, TaskOptions, from_words, in_one_line, try_from_words};
+pub(crate) use self::ranks::as_words;
 pub use self::selection::{Selection, TaskRef};
+pub use self::site::SiteOptions;
 pub use self::terms::{RequestOptions, TermOptions};
 pub use self::values::resource_name;
 

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
+use berth_core::Bytes;
 use berth_core::job::{Launcher, LauncherWishes};
 use bstr::ByteSlice;
 use clap::Args;
@@ -44,6 +45,18 @@ pub struct RankOptions {
     pub label: bool,
 }
 
+/// For another program. A flag and its value that were quoted together can only be meant as two words.
+pub(crate) fn as_words(arguments: &[OsString]) -> Vec<Bytes> {
+    let words = arguments.iter().flat_map(|argument| match argument.as_bytes().split_once_str(" ") {
+        Some((flag, rest)) if flag.starts_with(b"-") && !flag.contains(&b'=') => [flag.to_vec()]
+            .into_iter()
+            .chain(shlex::bytes::split(rest).unwrap_or(vec![rest.to_vec()]))
+            .collect(),
+        _ => vec![argument.as_bytes().to_vec()],
+    });
+    words.map(Into::into).collect()
+}
+
 impl RankOptions {
     pub(super) fn over(self, base: &Self) -> Self {
         overlay!(
@@ -64,16 +77,7 @@ impl RankOptions {
                 own.name()
             );
         }
-        // A flag and its value that were quoted together can only be meant as two words.
-        let words =
-            self.launcher_arg.iter().flat_map(|argument| match argument.as_bytes().split_once_str(" ") {
-                Some((flag, rest)) if flag.starts_with(b"-") && !flag.contains(&b'=') => [flag.to_vec()]
-                    .into_iter()
-                    .chain(shlex::bytes::split(rest).unwrap_or(vec![rest.to_vec()]))
-                    .collect(),
-                _ => vec![argument.as_bytes().to_vec()],
-            });
         let command = self.launcher_command.clone().map(|command| command.into_vec().into());
-        Ok(LauncherWishes { kind, command, arguments: words.map(Into::into).collect() })
+        Ok(LauncherWishes { kind, command, arguments: as_words(&self.launcher_arg) })
     }
 }

@@ -84,11 +84,16 @@ fn difference(old: &Program, new: &Program) -> Option<&'static str> {
         Vec::from_iter(program.copies.iter().map(|copy| (copy.name.spelled(&program.columns), copy.digest)))
     };
     let stdin = |program: &Program| program.stdin.as_ref().map(|path| path.spelled(&program.columns));
+    let staged = |program: &Program| {
+        let paths = program.scratch.iter().flat_map(|scratch| scratch.templates());
+        Vec::from_iter(paths.map(|path| path.spelled(&program.columns)))
+    };
     let is_same_command = ((old.columns.is_empty() || old.columns == new.columns) && same_words(old, new))
         || old.spelled() == new.spelled();
     match () {
         () if !is_same_command => Some("another command"),
         () if hooks(old) != hooks(new) => Some("another --before or --then"),
+        () if staged(old) != staged(new) => Some("another --stage-in or --stage-out"),
         () if copies(old) != copies(new) => Some("another text in --template"),
         () => (stdin(old) != stdin(new)).then_some("another --stdin"),
     }
@@ -103,7 +108,13 @@ fn doubtful_difference(old: &Program, new: &Program) -> Option<&'static str> {
         )
     };
     let cwd = |program: &Program| program.cwd.as_ref().map(|path| path.spelled(&program.columns));
-    (variables(old) != variables(new)).then_some("--env").or((cwd(old) != cwd(new)).then_some("--cwd"))
+    let all = [
+        ("--env", variables(old) != variables(new)),
+        ("--cwd", cwd(old) != cwd(new)),
+        ("--setup", old.setup != new.setup),
+        ("--container", old.container != new.container),
+    ];
+    all.into_iter().find_map(|(flag, differs)| differs.then_some(flag))
 }
 
 /// Whether the entries of a stream can be compared with those of these steps, field by field.

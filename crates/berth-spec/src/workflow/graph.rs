@@ -6,12 +6,12 @@ use std::ops::Range;
 use berth_core::job::{Array, find_cycle};
 use toml::de::DeTable;
 
-use super::file::{File, Parsed, Value, each, suggestion};
 use crate::error::Result;
 use crate::options::{RequestOptions, TaskOptions};
 use crate::parts::Leaders;
 use crate::source::{Identity, Tasks};
 use crate::step::{Builder, Built, Making, Origin, Whole};
+use crate::toml_file::{File, Parsed, Value, each, suggestion};
 
 /// A worker says by one byte which it has chosen.
 const MAX_ALTERNATIVES: usize = 100;

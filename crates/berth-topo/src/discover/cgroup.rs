@@ -51,6 +51,11 @@ fn quota(root: &Root, folder: &str) -> Option<Amount> {
     Amount::units(quota.parse().ok()?).0.checked_div(period.parse().ok()?).map(Amount)
 }
 
+/// The folder of the one that accounts for our memory.
+pub fn own_cgroup() -> Option<std::path::PathBuf> {
+    Cgroups::read(&Root(Path::new("/"))).folders("memory").into_iter().next().map(Into::into)
+}
+
 /// Counts the processes that the kernel has killed for lack of memory, in our cgroup if it keeps
 /// such a count and else on the whole machine.
 pub struct OomCounter {

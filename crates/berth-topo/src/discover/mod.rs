@@ -9,7 +9,7 @@ mod sysfs;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-pub use cgroup::OomCounter;
+pub use cgroup::{OomCounter, own_cgroup};
 pub use gpus::{amd_folder, nvidia_files_are_missing, open_gpus};
 
 use crate::gpu::Device;

@@ -91,10 +91,10 @@ impl Interpreter {
         let mut bound = HashSet::new();
         for _ in 0..MOST_PASSES {
             let threads = self.processes(false, orphans).into_iter().flat_map(procfs::threads);
+            let new = Vec::from_iter(threads.filter(|thread| bound.insert(*thread)));
             // An error means that the thread has just ended.
-            if threads.filter(|thread| bound.insert(*thread)).map(|thread| sys::bind(thread, cpus)).count()
-                == 0
-            {
+            new.iter().for_each(|thread| _ = sys::bind(*thread, cpus));
+            if new.is_empty() {
                 break;
             }
         }

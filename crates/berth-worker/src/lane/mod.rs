@@ -191,6 +191,10 @@ impl Lane {
                 let started = self.hub.started();
                 self.exchange(None, |worker, now| worker.handle_shortage(shortage, started, now));
             }
+            Err(Failure::NotYet) => {
+                task.postpone(now);
+                self.unstarted.push_back((ticket, now + RETRY / 5));
+            }
             Err(failure) => task.supervisor.handle_not_started(failure.to_string(), now),
         }
         self.supervise(slot, now)
@@ -274,6 +278,9 @@ impl Lane {
             Ok(0) | Err(_) => self.release(slot, stream).map(|_| false),
             Ok(count) => {
                 task.note_output(stream, &self.buffer[..count]);
+                if task.launch().stage.copies() {
+                    return Ok(true);
+                }
                 let (ticket, bytes) = (task.ticket, self.buffer[..count].to_vec());
                 self.exchange(None, |worker, now| worker.handle_output(ticket, stream, bytes, now));
                 Ok(true)
@@ -356,6 +363,8 @@ impl Lane {
         let result =
             file.filter(|_| launch.is_last() || has_failed).and_then(|file| results::take(path(&file)));
         let flaw = match result {
+            // As from `./app >> $BERTH_RESULT`, where only the first rank prints.
+            Some(Ok(bytes)) if bytes.is_empty() && !launch.is_on_first_node() => None,
             Some(_) if !launch.is_on_first_node() => {
                 Some("it was written on another node than the first".into())
             }
@@ -365,8 +374,15 @@ impl Lane {
             }
             flawed => flawed.and_then(Result::err),
         };
-        let failed_stage = (launch.stage != Stage::Command && matches!(outcome, Outcome::Exited(1..)))
-            .then_some(Fault::FailedStage { is_before: launch.stage == Stage::Before });
+        let cause = || String::from_utf8_lossy(task.first_errors.trim_ascii()).into_owned();
+        let (outcome, failed_stage) = match (launch.stage, outcome) {
+            (Stage::CopyIn, Outcome::Exited(1..)) => (Outcome::CouldNotStart(cause()), None),
+            (Stage::CopyOut, failed @ Outcome::Exited(1..)) => (failed, Some(Fault::NotStagedOut(cause()))),
+            (stage @ (Stage::Before | Stage::Then), failed @ Outcome::Exited(1..)) => {
+                (failed, Some(Fault::FailedStage { is_before: stage == Stage::Before }))
+            }
+            (_, outcome) => (outcome, None),
+        };
         for fault in flaw.map(Fault::BadResult).into_iter().chain(failed_stage) {
             self.exchange(None, |worker, now| worker.handle_fault(ticket, fault, now));
         }
@@ -374,7 +390,7 @@ impl Lane {
             && task.is_fruitless_launcher()
             && slurm::is_in_a_job(&self.hub.node.context.environment)
         {
-            self.hub.ask_for(Work::ExplainFailure { ticket, outcome, usage, errors: task.launcher_errors });
+            self.hub.ask_for(Work::ExplainFailure { ticket, outcome, usage, errors: task.first_errors });
             self.exchange(Some(ticket), |_, _| {});
         } else {
             self.exchange(Some(ticket), |worker, now| {

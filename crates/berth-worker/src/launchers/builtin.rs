@@ -10,12 +10,14 @@ use berth_topo::CpuSet;
 use super::slurm;
 
 /// Left to itself, Open MPI 4 takes a server that it does not know for none, and each rank runs alone.
-const REQUIRED: [(&str, &str); 4] = [
+const REQUIRED: [(&str, &str); 5] = [
     ("OMPI_MCA_schizo", "^orte,slurm,flux,alps,jsm"),
     ("OMPI_MCA_ess", "pmi"),
     // What a barrier does not bring cannot be fetched later.
     ("OMPI_MCA_pmix_base_async_modex", "0"),
     ("OMPI_MCA_pmix_base_collect_data", "1"),
+    // In a Slurm job, Intel MPI would take the job's layout for the task's.
+    ("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping"),
 ];
 /// The user's own settings go before these.
 const DEFAULTS: [(&str, &str); 6] = [

@@ -12,12 +12,26 @@ use berth_core::job::{Invocation, Script, Sink, Template};
 use berth_core::protocol::Stream;
 use bstr::ByteSlice;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::pipe2;
 
 use crate::failure::Failure;
 
 pub fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
+}
+
+/// A file without a name, which needs no disk.
+pub fn in_memory() -> io::Result<File> {
+    Ok(memfd_create("berth", MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+/// Our end, which does not block, and the task's.
+pub fn output_pipe() -> Result<(Option<OwnedFd>, Option<OwnedFd>), Failure> {
+    let pipe = pipe2(OFlag::O_CLOEXEC).and_then(|(ours, theirs)| {
+        fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(|_| (Some(ours), Some(theirs)))
+    });
+    pipe.map_err(|errno| Failure::of("make a pipe for its output", errno))
 }
 
 pub struct Files<'a> {
@@ -85,10 +99,7 @@ impl Files<'_> {
     ) -> Result<(Option<OwnedFd>, Option<OwnedFd>), Failure> {
         let program = &self.invocation.step.program;
         if *program.sink(stream) == Sink::Capture {
-            let pipe = pipe2(OFlag::O_CLOEXEC).and_then(|(ours, theirs)| {
-                fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(|_| (Some(ours), Some(theirs)))
-            });
-            return pipe.map_err(|errno| Failure::of("make a pipe for its output", errno));
+            return output_pipe();
         }
         let Some(name) = self.invocation.file(stream)? else { return Ok((None, None)) };
         let (name, failed) =

@@ -1,7 +1,9 @@
 //! Everything that is made ready before a task's process exists: paths, variables, limits and streams.
 
 mod call;
+pub mod container;
 pub mod files;
+pub mod setup;
 mod shell;
 mod templates;
 
@@ -11,19 +13,22 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
 use berth_core::job::{
-    Bind, Environment, Hook, Invocation, Job, Rlimit, Stage, Step, leave_confinement, overrides_binding,
+    Bind, Environment, Hook, Invocation, Job, Rlimit, Stage, leave_confinement, overrides_binding,
 };
 use berth_core::watch::Fault;
-use berth_core::worker::Launch;
+use berth_core::worker::{Batch, Launch};
+use berth_host::procfs::OWN_PROGRAM;
 use berth_host::{find_program, script};
 use berth_topo::MemoryPolicy;
 
 pub use self::call::{Call, Kin};
-use self::files::Files;
+use self::container::Entrance;
+use self::files::{Files, path};
 use crate::failure::Failure;
 use crate::launchers::{LauncherCommand, slurm};
 use crate::node::Node;
 use crate::process::spawn::Command;
+use crate::scratch;
 
 /// As tasks may inherit it.
 pub fn own_environment() -> Environment {
@@ -38,11 +43,18 @@ pub fn files<'a>(invocation: Invocation<'a>, node: &Node) -> Files<'a> {
     Files { invocation, umask: invocation.job.umask.filter(|umask| Some(*umask) != node.limits.umask) }
 }
 
+/// Those that its `--setup` leaves, if it has one.
+fn set_up(batch: &Batch, node: &Node) -> Result<Option<Arc<Environment>>, Failure> {
+    let run = |text: &[u8]| node.setups.variables(batch, text, || node.context.inherited(&batch.job));
+    batch.step.program.setup.as_ref().map(|text| run(text)).transpose()
+}
+
 /// The variables that all tasks of a step start from.
-pub fn inherited(job: &Job, step: &Step, node: &Node) -> Environment {
-    let mut variables = node.context.inherited(job);
+pub fn inherited(batch @ Batch { job, step, .. }: &Batch, node: &Node) -> Result<Environment, Failure> {
+    let mut variables =
+        set_up(batch, node)?.map_or_else(|| node.context.inherited(job), Arc::unwrap_or_clone);
     variables.retain(|name, value| step.program.bind == Bind::None || !overrides_binding(name, value));
-    variables
+    Ok(variables)
 }
 
 /// The words that are really run, with the shell's path and that of a script's copy.
@@ -53,8 +65,15 @@ pub fn argv(invocation: Invocation, node: &Node) -> Result<Vec<Vec<u8>>, Failure
     {
         *word = files(invocation, node).copy_of(script, text, &node.context.state_folder)?;
     }
+    // `./solve` is meant also where it has not been staged in.
+    if let Some(program) = argv.first_mut().filter(|_| invocation.step.program.staging().is_some())
+        && program.contains(&b'/')
+        && !path(&invocation.workplace(&node.context)?).join(path(program)).exists()
+    {
+        *program = path(&invocation.cwd()?).join(path(program)).into_os_string().into_vec();
+    }
     if invocation.step.program.prefers_bash {
-        argv.splice(..1, shell::BASH_OR_SH.iter().cloned());
+        argv.splice(..1, shell::words_for(&invocation.step.program));
     }
     Ok(argv)
 }
@@ -62,7 +81,7 @@ pub fn argv(invocation: Invocation, node: &Node) -> Result<Vec<Vec<u8>>, Failure
 fn argv_of(invocation: Invocation, hook: &Hook) -> Result<Vec<Vec<u8>>, Failure> {
     let mut argv = invocation.argv_of(hook)?;
     if hook.shell.is_none() {
-        argv.splice(..1, shell::BASH_OR_SH.iter().cloned());
+        argv.splice(..1, shell::words_for(&invocation.step.program));
     }
     Ok(argv)
 }
@@ -80,6 +99,7 @@ fn assignment(name: &[u8], value: &[u8]) -> Result<CString, Failure> {
 pub struct Preparer {
     /// With whether its tasks are bound, and whether their own launchers are confined.
     job: Option<(Arc<Job>, [bool; 2])>,
+    set_up: Option<Arc<Environment>>,
     /// The job's variables: each name with its `NAME=VALUE`.
     inherited: Vec<(Vec<u8>, CString)>,
     search_path: Option<Vec<u8>>,
@@ -101,11 +121,12 @@ pub struct Prepared<'a> {
 impl Preparer {
     fn new(launch: &Launch, traits @ [_, is_confined]: [bool; 2], node: &Node) -> Result<Self, Failure> {
         let (job, mut faults) = (&launch.batch.job, Vec::new());
-        let mut inherited = inherited(job, &launch.batch.step, node);
+        let mut inherited = inherited(&launch.batch, node)?;
         is_confined.then(|| node.confinement.add_for_job(&mut inherited));
         let assignments = inherited.iter().map(|(name, value)| Ok((name.clone(), assignment(name, value)?)));
         Ok(Self {
             job: Some((job.clone(), traits)),
+            set_up: None,
             inherited: assignments.collect::<Result<_, Failure>>()?,
             search_path: inherited.get(&b"PATH"[..]).cloned(),
             limits: node.limits.of(job, &mut faults),
@@ -119,12 +140,14 @@ impl Preparer {
     fn turn_to(&mut self, launch: &Launch, has_launcher: bool, node: &Node) -> Result<bool, Failure> {
         let wants_binding = launch.batch.step.program.bind != Bind::None;
         let traits = [wants_binding, node.binds && wants_binding && !has_launcher];
+        let set_up = set_up(&launch.batch, node)?;
         if !self
             .job
             .as_ref()
             .is_some_and(|(job, known)| Arc::ptr_eq(job, &launch.batch.job) && *known == traits)
+            || self.set_up.as_ref().map(Arc::as_ptr) != set_up.as_ref().map(Arc::as_ptr)
         {
-            *self = Self::new(launch, traits, node)?;
+            *self = Self { set_up, ..Self::new(launch, traits, node)? };
         }
         Ok(node.binds && wants_binding)
     }
@@ -143,12 +166,20 @@ impl Preparer {
         let is_bound = self.turn_to(launch, launcher.is_some(), node)?;
         let is_confined = is_bound && launcher.is_none();
         let files = files(invocation, node);
-        let (cwd, mut variables) = (files.folder()?, invocation.variables(&node.context, &launch.outlook)?);
-        program
-            .copies
-            .iter()
-            .filter(|_| launch.is_first())
-            .try_for_each(|copy| templates::write(&files, copy, &may_write))?;
+        let (mut cwd, mut variables) =
+            (files.folder()?, invocation.variables(&node.context, &launch.outlook)?);
+        if launch.ranks.as_ref().is_some_and(|ranks| ranks.layout.lead.launcher.is_foreign()) {
+            // It would look for this node's scratch folder on the others.
+            variables.retain(|name, _| program.scratch.is_none() || !matches!(&name[..], b"TMPDIR" | b"PWD"));
+        } else if program.staging().is_some() {
+            cwd = invocation.workplace(&node.context)?;
+        }
+        if program.staging().map_or(launch.is_first(), |_| launch.stage == Stage::CopyIn) {
+            program
+                .copies
+                .iter()
+                .try_for_each(|copy| templates::write(&files, copy, &node.context, &may_write))?;
+        }
         is_confined.then(|| node.confinement.add_for_task(&mut variables, &launch.placement));
         let extra = launcher.as_ref().and_then(|launcher| launcher.descriptor);
         let (argv, hides) = match launcher {
@@ -156,12 +187,21 @@ impl Preparer {
                 variables.extend(own);
                 (argv, hides)
             }
-            None => (
-                program
+            None if launch.stage.copies() => (vec![OWN_PROGRAM.into(), scratch::COMMAND.into()], None),
+            None => {
+                let argv = program
                     .hook(launch.stage)
-                    .map_or_else(|| argv(invocation, node), |hook| argv_of(invocation, hook))?,
-                None,
-            ),
+                    .map_or_else(|| argv(invocation, node), |hook| argv_of(invocation, hook))?;
+                match Entrance::new(invocation, &node.context, self.search_path.as_deref(), &[])? {
+                    Some(entrance) => {
+                        variables.extend(
+                            entrance.carried(variables.iter().map(|(name, value)| (&name[..], &value[..]))),
+                        );
+                        (entrance.around(argv), None)
+                    }
+                    None => (argv, None),
+                }
+            }
         };
         let search_path = variables.get(&b"PATH"[..]).or(self.search_path.as_ref());
         let search = [
@@ -180,10 +220,16 @@ impl Preparer {
         faults.extend(
             invocation.job.script.as_ref().is_some_and(script::has_changed).then_some(Fault::ScriptChanged),
         );
-        let stdin =
-            program.stdin.as_ref().filter(|_| launch.stage == Stage::Command && launch.is_on_first_node());
-        let input = stdin.map(|path| files.input(path)).transpose()?;
-        let [pipes, output] = files.streams(|| empties && may_write())?;
+        let (input, [pipes, output]) = if launch.stage.copies() {
+            let (ours, theirs) = files::output_pipe()?;
+            (Some(scratch::order(launch, node)?), [[None, ours], [None, theirs]])
+        } else {
+            let stdin = program
+                .stdin
+                .as_ref()
+                .filter(|_| launch.stage == Stage::Command && launch.is_on_first_node());
+            (stdin.map(|path| files.input(path)).transpose()?, files.streams(|| empties && may_write())?)
+        };
         let is_inherited =
             |name: &Vec<u8>| !variables.contains_key(name) && !hides.is_some_and(|hides| hides(name));
         let command = Command {
@@ -203,6 +249,7 @@ impl Preparer {
             input,
             output,
             extra,
+            cgroup: None,
             cpus: is_bound.then(|| launch.placement.cpus()),
             memory_policy: if is_bound { &launch.placement.memory_policy } else { &MemoryPolicy::Inherit },
             limits: &self.limits,

@@ -3,6 +3,16 @@
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::LazyLock;
 
+use berth_core::job::Program;
+
+/// An image may have its bash anywhere, or none.
+const IN_A_CONTAINER: [&str; 4] =
+    ["/bin/sh", "-c", r#"command -v bash >/dev/null && exec bash --norc "$@"; exec /bin/sh "$@""#, "sh"];
+
+pub fn words_for(program: &Program) -> Vec<Vec<u8>> {
+    if program.container.is_some() { IN_A_CONTAINER.map(Vec::from).into() } else { BASH_OR_SH.clone() }
+}
+
 /// The words that take the place of `/bin/sh`. The options keep what text that was written for
 /// `/bin/sh` relies on, and `--norc` keeps bash from taking a worker under `ssh` for a login.
 pub static BASH_OR_SH: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {

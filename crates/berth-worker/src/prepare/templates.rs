@@ -5,15 +5,20 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use berth_core::job::TemplateCopy;
+use berth_core::job::{TemplateCopy, WorkerContext};
 use bstr::ByteSlice;
 
 use super::files::{Files, path};
 use crate::failure::Failure;
 
 /// It takes the place of whatever has that name. Written through, a link would change the file that it leads to.
-pub fn write(files: &Files, copy: &TemplateCopy, may_write: impl Fn() -> bool) -> Result<(), Failure> {
-    let (name, text) = files.invocation.copy(copy)?;
+pub fn write(
+    files: &Files,
+    copy: &TemplateCopy,
+    context: &WorkerContext,
+    may_write: impl Fn() -> bool,
+) -> Result<(), Failure> {
+    let (name, text) = files.invocation.copy(copy, context)?;
     let write = |folder: &Path| {
         files.create_folder(folder)?;
         let permissions = Permissions::from_mode(files.mode(if copy.is_executable { 0o777 } else { 0o666 }));

@@ -1,5 +1,6 @@
 //! The kernel's side of a task. The worker's `unsafe` code is all in [`spawn`] and [`sys`].
 
+pub mod cgroup;
 pub mod inheritance;
 pub mod oom;
 pub mod orphans;

@@ -40,6 +40,8 @@ pub struct Command<'a> {
     pub output: [Option<OwnedFd>; 2],
     /// One more that it gets, under the same number.
     pub extra: Option<RawFd>,
+    /// See [`super::cgroup::Cgroup::entrance`].
+    pub cgroup: Option<RawFd>,
     /// `None` is all of the worker's.
     pub cpus: Option<CpuSet>,
     pub memory_policy: &'a MemoryPolicy,
@@ -203,6 +205,10 @@ fn become_task(setup: &ChildSetup) -> Result<std::convert::Infallible, (Stage, E
     setup.start.advance(Pid::this().as_raw()).ok_or((Stage::Setup, Errno::ECANCELED))?;
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).map_err(at(Stage::Setup))?;
     setup.tag.set();
+    if let Some(cgroup) = command.cgroup {
+        // SAFETY: the kernel reads one byte of a constant.
+        Errno::result(unsafe { libc::write(cgroup, c"0".as_ptr().cast(), 1) }).map_err(at(Stage::Setup))?;
+    }
     setup.cpus.map_or(Ok(()), sys::set_affinity).map_err(at(Stage::Cpus))?;
     setup.memory_policy.as_ref().map_or(Ok(()), sys::NodePolicy::apply).map_err(at(Stage::Memory))?;
     for (source, target) in [&command.input, &command.output[0], &command.output[1]].into_iter().zip(0..) {

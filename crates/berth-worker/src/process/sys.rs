@@ -163,15 +163,7 @@ pub fn has_pidfds() -> bool {
         .is_some_and(|(pidfd, epoll)| epoll.add(pidfd, EpollEvent::new(EpollFlags::EPOLLIN, 0)).is_ok())
 }
 
-/// Has a program start with no signal blocked, and get `signal` when the calling thread ends.
-pub fn tie_with(command: &mut Command, signal: Signal) -> &mut Command {
-    let tie =
-        move || Ok(nix::sys::prctl::set_pdeathsig(signal).and_then(|()| SigSet::empty().thread_set_mask())?);
-    // SAFETY: between `fork` and `exec` it makes two system calls and allocates nothing.
-    unsafe { command.pre_exec(tie) }
-}
-
 /// Has a helper such as `srun` start outside the terminal's reach, and get TERM when the calling thread ends.
 pub fn tie_to_this_thread(command: &mut Command) {
-    tie_with(command, Signal::SIGTERM).process_group(0);
+    berth_host::child::tie_with(command, Signal::SIGTERM).process_group(0);
 }

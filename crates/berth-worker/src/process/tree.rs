@@ -35,6 +35,21 @@ pub fn signal(processes: &[Pid], group: Option<Pid>, signal: Signal) {
     }
 }
 
+/// Leaves out a container's runtime and the helpers that serve its files, and tells whether there were such. They end
+/// by themselves. With a signal, they would take those files from a task that is using its grace, or pass it on twice.
+pub fn spare_container(processes: &mut Vec<Pid>) -> bool {
+    let is_runtime =
+        |pid: Pid| procfs::arguments(pid).first().is_some_and(|name| name.contains(" runtime parent"));
+    let is_helper = |status: Status| status.name.contains("fuse") || status.name == "gocryptfs";
+    let runtimes = Vec::from_iter(processes.extract_if(.., |pid| is_runtime(*pid)));
+    if !runtimes.is_empty() {
+        processes.retain(|pid| {
+            !Status::of(*pid).filter(|status| runtimes.contains(&status.parent)).is_some_and(is_helper)
+        });
+    }
+    !runtimes.is_empty()
+}
+
 /// Who has had TERM.
 #[derive(Default)]
 pub struct Warned(Vec<Pid>);
@@ -45,7 +60,8 @@ impl Warned {
     }
 
     pub fn term(&mut self, mut processes: Vec<Pid>, group: Option<Pid>) {
-        let group = group.filter(|_| self.0.is_empty());
+        let has_container = spare_container(&mut processes);
+        let group = group.filter(|_| self.0.is_empty() && !has_container);
         processes.retain(|pid| !self.0.contains(pid));
         signal(&processes, group, Signal::SIGTERM);
         // A stopped process cannot act on it.
@@ -74,7 +90,7 @@ pub fn as_leftovers(processes: &[Pid], were_working: bool) -> berth_core::watch:
     berth_core::watch::Fault::Leftovers { names, count: processes.len() as u32, were_working }
 }
 
-/// For `--mem-limit`, which works by looking. Users seldom have a cgroup that they may divide, and a
+/// For `--mem-limit` where there is no cgroup to divide. A
 /// limit on the address space breaks CUDA, Java and every program that maps more than it touches.
 ///
 /// Resident sizes are cheap to read but count shared pages once for each process. The exact figure

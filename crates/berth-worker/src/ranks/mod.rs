@@ -10,5 +10,6 @@
 mod label;
 pub mod local;
 pub(crate) mod rendezvous;
+pub(crate) mod seating;
 pub mod step;
 pub(crate) mod table;

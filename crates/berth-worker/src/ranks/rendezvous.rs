@@ -1,8 +1,7 @@
-//! Where a task's ranks meet their worker. It is set up when the worker takes its seat, and opened
-//! when the gang goes.
+//! Where a task's ranks meet their worker. It is made of a [`Seating`], and opened when the gang goes.
 
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::TcpListener;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -11,116 +10,34 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_core::Bytes;
-use berth_core::gang::{Builtin, Lead, Readiness};
-use berth_core::job::{Bind, Environment, Launcher, describes_a_place, rank_variables};
+use berth_core::gang::Builtin;
+use berth_core::job::{Bind, Environment, Invocation, Launcher, describes_a_place, rank_variables};
 use berth_core::protocol::Stream;
 use berth_core::watch::Fault;
-use berth_core::worker::{Batch, Launch, Ranks};
+use berth_core::worker::{Launch, Ranks};
 use berth_host::tag::Tag;
 use berth_topo::{CpuSet, GPU_MASK_VARIABLES, MemoryPolicy, Placement};
-use berth_wire::listen::{self, Listen};
-use berth_wire::{Connection, Key};
+use berth_wire::Connection;
 use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::local::plan::{self, Plan};
+use super::seating::Seating;
 use super::step::{self, RankSetup};
 use super::table::RankTable;
 use crate::failure::Failure;
 use crate::launchers::{
-    Chosen, LauncherCommand, OPEN_MPI_FOLDER, Search, Wiring, binding_flag, builtin, rank_command, slurm,
+    Chosen, LauncherCommand, OPEN_MPI_FOLDER, Wiring, binding_flag, builtin, rank_command, slurm,
 };
 use crate::node::Node;
 use crate::prepare;
+use crate::prepare::container::Entrance;
 
 /// How soon we notice that no further rank is wanted.
 const CLOSING_MS: u16 = 100;
 /// A step answers at once, unless its node is very busy.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
-
-pub struct Seating {
-    /// By local rank.
-    listeners: Vec<UnixListener>,
-    /// Only the leader has one.
-    chosen: Option<Chosen>,
-    /// For the host file, and whatever the launcher leaves behind.
-    scratch: TempDir,
-    /// For the other nodes, in case the launcher is to be `builtin`.
-    network: Option<TcpListener>,
-}
-
-impl Seating {
-    /// It may have to wait for a launcher to say what it is. `may_go_first` is whether the server knows of that.
-    pub fn new(node: &Node, batch: &Batch, may_go_first: bool) -> Result<(Self, Readiness), Failure> {
-        let (seat, nowhere) = (batch.loan.seat.expect("only a seat is set up"), Placement::default());
-        let (invocation, step) = (batch.invocation(batch.loan.indexes.start, &nowhere), &batch.step);
-        let mut variables = prepare::inherited(invocation.job, step, node);
-        variables.extend(invocation.variables(&node.context, &Default::default())?);
-        let files = prepare::files(invocation, node);
-        let (argv, cwd) = (prepare::argv(invocation, node)?, files.folder()?);
-        let program = argv.first().map_or(&[][..], Vec::as_slice);
-        // What goes before may make the program.
-        let is_prepared = step.program.before.is_some() || !step.program.copies.is_empty();
-        if !is_prepared {
-            berth_host::find_program(program, variables.get(&b"PATH"[..]).map(Vec::as_slice), &cwd)?;
-        }
-
-        let listen = |rank| UnixListener::bind_addr(&step::address(seat.key, rank)?);
-        let listeners =
-            (seat.first_rank..seat.first_rank + seat.ranks).map(listen).collect::<io::Result<_>>();
-        let listeners = listeners.map_err(|error| Failure::of("listen for its ranks", error))?;
-        let scratch = TempDir::with_prefix("berth-").map_err(|error| Failure::of("use TMPDIR", error))?;
-        let (wishes, allows_builtin) = (&step.program.launcher, seat.allows_builtin);
-        let is_alone = step.plan.shape.is_some_and(|shape| shape.ranks == seat.ranks);
-        let may_be_builtin = allows_builtin && wishes.kind.is_none_or(|kind| kind == Launcher::Builtin);
-        let (network, addresses) = (may_be_builtin && !is_alone).then(listen_for_nodes).transpose()?.unzip();
-        let addresses = addresses.unwrap_or_default();
-        if !seat.leads() {
-            return Ok((
-                Self { listeners, chosen: None, scratch, network },
-                Readiness { lead: None, addresses },
-            ));
-        }
-        let chosen = Search { wishes, variables: &variables, cwd: &cwd, program, allows_builtin }.choose()?;
-        let has_launcher = chosen.launcher.is_foreign();
-        // Without a launcher, every node writes to the output files.
-        let shares_files =
-            !has_launcher && !is_alone && step.program.stdout.file().or(step.program.stderr.file()).is_some();
-        if shares_files && !may_go_first {
-            files.streams(|| true)?;
-        }
-        let free_port = || Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?.local_addr().ok()?.port());
-        let (port, notes) = ((!has_launcher).then(free_port).flatten(), chosen.notes.clone());
-        let lead = Lead {
-            launcher: chosen.launcher,
-            notes,
-            port,
-            goes_first: (shares_files || (is_prepared && !is_alone)) && may_go_first,
-            builtin: (chosen.launcher == Launcher::Builtin).then(|| for_builtin(&chosen)).transpose()?,
-        };
-        Ok((
-            Self { listeners, chosen: Some(chosen), scratch, network },
-            Readiness { lead: Some(lead), addresses },
-        ))
-    }
-}
-
-fn listen_for_nodes() -> Result<(TcpListener, Vec<String>), Failure> {
-    let wish: Listen =
-        std::env::var("BERTH_LISTEN").ok().and_then(|wish| wish.parse().ok()).unwrap_or_default();
-    let bound =
-        listen::bind(&wish.elsewhere(), None).and_then(|listener| Ok((listener.local_addr()?, listener)));
-    let (address, listener) =
-        bound.map_err(|error| Failure::of("listen for the task's other nodes", error))?;
-    Ok((listener, listen::advertised(address)))
-}
-
-fn for_builtin(Chosen { pmix, is_linked, .. }: &Chosen) -> Result<Builtin, Failure> {
-    let Key(secret) = Key::generate().map_err(|error| Failure::of("make a key", error))?;
-    let pmix = pmix.as_ref().map(|file| file.as_os_str().as_bytes().to_vec().into());
-    Ok(Builtin { secret, pmix, is_linked: *is_linked })
-}
 
 /// What the thread that meets the ranks has to tell.
 pub enum Notice {
@@ -191,9 +108,10 @@ impl Rendezvous {
         std::fs::write(hostfile, lines.collect::<String>())
             .map_err(|error| Failure::of(format_args!("write {}", hostfile.display()), error))?;
         let invocation = self.launch.invocation();
-        let (inherited, program) =
-            (prepare::inherited(invocation.job, invocation.step, node), &invocation.step.program);
+        let (inherited, program) = (prepare::inherited(&self.launch.batch, node)?, &invocation.step.program);
         let argv = prepare::argv(invocation, node)?;
+        // A rank could only say that it has not been let in.
+        self.entrance(invocation, node, &inherited)?;
         let command = match &self.chosen {
             _ if !layout.lead.launcher.is_foreign() => Some(self.local_command(argv, &inherited, node)?),
             Some(chosen) => {
@@ -222,6 +140,16 @@ impl Rendezvous {
             meet.map_err(|error| Failure::of("await its ranks", error))?;
         }
         Ok(command)
+    }
+
+    fn entrance(
+        &self,
+        invocation: Invocation,
+        node: &Node,
+        inherited: &Environment,
+    ) -> Result<Option<Entrance>, Failure> {
+        let search_path = inherited.get(&b"PATH"[..]).map(Vec::as_slice);
+        Entrance::new(invocation, &node.context, search_path, &[self.folder().as_os_str().as_bytes()])
     }
 
     fn folder(&self) -> &Path {
@@ -256,6 +184,7 @@ impl Rendezvous {
             position: layout.position_of(seat),
             grace: program.grace,
             labels: program.labels,
+            is_staged: program.staging().is_some(),
             builtin: layout.lead.builtin.clone(),
             parent: parent.clone(),
             listener: command.descriptor,
@@ -369,8 +298,19 @@ impl Rendezvous {
         let (placement, context, program, launcher) =
             (&placements[local], &node.context, &batch.step.program, layout.lead.launcher);
         let invocation = batch.invocation(ticket.index, placement);
-        let mut variables =
-            rank_variables(layout, seat.first_rank + local as u32, self.hostfile.as_os_str().as_bytes());
+        let mut variables = Environment::new();
+        if program.setup.is_some() && launcher.is_foreign() && !seat.leads() {
+            // A launcher brings along what it has left on the first node.
+            let before = context.inherited(&batch.job);
+            variables.extend(
+                inherited.clone().into_iter().filter(|(name, value)| before.get(name) != Some(value)),
+            );
+        }
+        variables.extend(rank_variables(
+            layout,
+            seat.first_rank + local as u32,
+            self.hostfile.as_os_str().as_bytes(),
+        ));
         if launcher == Launcher::Builtin {
             variables.extend(builtin::of_rank(ranks, local as u32, inherited));
         }
@@ -403,7 +343,8 @@ impl Rendezvous {
             inherited: inherited.iter().filter(|(name, _)| !describes_a_place(name)).map(pair).collect(),
             removed: removed.into_iter().map(String::from).collect(),
             variables: variables.iter().map(pair).collect(),
-            cwd: invocation.cwd()?.into(),
+            cwd: invocation.workplace(context)?.into(),
+            container: self.entrance(invocation, node, inherited)?,
             cpus: (!is_left_to_launcher)
                 .then(|| if binds { placement.cpus() } else { node.spawner.own_cpus.clone() }),
             memory_policy: if binds { placement.memory_policy.clone() } else { MemoryPolicy::Inherit },

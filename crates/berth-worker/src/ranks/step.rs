@@ -30,6 +30,7 @@ use nix::unistd::{Pid, geteuid};
 
 use super::label::Labels;
 use crate::launchers::rank_command::is_colons;
+use crate::prepare::container::Entrance;
 use crate::prepare::files::path;
 use crate::process::{sys, tree};
 
@@ -90,6 +91,8 @@ pub(super) struct RankSetup {
     #[n(13)]
     #[cbor(default)]
     pub files: ([Option<Bytes>; 2], bool),
+    #[n(14)]
+    pub container: Option<Entrance>,
 }
 
 /// What a step that stays tells its worker at the end.
@@ -154,14 +157,25 @@ pub fn run_rank(arguments: &[OsString]) -> Result<u8, Error> {
     let pair = |(name, value): &(Bytes, Bytes)| {
         (OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(value).to_owned())
     };
-    let mut command = Command::new(unescaped(program));
-    command.args(rest.iter().map(unescaped)).current_dir(OsStr::from_bytes(&setup.cwd));
+    let outer = setup.container.iter().flat_map(|entrance| &entrance.words).map(|word| path(word).into());
+    let words: Vec<OsString> = outer.chain([program].into_iter().chain(rest).map(unescaped)).collect();
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).current_dir(OsStr::from_bytes(&setup.cwd));
     // What a launcher that does pass them on has changed in them is meant to be so.
     if std::env::var_os("BERTH_JOB").is_none() {
         command.envs(setup.inherited.iter().map(pair));
     }
     setup.removed.iter().for_each(|name| _ = command.env_remove(name));
     command.envs(setup.variables.iter().map(pair));
+    if let Some(entrance) = &setup.container {
+        let of_launcher = Vec::from_iter(std::env::vars_os().filter(|(name, _)| {
+            ["PMI", "OMPI_", "I_MPI_"].iter().any(|start| name.as_bytes().starts_with(start.as_bytes()))
+        }));
+        let all = of_launcher.iter().map(|(name, value)| (name.as_bytes(), value.as_bytes()));
+        let carried =
+            entrance.carried(all.chain(setup.variables.iter().map(|(name, value)| (&name[..], &value[..]))));
+        command.envs(carried.iter().map(|(name, value)| (path(name), path(value))));
+    }
     let (labels, (files, appends)) = (Labels::default(), &setup.files);
     setup.labels.then(|| labels.prepare(&mut command));
     let open = |file: &Bytes| {
@@ -227,7 +241,7 @@ fn run_as_child(
     let _ = nix::sys::prctl::set_name(c"berth-rank");
     let terms_received =
         SignalFd::with_flags(&SigSet::from(Signal::SIGTERM), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-    let mut child = sys::tie_with(&mut command, Signal::SIGKILL).spawn()?;
+    let mut child = berth_host::child::tie_with(&mut command, Signal::SIGKILL).spawn()?;
     started(&mut child)?;
     let child = Pid::from_raw(child.id() as i32);
     let code = loop {

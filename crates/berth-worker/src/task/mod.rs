@@ -31,7 +31,8 @@ use crate::node::Node;
 use crate::process::spawn::Start;
 use crate::process::sys;
 use crate::process::tree::{self, Warned};
-use crate::ranks::rendezvous::{Rendezvous, Seating};
+use crate::ranks::rendezvous::Rendezvous;
+use crate::ranks::seating::Seating;
 use crate::ranks::table::News;
 
 /// Enough for a launcher to say why it starts no rank.
@@ -42,8 +43,8 @@ pub struct Task {
     pub supervisor: Supervisor,
     pub pipes: [Option<OwnedFd>; 2],
     pub output_bytes: usize,
-    /// The first that a launcher has written.
-    pub launcher_errors: Vec<u8>,
+    /// The first that a launcher has written, or the process that copies for it.
+    pub first_errors: Vec<u8>,
     pub has_processes: bool,
     /// What has happened to it, and is yet to be reported.
     pub faults: Vec<Fault>,
@@ -67,7 +68,10 @@ pub enum Report {
 
 impl Task {
     pub fn new(launch: Arc<Launch>, seating: Option<Seating>, node: &Node) -> Self {
-        let (now, tag, terms) = (Instant::now(), node.orphans.enrol(), Terms::new(&launch));
+        let (now, tag, mut terms) = (Instant::now(), node.orphans.enrol(), Terms::new(&launch));
+        let cgroup = presence::cgroup_for(&launch, &terms, tag, node);
+        // Each rank's own limit is still kept by looking.
+        terms.memory_limit_bytes.take_if(|_| cgroup.is_some() && launch.ranks.is_none());
         // No rank calls on a task that nests.
         let ranks = seating
             .filter(|_| terms.role != Role::Nest)
@@ -78,7 +82,7 @@ impl Task {
             supervisor: Supervisor::new(terms, now),
             pipes: [None, None],
             output_bytes: 0,
-            launcher_errors: Vec::new(),
+            first_errors: Vec::new(),
             has_processes: false,
             faults: Vec::new(),
             terms,
@@ -90,6 +94,7 @@ impl Task {
                 first: None,
                 group: None,
                 tag,
+                cgroup,
                 ranks,
             },
             start: Arc::default(),
@@ -135,8 +140,10 @@ impl Task {
 
     pub fn note_output(&mut self, stream: Stream, bytes: &[u8]) {
         self.output_bytes += bytes.len();
-        if stream == Stream::Stderr && matches!(self.terms.role, Role::Launcher { .. }) {
-            self.launcher_errors.extend(bytes.iter().take(ERROR_BYTES - self.launcher_errors.len()));
+        if stream == Stream::Stderr
+            && (matches!(self.terms.role, Role::Launcher { .. }) || self.launch().stage.copies())
+        {
+            self.first_errors.extend(bytes.iter().take(ERROR_BYTES - self.first_errors.len()));
         }
     }
 
@@ -194,7 +201,8 @@ impl Task {
     /// would kill the shell script around a program that checkpoints, or the children of a script that does.
     pub fn warn(&self, signal: i32, node: &Node) {
         let Ok(signal) = Signal::try_from(signal) else { return };
-        for processes in self.presence.by_rank(node) {
+        for mut processes in self.presence.by_rank(node) {
+            tree::spare_container(&mut processes);
             let is_ready =
                 |pid: &Pid| berth_host::procfs::Status::of(*pid).is_some_and(|status| status.awaits(signal));
             let ready: Vec<Pid> = processes.iter().copied().filter(is_ready).collect();
@@ -295,6 +303,11 @@ impl Task {
             }
             Action::Kill(target) => {
                 let (processes, group) = self.targets(target, node);
+                self.presence
+                    .cgroup
+                    .iter()
+                    .filter(|_| target == Target::All)
+                    .for_each(|cgroup| cgroup.kill());
                 tree::signal(&processes, group, Signal::SIGKILL);
             }
             Action::Pause(is_paused) => {
@@ -315,7 +328,11 @@ impl Task {
                 );
                 // A shell passes on the fate of its child as 128 and the signal.
                 let was_killed = matches!(outcome, Outcome::Signalled(9) | Outcome::Exited(137));
-                let outcome = if was_killed && node.oom_kills.claim(self.presence.started) {
+                let has_run_out = self.presence.cgroup.as_ref().map(|cgroup| cgroup.has_run_out());
+                let is_claimed =
+                    was_killed && has_run_out != Some(false) && node.oom_kills.claim(self.presence.started);
+                let has_failed = matches!(outcome, Outcome::Signalled(_) | Outcome::Exited(1..));
+                let outcome = if is_claimed || (has_failed && has_run_out == Some(true)) {
                     Outcome::OutOfMemory
                 } else {
                     outcome
@@ -332,7 +349,11 @@ impl Task {
             true => node.orphans.take_usage(self.presence.tag),
             false => node.orphans.dismiss(self.presence.tag),
         };
-        let waited_for = Usage { wall_us, ..self.usage }.combined(of_orphans);
+        // For ranks, the peak is that of the largest.
+        let cgroup = self.presence.cgroup.as_ref().filter(|_| self.presence.ranks.is_none());
+        let max_rss_bytes =
+            cgroup.and_then(|cgroup| cgroup.peak_bytes()).unwrap_or(0).max(self.usage.max_rss_bytes);
+        let waited_for = Usage { wall_us, max_rss_bytes, ..self.usage }.combined(of_orphans);
         let seen = self
             .presence
             .ranks

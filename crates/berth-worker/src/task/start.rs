@@ -74,12 +74,15 @@ impl Starter {
 
     fn try_to_start(
         &mut self,
-        Request { presence: Presence { launch, tag, ranks, .. }, start }: &Request,
+        Request { presence: Presence { launch, tag, ranks, cgroup, .. }, start }: &Request,
         node: &Arc<Node>,
         thread_cpus: &CpuSet,
         notify: impl Fn(Notice) + Send + 'static,
     ) -> Result<Started, Failure> {
         node.interpreters.make_room(launch, None, &node.orphans);
+        if launch.batch.step.program.scratch.is_some() {
+            node.scratch.make(launch.invocation().id, &node.context)?;
+        }
         let launcher = match ranks {
             Some(ranks) => match ranks.open(node, notify)? {
                 None => return Ok(Started::default()),
@@ -94,8 +97,9 @@ impl Starter {
                 let (lead, is_alone) = (&ranks.layout.lead, ranks.layout.members.len() == 1);
                 is_alone || lead.goes_first || lead.launcher.is_foreign()
             });
-        let Prepared { command, pipes, faults } =
+        let Prepared { mut command, pipes, faults } =
             self.preparer.prepare(launch, launcher, empties, || !start.is_abandoned(), node)?;
+        command.cgroup = cgroup.as_ref().map(|cgroup| cgroup.entrance());
         let (first, pidfd) = node.spawner.spawn(&command, *tag, start, thread_cpus, &mut self.stack)?;
         Ok(Started { first: Some(first), pidfd, pipes, faults, interpreter: None })
     }

@@ -275,6 +275,7 @@ impl Server {
             awaits_leader: false,
             rank_failure: None,
             leader_waits: false,
+            waiting: Default::default(),
             is_gamble,
             usage: Usage::default(),
         };

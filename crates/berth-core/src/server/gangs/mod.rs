@@ -238,6 +238,8 @@ impl Server {
     ) {
         let (id, position) = self.seat(worker, loan).expect("it is a member");
         let (peer, gang) = (&mut self.peers[&worker], self.gangs.with_new_record(id));
+        // If so, the others have been told to go on, or are being ended.
+        let had_waited = gang.record.is_between_stages();
         peer.seats.remove(&loan);
         gang.record.loans[position] = None;
         gang.unended -= 1;
@@ -254,7 +256,8 @@ impl Server {
         peer.has_finished_any = true;
         let record = &mut gang.record;
         record.usage = record.usage.combined(usage);
-        let has_launcher = record.layout.lead.launcher.is_foreign();
+        // Once all have been through their ranks, the launcher no longer speaks for them.
+        let has_launcher = record.layout.lead.launcher.is_foreign() && !record.leader_waits;
         let plan = self.jobs.terms(record.step, record.tries);
         let was_over = record.verdict.as_ref().is_some_and(|verdict| *verdict != Outcome::Continued);
         // Ranks that have stopped at a checkpoint leave the others to finish writing it.
@@ -279,26 +282,39 @@ impl Server {
             self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
         }
         self.release_if_all_hold(id);
-        self.tell_waiting_leader(id);
+        if !had_waited {
+            self.tell_waiting_members(id);
+        }
     }
 
     pub(super) fn handle_awaits_others(&mut self, worker: WorkerId, loan: LoanId) {
-        let Some((id, _)) = self.seat(worker, loan) else { return };
-        self.gangs.with_new_record(id).record.leader_waits = true;
-        self.tell_waiting_leader(id);
+        let Some((id, position)) = self.seat(worker, loan) else { return };
+        let record = &mut self.gangs.with_new_record(id).record;
+        match position as u64 {
+            0 => record.leader_waits = true,
+            position => record.waiting.insert(position..position + 1),
+        }
+        if let Some(code) = record.rank_failure.filter(|_| record.leader_waits && record.verdict.is_none()) {
+            record.verdict = Some(Outcome::Exited(code));
+            return self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
+        }
+        self.tell_waiting_members(id);
     }
 
-    fn tell_waiting_leader(&mut self, id: GangId) {
-        let gang @ Gang { record, unended, .. } = &self.gangs[&id];
+    fn tell_waiting_members(&mut self, id: GangId) {
+        let gang @ Gang { record, .. } = &self.gangs[&id];
         if self.is_time_for_then(gang) {
             self.tell_members(id, |_, loan| ToWorker::Then(loan));
-        } else if record.leader_waits && *unended == 1 && record.verdict == Some(Outcome::Continued) {
+        } else if record.verdict == Some(Outcome::Continued) && record.is_between_stages() {
             self.tell_members(id, |_, loan| ToWorker::Cancel(vec![loan]));
         }
     }
 
-    fn is_time_for_then(&self, Gang { record, unended, .. }: &Gang) -> bool {
-        record.leader_waits && *unended == 1 && record.verdict.is_none() && !self.is_cancelled(record)
+    fn is_time_for_then(&self, Gang { record, .. }: &Gang) -> bool {
+        record.leader_waits
+            && record.verdict.is_none()
+            && record.is_between_stages()
+            && !self.is_cancelled(record)
     }
 
     fn end_gang(&mut self, id: GangId, now: Instant) {

@@ -38,7 +38,9 @@ pub(super) struct Job {
     /// By [`Job::subject_of`].
     courses: BTreeMap<u32, Box<studies::Course>>,
     /// Whether its `--max-fails` has closed it since it was last revised.
-    has_failed_out: bool,
+    pub has_failed_out: bool,
+    /// Whether it must not end, since tasks that have failed may run again.
+    is_kept_open: bool,
     pub wall_us: RunningMean,
 }
 
@@ -219,6 +221,7 @@ impl Jobs {
                 has_past: job.has_past,
                 courses: BTreeMap::new(),
                 has_failed_out,
+                is_kept_open: false,
                 wall_us,
             },
         );

@@ -178,12 +178,15 @@ impl Jobs {
         }
     }
 
+    pub fn keep_open(&mut self, id: JobId, is_kept_open: bool) {
+        self.job_mut(id).is_kept_open = is_kept_open;
+        self.news.push(News::Job(id));
+    }
+
     fn end_if_over(&mut self, id: JobId) {
-        if !self
-            .open
-            .get(&id)
-            .is_some_and(|job| job.counts.unfinished() == 0 && job.standing.intake != Intake::Open)
-        {
+        if !self.open.get(&id).is_some_and(|job| {
+            job.counts.unfinished() == 0 && job.standing.intake != Intake::Open && !job.is_kept_open
+        }) {
             return;
         }
         let job = self.open.remove(&id).expect("it was just found");

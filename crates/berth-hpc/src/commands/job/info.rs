@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use berth_client::{Folder, json};
 use berth_core::Counts;
-use berth_core::job::{Array, Bind, Job, Plan, Program, Script, Sink, Step, Template};
+use berth_core::job::{Array, Bind, Job, Plan, Program, Scratch, Script, Sink, Step, Template};
 use berth_host::script;
 use berth_topo::Size;
 use berth_wire::api::JobSummary;
@@ -128,8 +128,10 @@ fn options(Step { plan, program, .. }: &Step) -> Vec<String> {
         ("then", program.then.as_ref().map(|hook| hook.written.to_str_lossy().into())),
         ("stdin", program.stdin.as_ref().map(text)),
         ("cwd", program.cwd.as_ref().map(text)),
-        ("stdout", sink(&program.stdout)),
-        ("stderr", sink(&program.stderr)),
+        ("stdout", sink(&program.stdout).or(program.rank_files[0].as_ref().map(text))),
+        ("stderr", sink(&program.stderr).or(program.rank_files[1].as_ref().map(text))),
+        ("setup", program.setup.as_ref().map(|setup| setup.to_str_lossy().into())),
+        ("container", program.container.as_ref().map(|container| text(&container.image))),
     ];
     // Values may be secrets, and some variables only carry a placeholder.
     let variables = program
@@ -137,12 +139,20 @@ fn options(Step { plan, program, .. }: &Step) -> Vec<String> {
         .iter()
         .filter(|(name, value)| !name.starts_with(b"BERTH_") || value.as_literal().is_some())
         .map(|(name, _)| ("env", Some(name.to_str_lossy().into())));
+    let Scratch { inputs, outputs } = program.scratch.as_deref().cloned().unwrap_or_default();
+    let output = |(pattern, folder): &(Template, Template)| {
+        format!("{}:{}", text(pattern), text(folder)).trim_end_matches(':').into()
+    };
+    let switches =
+        [("--nest", program.nests), ("--label", program.labels), ("--scratch", program.scratch.is_some())];
     let valued = valued
         .into_iter()
+        .chain(inputs.iter().map(|(path, _)| ("stage-in", Some(text(path)))))
+        .chain(outputs.iter().map(|pair| ("stage-out", Some(output(pair)))))
         .chain(program.copies.iter().map(|copy| ("template", Some(text(&copy.name)))))
         .chain(variables)
         .filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
-    valued.chain(program.nests.then(|| "--nest".into())).collect()
+    valued.chain(switches.into_iter().filter(|(_, is_set)| *is_set).map(|(flag, _)| flag.into())).collect()
 }
 
 fn details_object(summary: &JobSummary, job: &Job, steps: &Wholes) -> Value {
@@ -209,6 +219,7 @@ fn print_details(summary: &JobSummary, job: &Job, steps: &Wholes, ids: String) -
                 )))
             }),
         ),
+        ("on finish", job.on_finish.as_ref().map(|text| show::safe(&text[..])).unwrap_or_default()),
         ("script", job.script.as_ref().map(script_state).unwrap_or_default()),
         ("umask", job.umask.map(|umask| format!("{umask:04o}")).unwrap_or_default()),
         (

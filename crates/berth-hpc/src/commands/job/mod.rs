@@ -163,6 +163,9 @@ pub fn wait(folder: &mut Folder, ids: &[JobId]) -> Result<Vec<JobSummary>> {
         }
     }
     drop(progress);
+    if total(&jobs).total() >= berth_core::health::LONG_STREAK {
+        show::workers::warn_of_sick(&folder.workers(&[Selection::All])?);
+    }
     folder.serious_findings(ids)?.iter().for_each(show::findings::say);
     for job @ JobSummary { id, counts, intake, .. } in jobs.iter().filter(|job| !job.has_succeeded()) {
         let causes = if counts[State::Failed] > 0 { folder.causes(*id)? } else { Vec::new() };

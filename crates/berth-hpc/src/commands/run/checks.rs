@@ -131,8 +131,13 @@ pub(super) fn check_fit(steps: &[Step], machine: &Machine, nodes: usize, if_too_
     check_ranks(steps, |request| vec![vec![room(request, &capacity); nodes]], if_too_few)
 }
 
+pub fn missing_image(job: &Job, step: &Step) -> Option<String> {
+    let image = step.program.container.as_ref()?.image.as_literal()?.to_path_lossy();
+    (!job.folder.to_path_lossy().join(&image).exists()).then(|| image.display().to_string())
+}
+
 /// Checks the programs and folders that are the same for every task. A later step's may be made by
-/// an earlier one, and any by `--before` or `--template`.
+/// an earlier one.
 fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: bool) -> Result<()> {
     let inherited = context(machine, Path::new("")).inherited(job);
     let unlike = steps
@@ -143,9 +148,12 @@ fn check_programs(job: &Job, steps: &[Step], machine: &Machine, launches_here: b
     for step @ Step { program, .. } in
         unlike.chain(job.pattern.iter().map(|pattern| &pattern.step)).filter(|step| step.plan.is_free())
     {
+        if let Some(image) = missing_image(job, step).filter(|_| launches_here) {
+            refuse!("--container: there is no image {image}");
+        }
         if program.cwd.as_ref().is_some_and(|cwd| cwd.as_literal().is_none())
-            || program.before.is_some()
-            || !program.copies.is_empty()
+            || program.has_hidden_program()
+            || program.setup.is_some()
         {
             continue;
         }

@@ -1,6 +1,6 @@
 //! `berth run`: a whole instance for the life of one job.
 
-mod checks;
+pub mod checks;
 pub mod dry;
 mod printer;
 mod resubmit;
@@ -82,7 +82,8 @@ impl Run {
             refuse!("--resubmit needs --dir DIR, in which the next job finds what is left");
         }
         let folder = given.clone().map_or_else(runs::new_folder, Ok)?;
-        let (resumes, submitter) = (given.is_some() && !self.job.has_command(), &show::submitter());
+        let (resumes, submitter) =
+            (given.is_some() && !self.job.has_command(), &show::submitter().dry(self.dry_run));
         let wish = match resumes.then(|| self.job.amendment()).transpose()? {
             Some(_) if !Store::exists(&folder) => {
                 refuse!("{} holds no run to resume; give a command after --", folder.display())

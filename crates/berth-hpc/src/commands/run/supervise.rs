@@ -110,7 +110,9 @@ pub fn run(
         match event {
             Event::Server(Notice::Committed(commit)) => run.committed(&commit),
             Event::Server(Notice::Trouble { why, is_stalled }) => run.troubled(why, is_stalled),
-            Event::Warning(warning) => run.progress.aside(|| show::warning(&warning)),
+            Event::Warning(warning) | Event::Server(Notice::Warning(warning)) => {
+                run.progress.aside(|| show::warning(&warning))
+            }
             Event::Stopping if !run.progress.is_hidden() => {
                 run.progress.aside(|| show::say("\nstopping; press Ctrl-C again to kill tasks at once"))
             }
@@ -156,6 +158,11 @@ impl Running {
         {
             if self.notes.insert(note.clone()) {
                 self.progress.aside(|| show::note(note));
+            }
+        }
+        for warning in workers.iter().filter_map(|(id, record)| show::workers::sickness(*id, record)) {
+            if self.notes.insert(warning.clone()) {
+                self.progress.aside(|| show::warning(&warning));
             }
         }
         for Output { bytes, .. } in announcements {

@@ -37,6 +37,12 @@ pub enum Command {
         #[arg(long, conflicts_with = "drain")]
         lost: bool,
     },
+    /// Give tasks again to workers that were found sick
+    Resume {
+        /// Ids, ranges, `last` or `all`
+        #[arg(required = true)]
+        workers: Vec<Selection>,
+    },
     /// List workers
     List {
         /// Also those that have ended
@@ -63,6 +69,7 @@ impl Command {
         match self {
             Self::Start(start) => return start.execute(global),
             Self::Stop { workers, drain, lost } => stop(global, &workers, drain, lost)?,
+            Self::Resume { workers } => resume(global, &workers)?,
             Self::List { all } => {
                 let mut workers = global.open()?.workers(&[Selection::All])?;
                 workers.retain(|worker| all || worker.record.end.is_none());
@@ -72,6 +79,7 @@ impl Command {
                 );
                 listing.page(&workers, row, json::Worker::from)?;
                 listing.finish("no workers; start one with `berth worker start`")?;
+                (!global.json).then(|| show::workers::warn_of_sick(&workers));
             }
             Self::Info { worker } => {
                 let folder = &mut global.open()?;
@@ -114,6 +122,19 @@ fn stop(global: &Global, selections: &[Selection], drain: bool, lost: bool) -> R
     } else {
         Ok(())
     }
+}
+
+fn resume(global: &Global, selections: &[Selection]) -> Result<()> {
+    let folder = &mut global.connect()?;
+    let mut workers = folder.workers(selections)?;
+    workers.retain(|worker| worker.record.end.is_none() && worker.record.sickness.is_some());
+    folder.resume_workers(workers.iter().map(|worker| worker.id).collect())?;
+    if global.json {
+        return show::print(json!({"workers": Value::from_iter(workers.iter().map(|worker| worker.id.0))}));
+    }
+    workers.iter().for_each(|worker| show::say(&format!("worker {} takes tasks again", worker.id)));
+    workers.is_empty().then(|| show::say("none of these workers is sick"));
+    Ok(())
 }
 
 fn wait(global: &Global, count: u64, timeout: Option<Duration>) -> Result<()> {
@@ -163,6 +184,15 @@ fn info(folder: &mut Folder, worker: &WorkerSummary, json: bool) -> Result<()> {
     show::fields(&[
         ("worker", format!("{}, pid {} on {}", worker.id, worker.pid(), show::safe(&profile.host))),
         ("state", worker.state().into()),
+        (
+            "sick",
+            worker
+                .record
+                .sickness
+                .as_ref()
+                .map(|sickness| show::safe(format!("it {sickness}")))
+                .unwrap_or_default(),
+        ),
         ("offers", show::capacity(&profile.capacity)),
         ("CPUs", profile.cpus.to_string()),
         (
@@ -174,6 +204,13 @@ fn info(folder: &mut Folder, worker: &WorkerSummary, json: bool) -> Result<()> {
         (
             "power",
             worker.record.budget.power.map(|power| format!("{:.1}", power.0.as_f64())).unwrap_or_default(),
+        ),
+        (
+            "limits",
+            profile
+                .cgroup
+                .as_ref()
+                .map_or("by polling".into(), |folder| format!("by the cgroup {}", show::safe(folder))),
         ),
         ("lease", profile.lease.map(show::duration).unwrap_or_default()),
         ("started", show::time(worker.started_ms)),

@@ -32,6 +32,9 @@ pub struct Plan {
     pub parent: Vec<String>,
     #[n(7)]
     pub listener: Option<RawFd>,
+    /// Another node may then start much later.
+    #[n(8)]
+    pub is_staged: bool,
 }
 
 impl Plan {

@@ -36,10 +36,13 @@ const LONGEST_BETWEEN_LOOKS: Duration = Duration::from_secs(30);
 /// Another node has been told to end the task, so our worker is about to be. It has the word on the outcome.
 const WAIT_TO_BE_TOLD: Duration = Duration::from_secs(2);
 
+/// A rank's socket, and the way to the thread that reads it.
+type Line = (Arc<UnixStream>, Option<Sender<Vec<u8>>>);
+
 struct Rank {
     pid: Pid,
-    /// Until it has hung up: its socket, and the way to the thread that reads that.
-    socket: Option<(Arc<UnixStream>, Option<Sender<Vec<u8>>>)>,
+    /// Until it has hung up.
+    socket: Option<Line>,
     /// Once it is reaped: how it has failed.
     exit: Option<Option<Misstep>>,
 }
@@ -127,7 +130,7 @@ fn start(
         command.env("PMI_FD", theirs.as_raw_fd().to_string());
     }
     plan.labels.then(|| labels.prepare(&mut command));
-    let mut child = sys::tie_with(&mut command, Signal::SIGKILL).spawn()?;
+    let mut child = berth_host::child::tie_with(&mut command, Signal::SIGKILL).spawn()?;
     labels.pass_on(&mut child, rank)?;
     let listen = |(ours, _): (UnixStream, UnixStream)| {
         let (socket, (to_rank, replies), events) = (Arc::new(ours), channel(), events.clone());

@@ -18,6 +18,8 @@ use super::plan::Plan;
 
 /// For a neighbour to start, from a busy file system.
 const MEETING_TIME: Duration = Duration::from_secs(120);
+/// And to copy the task's inputs before that.
+const STAGING_TIME: Duration = Duration::from_secs(24 * 3600);
 /// A try that fails sooner was refused, and so the parent has ended.
 const REFUSAL_TIME: Duration = Duration::from_secs(3);
 /// For our last word to get there.
@@ -52,6 +54,7 @@ impl Tree {
     ) -> io::Result<Self> {
         let ((finishing, unfinished), mut to) = (channel(), BTreeMap::new());
         let Some(key) = secret.map(Key) else { return Ok(Self { to, unfinished }) };
+        let patience = if plan.is_staged { STAGING_TIME } else { MEETING_TIME };
         let mut outbox = |node| {
             let (sender, messages) = channel();
             to.insert(node, sender);
@@ -60,7 +63,7 @@ impl Tree {
         if let Some(parent) = parent_of(plan.position) {
             let access = Access { key: key.clone(), addresses: plan.parent.clone(), socket: String::new() };
             let (outbox, position, events) = (outbox(parent), plan.position, events.clone());
-            thread(move || match call(&access, position) {
+            thread(move || match call(&access, position, patience) {
                 Ok(connection) => converse(parent, connection, outbox, &events),
                 Err(error) => _ = events.send(Event::Lost(parent, error.to_string())),
             })?;
@@ -75,8 +78,8 @@ impl Tree {
             thread(move || admit(&listener, &key, &ours, &sender))?;
             let events = events.clone();
             thread(move || {
-                std::thread::sleep(MEETING_TIME);
-                let cause = format!("it has not called within {} s", MEETING_TIME.as_secs());
+                std::thread::sleep(patience);
+                let cause = format!("it has not called within {} s", patience.as_secs());
                 std::mem::take(&mut *awaited.lock())
                     .into_keys()
                     .for_each(|node| _ = events.send(Event::Lost(node, cause.clone())));
@@ -96,13 +99,13 @@ impl Tree {
     }
 }
 
-fn call(parent: &Access, position: usize) -> Result<Connection, Error> {
+fn call(parent: &Access, position: usize, patience: Duration) -> Result<Connection, Error> {
     let begun = Instant::now();
     loop {
         let tried = Instant::now();
         match Connection::dial(parent, Role::Worker) {
             Ok(mut connection) => return connection.sender.send(&position).map(|()| connection),
-            Err(error) if tried.elapsed() < REFUSAL_TIME || begun.elapsed() >= MEETING_TIME => {
+            Err(error) if tried.elapsed() < REFUSAL_TIME || begun.elapsed() >= patience => {
                 return Err(error);
             }
             Err(_) => {}

@@ -16,6 +16,7 @@ use berth_server::Store;
 use berth_spec::{Draft, Stored};
 use berth_topo::affinity::{self, Host, Rank};
 use berth_topo::{Machine, Placement};
+use berth_worker::Entrance;
 use berth_worker::launchers::{Search, Wiring};
 use bstr::ByteSlice;
 use serde_json::{Value, json};
@@ -201,6 +202,9 @@ fn plan<'a>(
     let invocation =
         Invocation { id, job, step, entry: entry.as_deref(), placement: &placement, continues: 0 };
     let (mut argv, mut variables) = (invocation.argv()?, invocation.variables(context, &outlook)?);
+    if step.program.container.is_some() {
+        argv = Entrance::of(b"apptainer".into(), invocation, context, &[])?.around(argv);
+    }
     if step.plan.shape.is_some() {
         let (program, mut inherited) = (&step.program, context.inherited(job));
         let neighbours = layout.members.first().map_or(&[][..], |leader| &leader.placements);

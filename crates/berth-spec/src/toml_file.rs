@@ -1,4 +1,4 @@
-//! The values of a workflow file, and where they stand.
+//! The values of a TOML file whose keys are options, and where they stand.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -10,7 +10,8 @@ use clap::Args;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, refuse};
+use crate::input::Input;
 use crate::options::{RequestOptions, TaskOptions, TermOptions, from_words};
 use crate::submitter::Submitter;
 use crate::{habits, paths, shell, sweep};
@@ -30,6 +31,20 @@ pub struct File<'a> {
     /// Of the piece from which spans are counted.
     pub start: usize,
     pub submitter: &'a Submitter,
+}
+
+/// `advice` is for a file that is too large.
+pub fn text_of(input: &mut Input, most_bytes: u64, advice: &str) -> Result<String> {
+    let bytes = input.head(most_bytes + 1)?;
+    if bytes.len() as u64 > most_bytes {
+        refuse!("{} is larger than the limit of {} MiB{advice}", input.name, most_bytes >> 20);
+    }
+    let text = String::from_utf8(bytes).map_err(|error| {
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
+        Error::Refused(format!("{} line {line} is not UTF-8, which TOML requires", input.name))
+    })?;
+    // The parser would keep a CR inside a string of several lines, where a shell takes it as text.
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n") } else { text })
 }
 
 /// A value, or each of a list.
