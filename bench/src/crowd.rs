@@ -52,7 +52,11 @@ pub fn measure(workspace: &Workspace, table: &mut Table) -> Result<()> {
 
     let what =
         format!("Server CPU per task, with {} workers of {CORES} cores and tasks of 10 s", grouped(workers));
-    table.add(Row::new(what, paced(workspace, workers)?, "µs").tenth(paced(workspace, workers / 10)?));
+    table.add(
+        Row::new(what, paced(workspace, workers)?, "µs")
+            .target(Target::AtMost(20.0))
+            .tenth(paced(workspace, workers / 10)?),
+    );
     Ok(())
 }
 

@@ -1,15 +1,12 @@
-//! Real processes: how fast they start, and how soon one follows another.
+//! Real processes: how fast they start.
 
-use std::fmt::Write;
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
-
-use tempfile::TempDir;
+use std::time::Duration;
 
 use crate::Result;
+use crate::hyperqueue::HyperQueue;
 use crate::measure::{Spread, ms, timed, us};
 use crate::table::{Row, Table, Target, grouped};
-use crate::workspace::Workspace;
+use crate::workspace::{Disk, Workspace};
 
 /// Runs so many tasks of a command, and gives the wall time.
 type Run<'a> = Box<dyn Fn(u64, &str) -> Result<Duration> + 'a>;
@@ -48,16 +45,25 @@ pub fn short_tasks(workspace: &Workspace, rounds: u32, table: &mut Table) -> Res
         Runner::peer("the floor", 1, |count, command| shell(format!("./floor {count} {cpus} {command}")));
 
     // The floor uses every CPU, so Berth is told to as well.
-    let (server, hq) = (workspace.server()?, HyperQueue::start(workspace)?);
-    server.run("worker start --detach --smt")?;
+    let (server, slow) = (workspace.server()?, workspace.server_on(Disk::Slow)?);
+    let hq = HyperQueue::start(workspace)?;
+    [&server, &slow].iter().try_for_each(|server| server.run("worker start --detach --smt").map(drop))?;
+    let job = |count: u64, command: &str| format!("--env LD_PRELOAD= --array 1-{count} -- {command}");
+    let run_on = |disk: Disk| {
+        move |count, command: &str| {
+            let (folder, mut run) = (workspace.folder()?, workspace.berth("--dir"));
+            workspace.put_on(disk, folder.path(), &mut run);
+            timed(run.arg(folder.path()).args(format!("run --smt {}", job(count, command)).split(' ')))
+        }
+    };
     let mut runners = vec![
-        Runner::berth("`berth run`", 1.15, |count, command| {
-            let folder = workspace.folder()?;
-            let mut run = workspace.berth("--dir");
-            timed(run.arg(folder.path()).args(format!("run --smt --array 1-{count} -- {command}").split(' ')))
-        }),
+        Runner::berth("`berth run`", 1.1, run_on(Disk::AsItIs)),
+        Runner::berth("`berth run` on a slow disk", 1.21, run_on(Disk::Slow)),
         Runner::berth("a server and a worker over TCP", 1.25, |count, command| {
-            server.run(&format!("submit --wait --array 1-{count} -- {command}"))
+            server.run(&format!("submit --wait {}", job(count, command)))
+        }),
+        Runner::berth("the same on a slow disk", 1.375, |count, command| {
+            slow.run(&format!("submit --wait {}", job(count, command)))
         }),
         Runner::peer("`xargs`", 2, |count, command| {
             shell(format!("seq {count} | xargs -P {cpus} -I{{}} {command}"))
@@ -68,8 +74,12 @@ pub fn short_tasks(workspace: &Workspace, rounds: u32, table: &mut Table) -> Res
             shell(format!("seq {count} | parallel --will-cite -N0 -j {cpus} {command}"))
         }));
     }
-    runners
-        .extend(hq.iter().map(|hq| Runner::peer("HyperQueue", 2, |count, command| hq.array(count, command))));
+    if let Some(hq) = &hq {
+        runners.push(Runner::peer("HyperQueue", 5, |count, command| hq.array(count, command)));
+        runners.push(Runner::peer("HyperQueue, unbound and with no output", 5, |count, command| {
+            hq.bare_array(count, command)
+        }));
+    }
 
     let compare = |count: u64, command: &str| -> Result<(Spread, Vec<Vec<f64>>)> {
         let (mut floors, mut ratios) = (Vec::new(), vec![Vec::new(); runners.len()]);
@@ -104,73 +114,8 @@ pub fn short_tasks(workspace: &Workspace, rounds: u32, table: &mut Table) -> Res
     }
     let whole =
         (0..41).map(|_| timed(&mut workspace.berth("run -- true")).map(ms)).collect::<Result<Spread>>()?;
-    table.add(Row::new("`berth run -- true`, from start to end", whole.median, "ms"));
+    table.add(
+        Row::new("`berth run -- true`, from start to end", whole.median, "ms").target(Target::AtMost(10.0)),
+    );
     Ok(())
-}
-
-pub fn chain(workspace: &Workspace, table: &mut Table) -> Result<()> {
-    let server = workspace.server()?;
-    server.run("worker start --detach")?;
-    let link_ms = |count: u64| -> Result<f64> {
-        let mut text = String::new();
-        for link in 0..count {
-            writeln!(text, "[[task]]\nname = 't{link}'\ncommand = '/bin/true'")?;
-            link.checked_sub(1).map(|last| writeln!(text, "needs = 't{last}'")).transpose()?;
-        }
-        std::fs::write(workspace.path("chain.toml"), text)?;
-        Ok(ms(server.run("submit --wait --workflow chain.toml")?) / count as f64)
-    };
-    let count = workspace.size(1000);
-    let links = (0..5).map(|_| link_ms(count)).collect::<Result<Spread>>()?;
-    let what = format!("One link of a chain of {} tasks", grouped(count));
-    table.add(Row::new(what, links, "ms").target(Target::AtMost(2.0)).tenth(link_ms(count / 10)?));
-    Ok(())
-}
-
-/// A server with its journal, and one worker.
-struct HyperQueue<'a> {
-    workspace: &'a Workspace,
-    program: &'a std::path::Path,
-    folder: TempDir,
-    processes: Vec<Child>,
-}
-
-impl<'a> HyperQueue<'a> {
-    fn start(workspace: &'a Workspace) -> Result<Option<Self>> {
-        let Some(program) = &workspace.hq else { return Ok(None) };
-        let mut hq = Self { workspace, program, folder: workspace.folder()?, processes: Vec::new() };
-        hq.spawn("server start --host 127.0.0.1 --journal journal")?;
-        let start = Instant::now();
-        while let Err(error) = timed(&mut hq.command("server info")) {
-            if start.elapsed() > Duration::from_secs(10) {
-                return Err(error);
-            }
-        }
-        hq.spawn("worker start")?;
-        Ok(Some(hq))
-    }
-
-    fn command(&self, words: &str) -> Command {
-        let mut command = self.workspace.command(self.program);
-        command.current_dir(&self.folder).env("HQ_SERVER_DIR", self.folder.path().join("server"));
-        command.args(words.split(' '));
-        command
-    }
-
-    fn spawn(&mut self, words: &str) -> Result<()> {
-        self.processes.push(self.command(words).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
-        Ok(())
-    }
-
-    /// Bound, and with its output kept, as Berth's are.
-    fn array(&self, count: u64, command: &str) -> Result<Duration> {
-        timed(&mut self.command(&format!("submit --wait --pin taskset --array 1-{count} -- {command}")))
-    }
-}
-
-impl Drop for HyperQueue<'_> {
-    fn drop(&mut self) {
-        let _ = timed(&mut self.command("server stop"));
-        self.processes.iter_mut().for_each(|process| _ = process.kill().and_then(|()| process.wait()));
-    }
 }

@@ -1,15 +1,18 @@
 //! The benchmarks behind `docs/performance.md`. Durability and encryption are on in all of them.
 
+mod chain;
 mod cluster;
 mod crowd;
 mod fake_worker;
 mod fill;
+mod hyperqueue;
 mod launch;
 mod measure;
 mod mpi;
 mod placement;
 mod pressure;
 mod samples;
+mod serial;
 mod simulation;
 mod submit;
 mod sweeps;
@@ -50,6 +53,8 @@ struct Options {
 enum Part {
     /// Short tasks, beside the floor and other runners
     Launch,
+    /// The part of a launch that is done under a lock
+    Serial,
     /// Short MPI tasks under each launcher, in a private Slurm cluster if run by root
     Mpi,
     /// A huge array
@@ -89,10 +94,11 @@ fn run(options: Options) -> Result<()> {
     for part in if options.parts.is_empty() { all.copied().collect() } else { options.parts } {
         match part {
             Part::Launch => launch::short_tasks(workspace, options.rounds, table),
+            Part::Serial => serial::measure(workspace, table),
             Part::Mpi => mpi::measure(workspace, options.rounds, table),
             Part::Array => submit::array(workspace, table),
             Part::Crowd => crowd::measure(workspace, table),
-            Part::Chain => launch::chain(workspace, table),
+            Part::Chain => chain::measure(workspace, table),
             Part::Submit => submit::among_many(workspace, table),
             Part::Graph => submit::graph(workspace, table),
             Part::Sweeps => sweeps::measure(workspace, table),

@@ -9,6 +9,7 @@ use std::time::Instant;
 use berth_core::job::Plan;
 use berth_wire::api::{Request, Response};
 
+use crate::hyperqueue::HyperQueue;
 use crate::measure::{Spread, memory, ms};
 use crate::table::{Row, Table, Target, grouped};
 use crate::workspace::Workspace;
@@ -29,6 +30,13 @@ pub fn array(workspace: &Workspace, table: &mut Table) -> Result<()> {
     table.add(
         Row::new("… the server's peak memory", whole.1, "MiB").target(Target::AtMost(50.0)).tenth(tenth.1),
     );
+    if let Some(hq) = HyperQueue::without_worker(workspace)? {
+        let once = (0..REPEATS).map(|_| hq.run("submit -- /bin/true").map(ms)).collect::<Result<Spread>>()?;
+        table.add(Row::new("HyperQueue: `submit` of one task", once.median, "ms"));
+        let time = hq.run(&format!("submit --array 1-{} -- /bin/true", count / 100))?;
+        table.add(Row::new(format!("… of an array of {}", grouped(count / 100)), ms(time), "ms"));
+        table.add(Row::new("… the server's peak memory", memory(hq.pid())?.peak, "MiB"));
+    }
     Ok(())
 }
 
@@ -60,7 +68,7 @@ pub fn among_many(workspace: &Workspace, table: &mut Table) -> Result<()> {
         "`submit` of one task among {} waiting jobs, less one `fsync` ({fsync:.2} ms)",
         grouped(count)
     );
-    table.add(Row::new(what, whole - fsync, "ms").target(Target::AtMost(5.0)).tenth(tenth - fsync));
+    table.add(Row::new(what, whole - fsync, "ms").target(Target::AtMost(4.0)).tenth(tenth - fsync));
     Ok(())
 }
 
@@ -108,7 +116,7 @@ pub fn graph(workspace: &Workspace, table: &mut Table) -> Result<()> {
         (
             format!("Accept a workflow file of {} tasks and as many edges", grouped(count)),
             "s",
-            Target::AtMost(10.0),
+            Target::AtMost(5.0),
         ),
         ("… the server's memory for each task".into(), "bytes", Target::AtMost(200.0)),
         ("… the same at its peak".into(), "bytes", Target::None),

@@ -11,6 +11,13 @@ use tempfile::TempDir;
 use crate::Result;
 use crate::measure::timed;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Disk {
+    AsItIs,
+    /// As `slow-disk.c` makes it.
+    Slow,
+}
+
 pub struct Workspace {
     /// Beside the binaries, since `/tmp` is often memory and would make every `fsync` free.
     work: TempDir,
@@ -24,7 +31,12 @@ impl Workspace {
         let built = std::env::current_exe()?.with_file_name("berth");
         let work = TempDir::with_prefix_in("bench.", built.parent().ok_or("the binary has no folder")?)?;
         let berth = berth.map_or(Ok(built), std::path::absolute)?;
-        Ok(Self { work, berth, hq: hq.map(std::path::absolute).transpose()?, shrink })
+        let this = Self { work, berth, hq: hq.map(std::path::absolute).transpose()?, shrink };
+        std::fs::write(this.path("slow.c"), include_str!("../slow-disk.c"))?;
+        timed(
+            this.command("cc").args("-O2 -U_FORTIFY_SOURCE -shared -fPIC slow.c -o slow.so -ldl".split(' ')),
+        )?;
+        Ok(this)
     }
 
     pub fn program(&self) -> &Path {
@@ -56,16 +68,32 @@ impl Workspace {
         command
     }
 
+    /// Has the command find the folder on such a disk.
+    pub fn put_on(&self, disk: Disk, folder: &Path, command: &mut Command) {
+        if disk == Disk::Slow {
+            command.env("LD_PRELOAD", self.path("slow.so")).env("SLOW_FOLDER", folder);
+        }
+    }
+
     pub fn server(&self) -> Result<Server<'_>> {
+        self.server_on(Disk::AsItIs)
+    }
+
+    pub fn server_on(&self, disk: Disk) -> Result<Server<'_>> {
         let folder = self.folder()?;
-        let mut server = self.server_in(folder.path())?;
-        server.own_folder = Some(folder);
-        Ok(server)
+        let server =
+            Server { workspace: self, folder: folder.path().into(), disk, _own_folder: Some(folder) };
+        match server.run("server start --detach")? {
+            time if disk == Disk::Slow && time < Duration::from_millis(20) => {
+                Err("the disk was not slowed".into())
+            }
+            _ => Ok(server),
+        }
     }
 
     /// The folder outlasts it.
     pub fn server_in(&self, folder: &Path) -> Result<Server<'_>> {
-        let server = Server { workspace: self, folder: folder.into(), own_folder: None };
+        let server = Server { workspace: self, folder: folder.into(), disk: Disk::AsItIs, _own_folder: None };
         server.run("server start --detach")?;
         Ok(server)
     }
@@ -74,13 +102,14 @@ impl Workspace {
 pub struct Server<'a> {
     workspace: &'a Workspace,
     folder: PathBuf,
-    own_folder: Option<TempDir>,
+    disk: Disk,
+    _own_folder: Option<TempDir>,
 }
 
 impl Server<'_> {
     pub fn berth(&self, words: &str) -> Command {
         let mut command = self.workspace.berth(words);
-        command.env("BERTH_DIR", &self.folder);
+        self.workspace.put_on(self.disk, &self.folder, command.env("BERTH_DIR", &self.folder));
         command
     }
 
