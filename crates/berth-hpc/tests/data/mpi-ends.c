@@ -44,6 +44,11 @@ int main(int argc, char **argv) {
     if (rank == 1 && is("abort")) MPI_Abort(MPI_COMM_WORLD, 5);
     if (rank == 1 && is("exit")) exit(3);
     if (rank == 1 && is("kill")) raise(SIGKILL);
+    /* A rank that is still in the barrier would abort when it loses the other. */
+    char through[64];
+    snprintf(through, sizeof through, "through.%s", getenv("BERTH_JOB"));
+    if (rank == 0 && is("no-finalize")) fopen(through, "w");
+    while (is("no-finalize") && access(through, F_OK) != 0) usleep(2000);
     if (rank == 1 && is("no-finalize")) _exit(0);
     /* In a barrier they would spin for as long as Berth waits. */
     while (is("no-finalize")) pause();

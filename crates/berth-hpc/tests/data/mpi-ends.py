@@ -19,6 +19,11 @@ neighbours = world.Split_type(MPI.COMM_TYPE_SHARED).size
 os.write(1, f"{rank} {size} {world.allreduce(rank)} {socket.gethostname()} {neighbours}\n".encode())
 world.Barrier()
 
+through = f"through.{os.environ['BERTH_JOB']}"
+if way == "no-finalize" and rank == 0:
+    os.mkdir(through)
+while way == "no-finalize" and not os.path.exists(through):
+    time.sleep(0.002)
 if rank == 1:
     if way == "abort":
         world.Abort(5)

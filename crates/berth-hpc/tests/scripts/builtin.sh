@@ -83,8 +83,8 @@ spawning() {
     local job
     job=$(start 2 1 --launcher builtin -- "$@" spawn)
     ends "$job" failed
-    # Over UCX, MPICH refuses by itself.
-    [[ $(berth log "$job" --stderr) != *MPID_Comm_spawn* ]] || return 0
+    # Over UCX, MPICH refuses by itself. Intel MPI crashes before it asks.
+    [[ $(berth log "$job" --stderr) != *MPID_Comm_spawn* && $1 != ./intel* ]] || return 0
     fails "$job" '[1-9]*' 'rank 0 has asked for MPI_Comm_spawn'
     [[ $(finding "$job" failed_rank) == *--launcher* ]] || wrong "$job" "does not name --launcher"
 }
