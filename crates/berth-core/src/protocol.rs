@@ -384,7 +384,15 @@ pub struct Loan {
     /// Set where a job's longest tasks go first: how long this one is predicted to take.
     #[n(10)]
     pub predicted: Option<Duration>,
+    /// Whether its one task may start only once that of the loan before has succeeded within [`BRIEF_LINK`]. If that
+    /// ends otherwise, the worker gives this one back.
+    #[n(11)]
+    #[cbor(default)]
+    pub is_ahead: bool,
 }
+
+/// Beside a longer task a round trip does not matter, so the next waits until its success is on disk.
+pub const BRIEF_LINK: Duration = Duration::from_secs(1);
 
 /// The tasks that one `--max-running` applies to: those of a job, or of one of its steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]

@@ -33,7 +33,7 @@ impl Cli {
     pub fn read() -> Result<Self> {
         let (mut command, words) = (Self::command(), Vec::from_iter(std::env::args_os()));
         berth_spec::command_line::review(
-            &command,
+            Self::command(),
             &["run", "submit"],
             words.get(1..).unwrap_or_default(),
             crate::show::submitter,
@@ -45,7 +45,9 @@ impl Cli {
     }
 }
 
+// Building the options of every command would be a fifth of a short one's time.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a job to its end on this machine or allocation, with no set-up
     Run(Box<run::Run>),

@@ -13,15 +13,15 @@ use crate::{habits, script};
 /// Goes before the parser, which would act on a `-h`. `commands` are those of `root` that take a job,
 /// and `words` come after the program's name.
 pub fn review(
-    root: &Command,
+    root: Command,
     commands: &[&str],
     words: &[OsString],
     submitter: impl FnOnce() -> Submitter,
 ) -> Result<()> {
-    let (mut command, mut first, mut own, mut late) = (None::<&Command>, None, Vec::new(), Vec::new());
+    let (mut command, mut first, mut own, mut late) = (None::<Command>, None, Vec::new(), Vec::new());
     let (mut words, mut has_separator) = (words.iter(), false);
     while let Some(word) = words.next() {
-        let mut known = root.get_arguments().chain(command.into_iter().flat_map(Command::get_arguments));
+        let known = || root.get_arguments().chain(command.iter().flat_map(Command::get_arguments));
         let is_followed =
             |option: Option<&Arg>| option.is_some_and(|option| option.get_action().takes_values());
         let (is_known, takes_next) = match word.as_bytes() {
@@ -31,14 +31,14 @@ pub fn review(
             }
             [b'-', b'-', text @ ..] => {
                 let name = text.split_str("=").next().unwrap_or(text).to_str_lossy();
-                let option = known.find(|option| {
+                let option = known().find(|option| {
                     option.get_long() == Some(&name)
                         || option.get_all_aliases().is_some_and(|all| all.contains(&&*name))
                 });
                 (option.is_some() || name == "help", is_followed(option) && !text.contains(&b'='))
             }
             [b'-', .., last] => {
-                let option = known.find(|option| option.get_short() == Some(char::from(*last)));
+                let option = known().find(|option| option.get_short() == Some(char::from(*last)));
                 (true, is_followed(option))
             }
             _ if command.is_some() => {
@@ -46,10 +46,13 @@ pub fn review(
                 continue;
             }
             _ => {
-                command = root.find_subcommand(word).filter(|command| commands.contains(&command.get_name()));
-                if command.is_none() {
+                let named = root.find_subcommand(word).filter(|named| commands.contains(&named.get_name()));
+                let Some(named) = named.filter(|_| words.as_slice().first().is_some_and(|next| next != "--"))
+                else {
                     return Ok(());
-                }
+                };
+                // Only that gives it its options.
+                command.insert(named.clone()).build();
                 continue;
             }
         };

@@ -17,8 +17,17 @@ use crate::submitter::Submitter;
 use crate::{directives, paths, shell};
 
 /// Giving one of these twice reads as "both".
-const ONLY_ONCE: [&str; 8] =
-    ["--before", "--then", "--array", "--each-line", "--commands", "--table", "--workflow", "--shell"];
+const ONLY_ONCE: [&str; 9] = [
+    "--setup",
+    "--before",
+    "--then",
+    "--array",
+    "--each-line",
+    "--commands",
+    "--table",
+    "--workflow",
+    "--shell",
+];
 /// Starts of the names of programs whose next word is run.
 const RUNNERS: [&str; 10] =
     ["python", "perl", "Rscript", "julia", "env", "time", "nice", "nohup", "exec", "source"];
@@ -35,7 +44,7 @@ pub fn point_out_repeats<'a>(words: impl IntoIterator<Item = &'a OsString>, subm
     {
         let advice = match flag {
             "--array" => "list the ids with commas",
-            "--shell" | "--before" | "--then" => "join the commands with &&",
+            "--setup" | "--shell" | "--before" | "--then" => "join the commands with &&",
             _ => "join the files, or give their combinations with --sweep NAME=@FILE",
         };
         submitter

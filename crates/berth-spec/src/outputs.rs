@@ -52,7 +52,7 @@ fn advice(flag: &str) -> &'static str {
     if flag == "--template" {
         "give each task a folder of its own, as with --cwd 'runs/{task}'"
     } else if flag == "--stage-out" {
-        "give each task a folder for it, as in FILE:'results/{task}'"
+        "give each task a folder for it, as in FILE:'results/{task}', or if it is a folder in which tasks write different files, name those as 'FOLDER/*'"
     } else {
         "put {task} in its name"
     }

@@ -24,6 +24,12 @@ pub fn add_to(
     let template = |text: &OsString| placeholders.template(text.as_bytes());
     program.setup =
         site.setup.as_ref().filter(|text| !text.is_empty()).map(|text| text.as_bytes().to_vec().into());
+    if let Some(list) = program.setup.as_ref().and_then(|text| unchecked_list(text)) {
+        submitter.warn(format!(
+            "--setup goes on even if the start of `{}` fails, as bash does after an &&; write ; in its place",
+            list.as_bstr()
+        ));
+    }
     if let Some(written) = site.container.as_ref().filter(|image| *image != "none") {
         if written.is_empty() {
             refuse!("--container names no image; is a variable not set? `none` runs tasks without one");
@@ -64,6 +70,25 @@ pub fn add_to(
         submitter.note("tasks run in their scratch folders, and without --stage-out the files that they write there are removed");
     }
     Ok(())
+}
+
+/// Commands that are joined by `&&` and followed by more, unless the first is only a test.
+fn unchecked_list(text: &[u8]) -> Option<&[u8]> {
+    let lists = text.split(|byte| b";\n".contains(byte)).map(<[u8]>::trim_ascii);
+    let lists = Vec::from_iter(lists.filter(|list| !list.is_empty() && !list.starts_with(b"#")));
+    let is_test = |list: &[u8]| {
+        ["[", "((", "test ", "if ", "elif ", "while ", "command -v"]
+            .iter()
+            .any(|start| list.starts_with_str(start))
+    };
+    let is_unchecked = |list: &&[u8]| {
+        list.contains_str("&&")
+            && !list.ends_with(b"&&")
+            && !list.ends_with(b"\\")
+            && !list.contains_str("||")
+            && !is_test(list)
+    };
+    lists.split_last()?.1.iter().copied().find(is_unchecked)
 }
 
 /// At the first colon outside a placeholder.

@@ -172,8 +172,7 @@ impl Server {
             if !class.may_fit(&free) || class.key.throttle.is_some() {
                 continue;
             }
-            let queued =
-                peer.loans.values().find(|loan| loan.class == id && !loan.record.unstarted.is_empty());
+            let queued = peer.loans.values().find(|loan| loan.class == id && loan.is_queued());
             let Some(task) = queued
                 .map(|loan| loan.next_task())
                 .or_else(|| Some(self.next_task(peer, id, Purpose::Later, now)?.0))

@@ -244,6 +244,7 @@ impl Server {
         if own.is_empty() {
             return Ok(0);
         }
+        self.health.drop_controls(id, &own);
         let unfinished = |server: &Self| server.jobs.get(id).map_or(0, |job| job.counts.unfinished());
         let before = unfinished(self);
         for (History { job, setbacks }, chosen) in

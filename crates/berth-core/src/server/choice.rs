@@ -112,10 +112,9 @@ impl Server {
     /// How a task stands on a worker, if it may start there at all.
     pub(super) fn odds(&self, peer: &Peer, task: Task, now: Instant) -> Result<Odds, Short> {
         let (budget, terms) = (&peer.record.budget, self.jobs.terms(task.step, task.tries));
-        if terms.least_protocol.max(terms.learns_memory().then_some(4)) > peer.record.profile.protocol {
-            return Err(Short::Wall(Duration::ZERO));
-        } else if task.tries.attempts > 0 && peer.suspected_in.contains(&task.step.job) {
-            // It may be one that is to show whether the worker is sick.
+        if terms.least_protocol.max(terms.learns_memory().then_some(4)) > peer.record.profile.protocol
+            || self.case_against(peer, task).is_some()
+        {
             return Err(Short::Wall(Duration::ZERO));
         } else if !budget.is_limited() {
             return Ok(Odds::Safe);

@@ -126,8 +126,10 @@ impl Server {
             // Tasks in a worker's queue are taken back for any other that has room.
             let holders =
                 class.holders.iter().map(|holder| &self.peers[holder]).filter(|peer| is_there(peer));
-            let queued =
-                holders.flat_map(|peer| peer.loans.values()).filter(|loan| loan.class == id).map(|loan| {
+            let queued = holders
+                .flat_map(|peer| peer.loans.values())
+                .filter(|loan| loan.class == id && !loan.record.is_ahead)
+                .map(|loan| {
                     (
                         loan.record.step,
                         loan.record.tries,

@@ -1,8 +1,10 @@
 //! Noticing a worker that fails what others finish.
 //!
 //! Failures in a row prove nothing, since neighbouring tasks often fail for the same reason of their own. So they only
-//! open a *case*: the worker gets no tasks for a while, and the job cannot end. Once others show that the job works,
-//! a few of the failed tasks run again there. If those succeed, the worker is sick and all of them run again.
+//! open a *case*: the worker gets none of the job's tasks for a while, and the job cannot end. Once others show that the
+//! job works, one failed task runs again on the same worker. That is the *control*: a task may pass a second time anywhere,
+//! as by skipping an output that is there, so its success never counts. If it fails again, a few of the failed tasks run
+//! on other workers. If those succeed, the worker is sick and all of them run again.
 //!
 //! Tasks run again by the same way as for a user's retry, which needs the store: see [`Server::poll_rerun`]. Only the
 //! verdict is stored. A server that restarts forgets open cases, and their tasks stay failed.
@@ -12,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use super::Server;
 use super::changes::{History, Unchanged};
+use super::choice::Task;
 use super::peer::Peer;
 use super::records::{AttemptRecord, Outgoing};
 use crate::health::{LONG_STREAK, Sickness, Sign, is_worth_a_look};
@@ -36,6 +39,8 @@ struct Streak {
     failed: IndexSet,
     all: IndexSet,
     last: (StepId, Tries, Outcome),
+    /// Whether one of its tasks has failed here a second time.
+    has_repeat: bool,
 }
 
 /// How a job fares on the workers that can finish its tasks.
@@ -47,6 +52,9 @@ struct Tally {
 
 #[derive(Default)]
 struct Case {
+    /// For how long and since when the worker gets none of the job's untried tasks.
+    rest: Option<(Duration, Option<Instant>)>,
+    has_control: bool,
     is_on_trial: bool,
     /// How the streak's tasks have ended elsewhere.
     successes: usize,
@@ -58,8 +66,10 @@ pub(super) struct Health {
     streaks: BTreeMap<(JobId, WorkerId), Streak>,
     tallies: BTreeMap<JobId, Tally>,
     cases: BTreeMap<(JobId, WorkerId), Case>,
-    /// For the driver. The first is with it if `is_rerunning`.
-    reruns: VecDeque<(JobId, IndexSet)>,
+    /// The tasks whose next attempt is a control, by job and index, with the worker that it tests.
+    controls: BTreeMap<(JobId, u64), WorkerId>,
+    /// For the driver, with that worker if it is a control. The first is with the driver if `is_rerunning`.
+    reruns: VecDeque<(JobId, IndexSet, Option<WorkerId>)>,
     is_rerunning: bool,
 }
 
@@ -68,14 +78,55 @@ impl Health {
         self.tallies.remove(&job);
         self.streaks.retain(|(other, _), _| *other != job);
         self.cases.retain(|(other, _), _| *other != job);
-        self.reruns
-            .iter_mut()
-            .filter(|(other, _)| *other == job)
-            .for_each(|(_, tasks)| *tasks = IndexSet::default());
+        self.controls.retain(|(other, _), _| *other != job);
+        self.reruns.iter_mut().filter(|rerun| rerun.0 == job).for_each(|rerun| rerun.1 = IndexSet::default());
+    }
+
+    pub fn has_cases(&self) -> bool {
+        !self.cases.is_empty()
+    }
+
+    pub fn is_control(&self, job: JobId, index: u64) -> bool {
+        self.controls.contains_key(&(job, index))
+    }
+
+    /// For tasks that are retried in earnest.
+    pub fn drop_controls(&mut self, job: JobId, tasks: &IndexSet) {
+        self.controls.retain(|(other, index), _| *other != job || !tasks.contains(*index));
     }
 }
 
 impl Server {
+    /// The suspect whose case keeps this task from this worker.
+    pub(super) fn case_against(
+        &self,
+        peer: &Peer,
+        Task { step, tries, index, .. }: Task,
+    ) -> Option<WorkerId> {
+        let Health { streaks, cases, controls, .. } = &self.health;
+        let worker = self.health.has_cases().then(|| self.peers.with_token(peer.record.profile.token))??;
+        let tested =
+            controls.get(&(step.job, index)).filter(|tested| cases.contains_key(&(step.job, **tested)));
+        if let Some(&tested) = tested {
+            return (tested != worker).then_some(tested);
+        }
+        let (case, streak) = (cases.get(&(step.job, worker))?, &streaks[&(step.job, worker)]);
+        let is_kept = match tries.attempts {
+            0 => case.rest.is_some(),
+            _ => streak.has_repeat || !streak.all.contains(index),
+        };
+        is_kept.then_some(worker)
+    }
+
+    /// A workflow's other steps may not need what the worker lacks. Where steps are single tasks, all have to count.
+    fn ends_streak(&self, streak: &Streak, step: StepId, index: u64) -> bool {
+        let job = self.jobs.job(step.job);
+        let failing = job.head_of(streak.last.0.position);
+        failing == job.head_of(step.position)
+            || job.counts_of(failing).total() < LONG_STREAK
+            || streak.all.contains(index)
+    }
+
     /// Takes in an attempt that has just ended on one node.
     pub(super) fn note_health(&mut self, step: StepId, tries: Tries, record: &AttemptRecord) {
         let (key, index) = ((step.job, record.worker), record.id.index);
@@ -84,7 +135,15 @@ impl Server {
         else {
             return;
         };
-        let Health { streaks, tallies, cases, .. } = &mut self.health;
+        let tested = self.health.controls.remove(&(step.job, index));
+        if let Some(other) = tested.filter(|tested| *tested != record.worker) {
+            return self.close_case((step.job, other));
+        }
+        let is_beside_the_point = |streak: &Streak| !self.ends_streak(streak, step, index);
+        if sign == Sign::Success && self.health.streaks.get(&key).is_some_and(is_beside_the_point) {
+            return;
+        }
+        let Health { streaks, tallies, cases, controls, .. } = &mut self.health;
         for (other, case) in cases.iter_mut().filter(|(other, _)| other.0 == step.job && **other != key) {
             if streaks[other].all.contains(index) {
                 *(if sign == Sign::Success { &mut case.successes } else { &mut case.failures }) += 1;
@@ -100,19 +159,27 @@ impl Server {
             return Vec::from_iter(suspects.copied()).into_iter().for_each(|key| self.close_case(key));
         }
         let (last, (failed, all)) = ((step, tries, outcome.clone()), Default::default());
-        let streak = streaks.entry(key).or_insert(Streak { count: 0, failed, all, last: last.clone() });
+        let streak = streaks.entry(key).or_insert(Streak {
+            count: 0,
+            failed,
+            all,
+            last: last.clone(),
+            has_repeat: false,
+        });
         (streak.count, streak.last) = (streak.count + 1, last);
+        if streak.all.contains(index) {
+            streak.has_repeat = true;
+            controls.retain(|(job, _), tested| (*job, *tested) != key);
+        }
         streak.all.insert(index..index + 1);
         if record.state == State::Failed {
             streak.failed.insert(index..index + 1);
         }
         let count = streak.count;
         if is_worth_a_look(count) && cases.len() < MOST_CASES && self.has_witness(key) {
-            self.health.cases.entry(key).or_default();
+            let rest = FIRST_REST.saturating_mul((count / LONG_STREAK).min(360) as u32);
+            self.health.cases.entry(key).or_default().rest = Some((rest, None));
             self.jobs.keep_open(step.job, true);
-            let peer = &mut self.peers[&record.worker];
-            peer.suspected_in.insert(step.job);
-            peer.rests = Some((FIRST_REST.saturating_mul((count / LONG_STREAK).min(360) as u32), None));
             self.recall_all(record.worker);
         }
     }
@@ -138,15 +205,7 @@ impl Server {
 
     fn close_case(&mut self, key @ (job, worker): (JobId, WorkerId)) {
         self.health.cases.remove(&key);
-        self.end_suspicion(job, worker);
-    }
-
-    fn end_suspicion(&mut self, job: JobId, worker: WorkerId) {
-        if let Some(peer) = self.peers.get_mut(&worker) {
-            peer.suspected_in.remove(&job);
-            peer.rests.take_if(|_| peer.suspected_in.is_empty());
-            self.rounds.revisit(worker);
-        }
+        self.rounds.revisit(worker);
         self.keep_open_if_needed(job);
     }
 
@@ -166,11 +225,9 @@ impl Server {
     /// Takes every open case as far as the evidence goes.
     pub(super) fn judge_workers(&mut self, now: Instant) {
         for key @ (job, worker) in Vec::from_iter(self.health.cases.keys().copied()) {
-            if let Some(peer) = self.peers.get_mut(&worker)
-                && let Some((rest, since)) = &mut peer.rests
-                && *since.get_or_insert(now) + *rest <= now
-            {
-                peer.rests = None;
+            // A verdict closes its worker's other cases too.
+            let Some(Case { rest, .. }) = self.health.cases.get_mut(&key) else { continue };
+            if rest.take_if(|(rest, since)| *since.get_or_insert(now) + *rest <= now).is_some() {
                 self.rounds.revisit(worker);
             }
             let Health { streaks, tallies, cases, reruns, .. } = &self.health;
@@ -180,15 +237,23 @@ impl Server {
                 let ended = (successes + failures) as f64;
                 ((*failures as f64 + 1.0) / (ended + 2.0)).powf(streak.count as f64) * ended < BY_CHANCE
             });
-            let is_proven =
-                is_telling && case.successes > case.failures && (is_over || case.successes > TRIAL_TASKS / 2);
+            let is_proven = is_telling
+                && streak.has_repeat
+                && case.successes > case.failures
+                && (is_over || case.successes > TRIAL_TASKS / 2);
+            let is_untestable = !streak.has_repeat && !self.peers.get(&worker).is_some_and(Peer::takes_work);
+            let control =
+                streak.failed.first().filter(|_| is_telling && !streak.has_repeat && !case.has_control);
             if state.has_failed_out {
                 self.close_case(key);
             } else if is_proven {
                 self.find_sick(key);
-            } else if case.failures > TRIAL_TASKS / 2 || !self.has_witness(key) {
+            } else if case.failures > TRIAL_TASKS / 2 || is_untestable || !self.has_witness(key) {
                 self.close_case(key);
-            } else if is_telling && !case.is_on_trial {
+            } else if let Some(index) = control {
+                self.health.cases.entry(key).and_modify(|case| case.has_control = true);
+                self.health.reruns.push_back((job, (index..index + 1).into(), Some(worker)));
+            } else if is_telling && streak.has_repeat && !case.is_on_trial {
                 let chosen = streak.failed.ranges().flatten().take(TRIAL_TASKS);
                 let chosen = IndexSet::from_iter(chosen.map(|index| index..index + 1));
                 self.health
@@ -196,7 +261,7 @@ impl Server {
                     .entry(key)
                     .and_modify(|streak| streak.failed = streak.failed.without(&chosen));
                 self.health.cases.entry(key).and_modify(|case| case.is_on_trial = true);
-                self.health.reruns.push_back((job, chosen));
+                self.health.reruns.push_back((job, chosen, None));
             } else if is_over {
                 self.close_case(key);
             }
@@ -211,12 +276,10 @@ impl Server {
             self.peers.with_new_record(worker).record.sickness = Some(sickness);
             self.recall_all(worker);
         }
-        let is_of_a_case = |other: &(JobId, WorkerId)| self.health.cases.contains_key(other);
-        for key in Vec::from_iter(
-            self.health.streaks.keys().copied().filter(|other| other.1 == worker && is_of_a_case(other)),
-        ) {
+        let is_its_own = |(job, other): &(JobId, WorkerId)| *other == worker && self.jobs.get(*job).is_some();
+        for key in Vec::from_iter(self.health.streaks.keys().copied().filter(is_its_own)) {
             let streak = self.health.streaks.remove(&key).expect("it was just found");
-            self.health.reruns.push_back((key.0, streak.failed));
+            self.health.reruns.push_back((key.0, streak.failed, None));
             self.close_case(key);
         }
         self.next_commit.hurry();
@@ -242,7 +305,7 @@ impl Server {
 
     /// A job of which tasks are to run again. The driver answers with [`Self::rerun`].
     pub fn poll_rerun(&mut self) -> Option<JobId> {
-        let (job, _) = self.health.reruns.front().filter(|_| !self.health.is_rerunning)?;
+        let (job, ..) = self.health.reruns.front().filter(|_| !self.health.is_rerunning)?;
         self.health.is_rerunning = true;
         Some(*job)
     }
@@ -250,13 +313,25 @@ impl Server {
     /// As [`Self::retry`]; without `histories`, the tasks stay failed. Gives them, unless it has to be called again after
     /// the next commit.
     pub fn rerun(&mut self, histories: Option<Vec<History>>) -> Option<IndexSet> {
-        let (job, tasks) = self.health.reruns.front().cloned().expect("the driver was given one");
+        let (job, tasks, tested) = self.health.reruns.front().cloned().expect("the driver was given one");
         let state = self.jobs.job(job);
-        let tasks =
-            if state.has_failed_out { IndexSet::default() } else { tasks.without(&state.standing.cancelled) };
+        let is_moot = tested.is_some_and(|tested| !self.health.cases.contains_key(&(job, tested)));
+        let tasks = if state.has_failed_out || is_moot {
+            IndexSet::default()
+        } else {
+            tasks.without(&state.standing.cancelled)
+        };
         let retried = histories.map(|histories| self.retry(&tasks, &Amendment::default(), histories));
         if retried == Some(Err(Unchanged::Unsettled)) {
             return None;
+        }
+        let is_wanted = |tested: &WorkerId| {
+            self.health.streaks.get(&(job, *tested)).is_none_or(|streak| !streak.has_repeat)
+        };
+        if let Some((tested, index)) = tested.filter(is_wanted).zip(tasks.first())
+            && matches!(retried, Some(Ok(1..)))
+        {
+            self.health.controls.insert((job, index), tested);
         }
         self.health.reruns.pop_front();
         self.health.is_rerunning = false;

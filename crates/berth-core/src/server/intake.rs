@@ -27,7 +27,7 @@ impl Server {
         }
         if number < next {
             // It has missed an acknowledgement.
-            self.peers.with_new_marks(worker);
+            self.peers.with_new_marks(worker).unacknowledged = None;
         } else if let Some(dropped) = &mut peer.dropped_bytes {
             *dropped += bytes;
         } else if number == next {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use berth_topo::affinity;
 
 use super::Server;
-use super::choice::{Purpose, Task};
+use super::choice::{Odds, Purpose, Task};
 use super::classes::ClassId;
 use super::peer::{HeldLoan, Holding};
 use super::records::{AttemptRecord, LoanRecord, Outgoing, Output, Running, SavedLoan};
@@ -18,7 +18,19 @@ use crate::{AttemptId, Bytes, LoanId, Outcome, State, StepId, Tries, Usage, Work
 /// The entries of one loan travel in one frame.
 const LOAN_ENTRY_BYTES: u64 = 1 << 20;
 
+pub(super) enum Manner {
+    /// Up to so many tasks in all.
+    Ready { most: u64, has_turn: bool },
+    /// See [`super::chains`].
+    Ahead,
+}
+
 impl HeldLoan {
+    /// Whether it has tasks that need only room to start.
+    pub fn is_queued(&self) -> bool {
+        !self.record.unstarted.is_empty() && !self.record.is_ahead
+    }
+
     pub fn attempt(&self, index: u64) -> AttemptId {
         AttemptId { job: self.record.step.job, index, attempt: self.record.tries.attempt() }
     }
@@ -48,67 +60,14 @@ impl Server {
     ) -> u64 {
         let (mut lent, has_turn) = (0, has_turn || self.jobs.classes[class].key.follows);
         while lent < most {
-            let Some((task @ Task { step, tries, .. }, odds)) =
-                self.next_task(&self.peers[&worker], class, purpose, now)
-            else {
-                break;
-            };
-            let job = self.jobs.job(step.job);
-            let fails_left =
-                job.limits().max_fails.map(|most| most.saturating_sub(job.counts[State::Failed]));
-            let revision = job.standing.revision;
-            let per_loan = self.jobs[step]
-                .terms
-                .entry_bytes
-                .map_or(u64::MAX, |bytes| (LOAN_ENTRY_BYTES / (bytes + 4)).max(1));
-            // A guess that is the task's own does not hold for the next.
-            let length = self.jobs.study(step).and_then(|study| study.length(task.index, tries.at_least()));
-            let is_single =
-                task.is_ranked || (length.is_some() && self.peers[&worker].record.budget.end_ms.is_some());
-            let estimate = self.estimate(step, tries, is_single.then_some(task.index));
-            // Probes go before all others, and in the ranking's order.
-            let as_probe = Duration::from_secs(u64::MAX / 2 + task.index);
-            let predicted = task.is_ranked.then(|| length.map_or(as_probe, seconds));
-            // The worker would refuse a gamble for its guess.
-            let guess = estimate.filter(|_| !odds.is_gamble()).map(|estimate| estimate.guess());
-            let count = if is_single { 1 } else { (most - lent).min(per_loan) };
-            let Some(indexes) = self.jobs.lend(step, tries, task.index, count) else { break };
-            lent += indexes.end - indexes.start;
-
-            let id = self.next_loan(worker);
-            let record = LoanRecord {
-                step,
-                tries,
-                unstarted: indexes.clone(),
-                first: indexes.start,
-                is_gamble: odds.is_gamble(),
-            };
-            self.hold(SavedLoan { worker, id, record, running: BTreeMap::new() }, revision, now);
-            self.peers[&worker]
-                .loans
-                .entry(id)
-                .and_modify(|loan| (loan.guess, loan.predicted) = (guess, predicted));
-            self.next_commit.note_loan(worker, id);
-            let quota = self.jobs.classes[class]
-                .key
-                .throttle
-                .map(|(throttle, _)| (throttle, self.quotas.of(throttle, worker)));
-            self.send(
-                worker,
-                Outgoing::Loan(Loan {
-                    id,
-                    step,
-                    indexes,
-                    tries,
-                    quota,
-                    fails_left,
-                    has_turn,
-                    guess,
-                    seat: None,
-                    predicted,
-                    revision,
-                }),
-            );
+            let Some((task, odds)) = self.next_task(&self.peers[&worker], class, purpose, now) else { break };
+            match self.lend_task(worker, task, odds, Manner::Ready { most: most - lent, has_turn }, now) {
+                0 => break,
+                count => lent += count,
+            }
+            if purpose == Purpose::Now {
+                self.lend_ahead(worker, task, class, now);
+            }
         }
         // Its quota may have been raised for tasks that turned out not to fit.
         if let Some((throttle, _)) = self.jobs.classes[class].key.throttle {
@@ -118,6 +77,70 @@ impl Server {
                 self.peers[&worker].held_under(throttle, &self.jobs.classes),
             );
         }
+        lent
+    }
+
+    /// Makes one loan, which begins with this task. Tells how many it has.
+    pub(super) fn lend_task(
+        &mut self,
+        worker: WorkerId,
+        task @ Task { step, tries, .. }: Task,
+        odds: Odds,
+        manner: Manner,
+        now: Instant,
+    ) -> u64 {
+        let (most, has_turn, is_ahead) = match manner {
+            Manner::Ready { most, has_turn } => (most, has_turn, false),
+            Manner::Ahead => (1, false, true),
+        };
+        let job = self.jobs.job(step.job);
+        let fails_left = job.limits().max_fails.map(|most| most.saturating_sub(job.counts[State::Failed]));
+        let revision = job.standing.revision;
+        let per_loan = self.jobs[step]
+            .terms
+            .entry_bytes
+            .map_or(u64::MAX, |bytes| (LOAN_ENTRY_BYTES / (bytes + 4)).max(1));
+        // A guess that is the task's own does not hold for the next.
+        let length = self.jobs.study(step).and_then(|study| study.length(task.index, tries.at_least()));
+        let is_single =
+            task.is_ranked || (length.is_some() && self.peers[&worker].record.budget.end_ms.is_some());
+        let estimate = self.estimate(step, tries, is_single.then_some(task.index));
+        // Probes go before all others, and in the ranking's order.
+        let as_probe = Duration::from_secs(u64::MAX / 2 + task.index);
+        let predicted = task.is_ranked.then(|| length.map_or(as_probe, seconds));
+        // The worker would refuse a gamble for its guess.
+        let guess = estimate.filter(|_| !odds.is_gamble()).map(|estimate| estimate.guess());
+        let count =
+            if is_single || self.health.is_control(step.job, task.index) { 1 } else { most.min(per_loan) };
+        let Some(indexes) = self.jobs.lend(step, tries, task.index, count) else { return 0 };
+        let (lent, id) = (indexes.end - indexes.start, self.next_loan(worker));
+
+        let (unstarted, is_gamble) = (indexes.clone(), odds.is_gamble());
+        let record = LoanRecord { step, tries, unstarted, first: indexes.start, is_gamble, is_ahead };
+        self.hold(SavedLoan { worker, id, record, running: BTreeMap::new() }, revision, now);
+        self.peers[&worker]
+            .loans
+            .entry(id)
+            .and_modify(|loan| (loan.guess, loan.predicted) = (guess, predicted));
+        self.next_commit.note_loan(worker, id);
+        let throttle = self.jobs.classes[self.jobs.class(step, tries)].key.throttle;
+        let quota = throttle.map(|(throttle, _)| (throttle, self.quotas.of(throttle, worker)));
+        let seat = None;
+        let loan = Loan {
+            id,
+            step,
+            indexes,
+            tries,
+            quota,
+            fails_left,
+            has_turn,
+            guess,
+            seat,
+            predicted,
+            revision,
+            is_ahead,
+        };
+        self.send(worker, Outgoing::Loan(loan));
         lent
     }
 
@@ -134,12 +157,16 @@ impl Server {
         }
         let none = vec![0; self.jobs.classes[class].key.requests.len()];
         let peer = &mut self.peers[&worker];
-        let holding =
-            peer.holdings.entry(class).or_insert(Holding { unstarted: 0, running: none, moved: now });
+        let holding = peer.holdings.entry(class).or_insert(Holding {
+            unstarted: 0,
+            ahead: 0,
+            running: none,
+            moved: now,
+        });
         if holding.unstarted == 0 {
             holding.moved = now;
         }
-        holding.unstarted += record.unstarted.end - record.unstarted.start;
+        *holding.waiting_like(&record) += record.unstarted.end - record.unstarted.start;
         running.values().for_each(|start| holding.running[usize::from(start.request)] += 1);
         self.jobs.classes[class].running += running.len() as u64;
         if holding.unstarted > 0 {
@@ -174,10 +201,11 @@ impl Server {
             (loan.class, peer.holdings.get_mut(&loan.class).expect("every loan is counted"));
         let result = change(loan, holding)?;
         loan.record.first = loan.running.keys().next().copied().unwrap_or(loan.record.unstarted.start);
-        if holding.unstarted == 0 {
-            self.jobs.classes[class].holders.remove(&worker);
-        }
-        if holding.count() == 0 {
+        match holding.unstarted {
+            0 => self.jobs.classes[class].holders.remove(&worker),
+            _ => self.jobs.classes[class].holders.insert(worker),
+        };
+        if holding.count() + holding.ahead == 0 {
             peer.holdings.remove(&class);
         }
         if loan.record.unstarted.is_empty() && loan.running.is_empty() {
@@ -195,7 +223,7 @@ impl Server {
     pub(super) fn handle_started(&mut self, worker: WorkerId, ticket: Ticket, start: Start, now: Instant) {
         let request = usize::from(start.request);
         let changed = self.update(worker, ticket.loan, |loan, holding| {
-            if loan.record.unstarted.clone().next() != Some(ticket.index) {
+            if !loan.is_queued() || loan.record.unstarted.start != ticket.index {
                 return None;
             }
             *holding.running.get_mut(request)? += 1;
@@ -270,6 +298,14 @@ impl Server {
         });
         let Some((id, running, LoanRecord { step, tries, is_gamble, .. }, class)) = changed else { return };
         self.jobs.classes[class].running -= 1;
+        if outcome == Outcome::Exited(0) {
+            self.update(worker, LoanId(ticket.loan.0 + 1), |next, holding| {
+                std::mem::take(&mut next.record.is_ahead).then(|| {
+                    holding.ahead -= 1;
+                    holding.unstarted += 1;
+                })
+            });
+        }
         let held = self.jobs.classes[class].need_of(running.request, 1, self.peers[&worker].capacity());
         let (start, outcome) =
             (self.next_commit.take_start(worker, ticket).filter(|start| start.unix_ms > 0), Some(outcome));
@@ -318,7 +354,11 @@ impl Server {
             }),
             _ => false,
         };
-        let next = tries.after(outcome, usage, terms, record.is_excused);
+        let mut next = tries.after(outcome, usage, terms, record.is_excused);
+        let is_control = self.health.is_control(step.job, record.id.index) && !record.is_excused;
+        if is_control && is_on_one_node && Sign::of(outcome, terms).is_some() {
+            next.0 = State::Failed;
+        }
         let (budget, wall) = (
             self.peers.get(&record.worker).map(|peer| &peer.record.budget),
             Duration::from_micros(usage.wall_us),
@@ -340,7 +380,7 @@ impl Server {
             let unstarted = &mut loan.record.unstarted;
             let returned = ticket.index.clamp(unstarted.start, unstarted.end)..unstarted.end;
             unstarted.end = returned.start;
-            holding.unstarted -= returned.end - returned.start;
+            *holding.waiting_like(&loan.record) -= returned.end - returned.start;
             loan.recall = None;
             Some((loan.record.step, loan.record.tries, returned))
         });
@@ -376,7 +416,7 @@ impl Server {
         let peer = &self.peers[&worker];
         let mut free = peer.free(&self.jobs.classes);
         let mut doubtful = Vec::new();
-        for (&loan, held) in peer.loans.iter().filter(|_| without_a_word) {
+        for (&loan, held) in peer.loans.iter().filter(|(_, held)| without_a_word && held.is_queued()) {
             let class = &self.jobs.classes[held.class];
             let unstarted = held.record.unstarted.clone();
             let mut most = unstarted.end - unstarted.start;

@@ -10,6 +10,7 @@
 
 mod backfill;
 mod calls;
+mod chains;
 mod changes;
 mod choice;
 mod classes;

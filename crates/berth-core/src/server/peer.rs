@@ -1,6 +1,6 @@
 //! A worker as the server knows it, and the sums by which it judges the worker's room.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use berth_topo::Resources;
@@ -10,7 +10,7 @@ use super::classes::{ClassId, Classes};
 use super::records::{GangId, LoanRecord, Marks, Running, WorkerRecord};
 use crate::protocol::{Profile, Throttle, Window};
 use crate::time::Guess;
-use crate::{JobId, LoanId, StepId, Tries};
+use crate::{LoanId, StepId, Tries};
 
 /// Added to a lease and its grace before the worker's tasks go elsewhere: time for killed
 /// processes to die, and for two clocks to run at slightly different speeds.
@@ -34,6 +34,8 @@ pub(super) struct Peer {
     pub barred_until: Option<Instant>,
     /// Set while it waits for its turn to send reports again, which were dropped for lack of room.
     pub dropped_bytes: Option<usize>,
+    /// How many events it has reported since its last acknowledgement. None if it may be waiting for the next.
+    pub unacknowledged: Option<usize>,
     pub has_finished_any: bool,
     pub first_start: Option<Instant>,
     /// Tasks for which it has said that it lacks the time: with a guess of this length, or with 0 whatever the guess.
@@ -46,9 +48,6 @@ pub(super) struct Peer {
     pub most_busy_cores: f64,
     /// Since when it has been idle only for lack of time.
     pub exhausted_since: Option<Instant>,
-    /// The jobs in which it has an open case, and for how long and since when it gets no tasks for that.
-    pub suspected_in: BTreeSet<JobId>,
-    pub rests: Option<(Duration, Option<Instant>)>,
 }
 
 pub(super) struct HeldLoan {
@@ -85,6 +84,8 @@ pub(super) struct HeldSeat {
 /// A worker's tasks of one class.
 pub(super) struct Holding {
     pub unstarted: u64,
+    /// Those that still wait for another, and are in no other sum.
+    pub ahead: u64,
     /// By the request that they got.
     pub running: Vec<u64>,
     /// When a task last started, or the first was lent.
@@ -92,6 +93,10 @@ pub(super) struct Holding {
 }
 
 impl Holding {
+    pub fn waiting_like(&mut self, loan: &LoanRecord) -> &mut u64 {
+        if loan.is_ahead { &mut self.ahead } else { &mut self.unstarted }
+    }
+
     pub fn running_count(&self) -> u64 {
         self.running.iter().sum()
     }
@@ -120,6 +125,7 @@ impl Peer {
             last_gang_ms: None,
             barred_until: None,
             dropped_bytes: None,
+            unacknowledged: None,
             has_finished_any: false,
             first_start: None,
             declined: BTreeMap::new(),
@@ -127,8 +133,6 @@ impl Peer {
             dedicated_to: None,
             most_busy_cores: 0.0,
             exhausted_since: None,
-            suspected_in: BTreeSet::new(),
-            rests: None,
         }
     }
 
@@ -146,10 +150,7 @@ impl Peer {
     }
 
     pub fn takes_work(&self) -> bool {
-        self.session.is_some()
-            && self.record.leaving.is_none()
-            && self.record.sickness.is_none()
-            && self.rests.is_none()
+        self.session.is_some() && self.record.leaving.is_none() && self.record.sickness.is_none()
     }
 
     /// When it is sure to have stopped its tasks, if it stays silent.

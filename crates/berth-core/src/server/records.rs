@@ -184,6 +184,10 @@ pub struct LoanRecord {
     #[n(5)]
     #[cbor(default)]
     pub is_gamble: bool,
+    /// Set while it still waits, as [`Loan::is_ahead`] says.
+    #[n(6)]
+    #[cbor(default)]
+    pub is_ahead: bool,
 }
 
 impl LoanRecord {

@@ -8,6 +8,10 @@ use super::records::{Commit, Outgoing, Session};
 use crate::WorkerId;
 use crate::protocol::ToWorker;
 
+/// Sending an acknowledgement costs a server more than a result does. So a worker that has only started and finished
+/// tasks, and can wait, gets one for so many events.
+const EVENTS_PER_ACKNOWLEDGEMENT: usize = 64;
+
 /// It reads as a map. Indexing is for a worker that must be there.
 pub(super) struct Roster {
     peers: BTreeMap<WorkerId, Peer>,
@@ -84,7 +88,7 @@ impl Roster {
     pub fn connect(&mut self, worker: WorkerId, session: Session) {
         self[&worker].session.replace(session).and_then(|old| self.sessions.remove(&old));
         self.sessions.insert(session, worker);
-        self.changed_marks.insert(worker);
+        self.with_new_marks(worker).unacknowledged = None;
     }
 
     pub fn disconnect(&mut self, session: Session) {
@@ -111,7 +115,7 @@ impl Roster {
         &mut self[&worker]
     }
 
-    /// The same for its marks. The commit also acknowledges its last report.
+    /// The same for its marks. The commit also acknowledges its last report, if that is due.
     pub fn with_new_marks(&mut self, worker: WorkerId) -> &mut Peer {
         self.changed_marks.insert(worker);
         &mut self[&worker]
@@ -127,8 +131,12 @@ impl Roster {
             commit.workers.extend(self.peers.get(&worker).map(|peer| (worker, peer.record.clone())));
         }
         for worker in std::mem::take(&mut self.changed_marks) {
-            let Some(peer) = self.peers.get(&worker) else { continue };
+            let Some(peer) = self.peers.get_mut(&worker) else { continue };
             commit.marks.push((worker, peer.marks));
+            if peer.unacknowledged.is_some_and(|events| events < EVENTS_PER_ACKNOWLEDGEMENT) {
+                continue;
+            }
+            peer.unacknowledged = Some(0);
             let ack = Outgoing::Message(ToWorker::Ack(peer.marks.last_report));
             commit.messages.extend(peer.session.map(|session| (session, ack)));
         }

@@ -341,12 +341,11 @@ impl Server {
             if peer
                 .loans
                 .values()
-                .any(|loan| loan.class == class && loan.recall.is_some() && !loan.record.unstarted.is_empty())
+                .any(|loan| loan.class == class && loan.recall.is_some() && loan.is_queued())
             {
                 return None;
             }
-            let mut queued =
-                peer.loans.values().filter(|loan| loan.class == class && !loan.record.unstarted.is_empty());
+            let mut queued = peer.loans.values().filter(|loan| loan.class == class && loan.is_queued());
             if !queued.all(|loan| {
                 self.odds(&self.peers[&taker], loan.next_task(), now)
                     .is_ok_and(|odds| Purpose::Now.accepts(odds))
@@ -367,7 +366,8 @@ impl Server {
         self.jobs.classes[class].victims.insert(worker);
         let peer = &mut self.peers[&worker];
         peer.barred_until = Some(now + PATIENCE);
-        let mut loans: Vec<_> = peer.loans.iter_mut().filter(|(_, loan)| loan.class == class).collect();
+        let mut loans: Vec<_> =
+            peer.loans.iter_mut().filter(|(_, loan)| loan.class == class && loan.is_queued()).collect();
         // Another worker can start a long task sooner than this one.
         loans.sort_by_key(|(_, loan)| {
             Reverse((loan.predicted, loan.record.step, loan.record.unstarted.start))

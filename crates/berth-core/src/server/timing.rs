@@ -113,7 +113,7 @@ impl Server {
         let is_exhausted = peer.record.budget.is_limited()
             && peer.holdings.is_empty()
             && peer.seats.is_empty()
-            && peer.suspected_in.is_empty()
+            && !self.health.has_cases()
             && {
                 let classes = &self.jobs.classes;
                 let mut possible = ranked

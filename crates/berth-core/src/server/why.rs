@@ -51,6 +51,9 @@ pub enum Obstacle {
     /// The job and the index of a task that it follows.
     #[n(12)]
     Leader(#[n(0)] JobId, #[n(1)] u64),
+    /// This worker has failed many of its job's tasks in a row, and it is not known yet whether it is sick.
+    #[n(13)]
+    Suspect(#[n(0)] WorkerId),
 }
 
 impl Server {
@@ -189,9 +192,13 @@ impl Server {
         if newest.is_some_and(|newest| newest < step.terms.least_protocol) {
             return Some(Obstacle::TooLarge("a newer Berth than the workers run".into()));
         }
-        let shorts = past.and_then(|(tries, indexes)| {
-            let task =
-                Task { step: step_id, tries: *tries, index: index.or(indexes.first())?, is_ranked: false };
+        let task = past.and_then(|(tries, indexes)| {
+            Some(Task { step: step_id, tries: *tries, index: index.or(indexes.first())?, is_ranked: false })
+        });
+        if let Some(suspect) = able.clone().find_map(|peer| self.case_against(peer, task?)) {
+            return Some(Obstacle::Suspect(suspect));
+        }
+        let shorts = task.and_then(|task| {
             able.clone().map(|peer| self.odds(peer, task, now).err()).collect::<Option<Vec<_>>>()
         });
         match shorts.unwrap_or_default().first() {

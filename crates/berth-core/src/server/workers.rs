@@ -5,10 +5,10 @@ use std::time::Instant;
 use super::peer::Peer;
 use super::records::{Marks, Outgoing, WorkerEnd, WorkerRecord};
 use super::{Server, Session};
-use crate::WorkerId;
 use crate::gang::Readiness;
 use crate::protocol::{BindingQuery, Event, Hello, Leave, Ticket, ToServer, ToWorker};
 use crate::watch::{Fault, Findings, Refusal};
+use crate::{Outcome, WorkerId};
 
 impl Server {
     /// Gives an answer that need not wait for the disk, if there is one. So a slow or full disk
@@ -92,7 +92,12 @@ impl Server {
     }
 
     fn handle_report(&mut self, worker: WorkerId, number: u64, events: Vec<Event>, now: Instant) {
-        self.peers.with_new_marks(worker).marks.last_report = number;
+        let peer = self.peers.with_new_marks(worker);
+        let is_routine =
+            |event: &Event| matches!(event, Event::Started(..) | Event::Finished(_, Outcome::Exited(0), _));
+        peer.marks.last_report = number;
+        peer.unacknowledged =
+            peer.unacknowledged.filter(|_| events.iter().all(is_routine)).map(|count| count + events.len());
         // An event about a loan that the worker does not hold changes nothing.
         for event in events {
             match event {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Action, Backlog, Batch, Running, Worker};
 use crate::health::{Sign, is_worth_a_look};
-use crate::protocol::{Event, Ticket};
+use crate::protocol::{BRIEF_LINK, Event, Ticket};
 use crate::{JobId, Outcome, State, Usage};
 
 /// A sick node fails tasks faster than its server hears of it. So after many failures in a row, no task starts until
@@ -68,6 +68,7 @@ impl<B: Backlog> Worker<B> {
         let may_get_more = outcome == Outcome::OutOfMemory && batch.step.plan.learns_memory();
         let (state, _) = batch.loan.tries.after(&outcome, usage, &batch.step.plan, may_get_more);
         self.queue.finish(&batch, grant, state == State::Failed);
+        let may_follow = state == State::Succeeded && Duration::from_micros(usage.wall_us) < BRIEF_LINK;
         let is_suspect = self.brake.note(&batch, &outcome);
         let event = match answer.filter(|_| outcome.exit_code().is_some()) {
             Some(answer) => Event::Answered(ticket, outcome, usage, answer.into()),
@@ -81,9 +82,11 @@ impl<B: Backlog> Worker<B> {
         // The server may have work that waited for this. And a task that lost a worker before must
         // not be blamed again if the next one to start is what kills workers.
         let others_wait = batch.loan.seat.is_some() || !self.seats.is_empty() || !self.queue.has_unstarted();
-        if others_wait || batch.loan.tries.requeues > 0 {
+        // And the server should know of a task's success by the time that the next link starts.
+        if others_wait || batch.loan.tries.requeues > 0 || !self.ahead.is_empty() {
             self.link.hurry();
         }
+        self.go_on_after(ticket.loan, may_follow, now);
         self.note_if_idle(now);
     }
 }

@@ -78,7 +78,8 @@ impl<B: Backlog> Worker<B> {
             self.report(Event::Leaving(leave), now);
         }
         let seats: Vec<LoanId> = self.seats.iter().map(|held| held.ticket().loan).collect();
-        let loans = self.queue.loans().into_iter().chain(seats);
+        let loans =
+            self.queue.loans().into_iter().chain(seats).chain(Vec::from_iter(self.ahead.keys().copied()));
         loans.for_each(|loan| self.give_back(Ticket { loan, index: 0 }, now));
         match leave {
             Leave::Drain | Leave::Exhausted => {}

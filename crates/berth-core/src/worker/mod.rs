@@ -5,6 +5,7 @@
 //! [`Worker::handle_timeout`] at [`Worker::poll_timeout`], and exits on [`Worker::poll_exit`].
 
 mod actions;
+mod chains;
 mod clock;
 mod ends;
 mod leaving;
@@ -37,7 +38,7 @@ use crate::job::{Job, Stage};
 use crate::protocol::{Event, Leave, Lend, Profile, Start, Stream, Ticket, ToServer, ToWorker};
 use crate::time::{Allowance, Budget, Epoch, FIRST_WAVE, Overrides, Power, TimeNeed};
 use crate::watch::{Fault, Finding, Findings};
-use crate::{Outcome, Usage};
+use crate::{LoanId, Outcome, Usage};
 
 /// What a worker is told as it starts.
 pub struct Setup<'a> {
@@ -65,6 +66,8 @@ struct Running {
 pub struct Worker<B> {
     link: Link<B>,
     queue: Queue,
+    /// The loans that wait for the one before.
+    ahead: BTreeMap<LoanId, Arc<Batch>>,
     /// In the order of their loans.
     seats: Vec<HeldSeat>,
     clock: Clock,
@@ -103,6 +106,7 @@ impl<B: Backlog> Worker<B> {
         Self {
             link: Link::new(profile, backlog, now),
             queue: Queue::new(Pool::new(machine)),
+            ahead: BTreeMap::new(),
             seats: Vec::new(),
             clock: Clock::new(epoch, overrides, first_guess),
             ceiling: Ceiling::default(),
@@ -238,6 +242,7 @@ impl<B: Backlog> Worker<B> {
                         self.report(Event::Declined(batch.first_ticket()), now)
                     }
                     Some(seat) => self.borrow_seat(batch, seat, now),
+                    None if batch.loan.is_ahead => self.borrow_ahead(batch, now),
                     None => self.queue.add(batch),
                 }
             }
@@ -249,8 +254,14 @@ impl<B: Backlog> Worker<B> {
 
     fn give_back(&mut self, ticket: Ticket, now: Instant) {
         self.drop_seat(ticket.loan, Event::Returned, now);
+        self.give_back_chain(ticket.loan, now);
+        self.give_back_queued(ticket, Event::Returned, now);
+    }
+
+    fn give_back_queued(&mut self, ticket: Ticket, event: fn(Ticket) -> Event, now: Instant) {
         if let Some(first) = self.queue.give_back(ticket) {
-            self.report(Event::Returned(first), now);
+            self.report(event(first), now);
+            self.go_on_after(ticket.loan, false, now);
         }
     }
 
@@ -378,11 +389,7 @@ impl<B: Backlog> Worker<B> {
                 .start_next(Moment { now, reserved, has_deadline, power, holds_unsized }, judge)?
             {
                 Ok(started) => break started,
-                Err(TooLong(ticket)) => self
-                    .queue
-                    .give_back(ticket)
-                    .into_iter()
-                    .for_each(|first| self.report(Event::Declined(first), now)),
+                Err(TooLong(ticket)) => self.give_back_queued(ticket, Event::Declined, now),
             }
         };
         let launch = self.begin(ticket, batch, grant, reserved_cpu, None, now);

@@ -77,16 +77,24 @@ fn check_layout(disk: &Disk, id: AttemptId, Ranks { seat, placements, layout, ..
     assert_eq!(allocations.collect::<BTreeSet<_>>().len(), 1);
 }
 
-/// What a task needs has succeeded on disk, and what it tolerates has ended.
-fn check_order(disk: &Disk, AttemptId { job, index, .. }: AttemptId, launch: &Launch) {
+/// What a task needs has succeeded on disk, or is a step that has just done so here. What it tolerates has ended.
+fn check_order(disk: &Disk, launch: &Launch, has_just_succeeded: impl Fn(u64) -> bool) {
+    let AttemptId { job, index, .. } = launch.invocation().id;
     let (stored, plan) = (&disk.jobs[&job], &launch.batch.step.plan);
     let jobs = stored
         .job
         .after
         .iter()
         .map(|earlier| (*earlier, disk.jobs[earlier].state(), stored.job.tolerates.contains(earlier)));
-    let steps =
-        plan.needs.iter().map(|need| (job, stored.counts_of(*need).state(), plan.tolerates.contains(need)));
+    let is_link = |need: u32| {
+        launch.batch.loan.is_ahead
+            && stored.steps[need as usize].0.plan.indexes.clone().all(&has_just_succeeded)
+    };
+    let steps = plan
+        .needs
+        .iter()
+        .filter(|need| !is_link(**need))
+        .map(|need| (job, stored.counts_of(*need).state(), plan.tolerates.contains(need)));
     for (earlier, state, is_tolerated) in jobs.chain(steps) {
         // A retry may come when the task is on its way already.
         let has_ended = state.is_final() || disk.revived.contains(&earlier);
@@ -134,7 +142,7 @@ impl Checker {
     }
 
     pub fn launched(&mut self, disk: &Disk, node: u64, launch: &Launch) {
-        let id @ AttemptId { job, index, attempt } = launch.invocation().id;
+        let AttemptId { job, index, attempt } = launch.invocation().id;
         let (key, throttle) = (launch.batch.loan.seat.map(|seat| seat.key), throttle_of(disk, launch));
         let is_alone =
             self.presences(disk, job, index..index + 1).all(|(_, other)| key.is_some() && key == other.key);
@@ -153,7 +161,10 @@ impl Checker {
             *load += parts;
             assert!(*load <= Amount::PARTS, "node {node} is overbooked");
         }
-        check_order(disk, id, launch);
+        check_order(disk, launch, |index| {
+            let last = self.runs.get(&(job, index)).and_then(|runs| runs.last());
+            last.is_some_and(|run| run.node == node && run.has_succeeded())
+        });
         self.promises.check_launch(launch);
         if let Some((_, limit)) = throttle {
             let under_it =

@@ -159,3 +159,35 @@ fn a_resume_leaves_out_what_has_succeeded_or_was_cancelled_by_itself() {
     let verdict = |indexes, attempts| Verdict { indexes, state: State::Cancelled, attempts };
     assert_eq!(verdicts, [verdict(3..4, 2), verdict(4..6, 0)]);
 }
+
+fn links(times: impl IntoIterator<Item = Duration>) -> Vec<Step> {
+    let link = |(index, time): (u64, Duration)| {
+        let needs = Vec::from_iter((index as u32).checked_sub(1));
+        step(Plan { needs, ..Plan::new(index..index + 1) }, time, 0)
+    };
+    (0..).zip(times).map(link).collect()
+}
+
+#[test]
+fn a_chain_of_brief_tasks_pays_no_commit_for_each_link() {
+    let world = &mut cluster(2);
+    let (job, before) = (world.submit(job(), links([ms(1); 1000])), world.commits);
+    world.run_to_the_end();
+    assert_eq!(world.disk.jobs[&job].state(), State::Succeeded);
+    assert!(world.commits - before < 100, "{} commits", world.commits - before);
+}
+
+#[test]
+fn a_hold_stops_a_chain_that_was_lent_ahead() {
+    let world = &mut cluster(2);
+    let job = world.submit(job(), links([ms(100); 50]));
+    world.run_for(s(1));
+    world.change(job, Change::Hold(None));
+    world.settle();
+    let count = started(world, job);
+    world.run_for(s(10));
+    assert!(count < 50 && started(world, job) == count);
+    world.change(job, Change::Release(None));
+    world.run_to_the_end();
+    assert_eq!((world.disk.jobs[&job].state(), started(world, job)), (State::Succeeded, 50));
+}

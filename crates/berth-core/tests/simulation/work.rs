@@ -125,6 +125,23 @@ fn workflow(world: &World, random: &mut Rng, is_long: bool) -> Vec<Step> {
     steps
 }
 
+/// Single tasks, of which most need just the one before.
+pub fn chain(random: &mut Rng) -> Vec<Step> {
+    let link = |position: u32| {
+        let (index, earlier) = (u64::from(position), position.checked_sub(1));
+        let other = earlier.map(|last| random.u32(0..=last)).filter(|other| Some(*other) != earlier);
+        let plan = Plan {
+            needs: earlier.into_iter().chain(other.filter(|_| random.u8(0..10) == 0)).collect(),
+            tolerates: earlier.into_iter().filter(|_| random.u8(0..4) == 0).collect(),
+            retries: random.choice([0, 1, 2]).unwrap(),
+            ..Plan::new(index..index + 1)
+        };
+        let time_ms = if random.u8(0..15) == 0 { 2_000 } else { random.choice([1, 20, 200]).unwrap() };
+        step(plan, ms(time_ms), random.choice([0, 0, 0, 20]).unwrap())
+    };
+    (0..40).map(link).collect()
+}
+
 pub fn submit(world: &mut World, random: &mut Rng, is_long: bool) {
     let jobs = world.disk.jobs.len() as u64;
     let after = Vec::from_iter((1..=jobs).filter(|_| random.u64(0..jobs + 3) == 0).map(JobId));
@@ -134,6 +151,8 @@ pub fn submit(world: &mut World, random: &mut Rng, is_long: bool) {
         let step = free_step(random, 0, is_long);
         job.pattern = Some(Box::new(Pattern { step: step.clone(), varying: Vec::new(), is_streamed: false }));
         Vec::from_iter(random.bool().then_some(step))
+    } else if random.u8(0..6) == 0 {
+        chain(random)
     } else {
         workflow(world, random, is_long)
     };

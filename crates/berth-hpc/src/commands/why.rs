@@ -259,6 +259,9 @@ fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String>
         Some(Obstacle::Held(true)) => format!("is held with its job, until `berth job release {id}`"),
         Some(Obstacle::Held(false)) => "is held, until `berth task release` lets it go".into(),
         Some(Obstacle::Leader(job, index)) => format!("waits for task {job}.{}, which it follows", task::label(&folder.task(job, index)?)),
+        Some(Obstacle::Suspect(worker)) => format!(
+            "waits while Berth finds out whether worker {worker} is sick, which has failed many of the job's tasks in a row"
+        ),
         Some(Obstacle::Queued) => "waits behind tasks that are older or of higher priority".into(),
         None => "is about to start".into(),
     } + &of_queues)

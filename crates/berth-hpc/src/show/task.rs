@@ -30,7 +30,17 @@ pub fn hint(task: &TaskDetails) -> Option<&'static str> {
     let picks_by_rank = task.step.plan.shape.is_some()
         && !task.step.program.shows_task_gpus
         && task.stderr_tail.contains_str("invalid device ordinal");
-    picks_by_rank.then_some("each rank sees only its own GPU, as number 0; for code that picks one by LOCAL_RANK, give --visible-gpus task")
+    let misses_a_file =
+        task.step.program.staging().is_some() && task.stderr_tail.contains_str("No such file");
+    match () {
+        () if picks_by_rank => Some(
+            "each rank sees only its own GPU, as number 0; for code that picks one by LOCAL_RANK, give --visible-gpus task",
+        ),
+        () if misses_a_file => {
+            Some("with staging a task runs in its scratch folder, which has only what --stage-in names")
+        }
+        () => None,
+    }
 }
 
 pub fn entry(task: &TaskDetails) -> Option<Vec<u8>> {
@@ -51,6 +61,9 @@ pub fn fate(task: &TaskDetails) -> String {
         return String::new();
     };
     let circumstance = match (outcome, task.summary.state) {
+        (Outcome::Exited(0), State::Failed) => {
+            " only when it ran again as a test of its worker, so its first failure stands".into()
+        }
         (Outcome::Lost | Outcome::Interrupted | Outcome::CutOff, State::Failed) => {
             format!(", more often than --max-requeues {} allows", task.step.plan.max_requeues)
         }

@@ -81,6 +81,21 @@ fn shared_inputs_are_copied_once_and_outputs_come_back() {
 }
 
 #[test]
+fn a_follower_finds_a_shared_folder_as_its_leader_has_left_it() {
+    let sh = Shell::new();
+    sh.out("mkdir -p d/deep; echo old >d/deep/1; echo old >d/deep/2");
+    sh.write(
+        "flow.toml",
+        r#"task = [
+            { name = "make", array = "1-2", shell = "until [ {task} = 1 -o -e o1 ]; do sleep 0.01; done; echo newer >d/deep/{task}" },
+            { name = "use", needs-each = "make", stage-in = "d", stage-out = "o{task}", command = "cp d/deep/{task} o{task}" },
+        ]"#,
+    );
+    sh.out(&format!("{DISK} berth run {FOUR} --workflow flow.toml"));
+    assert_eq!(sh.out("cat o1 o2; stat -c %A o1 | cut -c 3"), "newer\nnewer\nw\n");
+}
+
+#[test]
 fn names_stay_text() {
     let sh = Shell::new();
     let names = ["a b", "$(touch pwned)", "-rf", "[x]*", "x", "q'\"", "c:d"];
@@ -151,6 +166,9 @@ fn every_node_of_a_task_stages_and_none_before_all_ranks_have_succeeded() {
         sh.run(&format!("{submit} --stage-out 'rank*:bad' --shell '{task}'")).exits(1);
     }
     assert!(!sh.path("bad").exists());
+    sh.run(&format!("{submit} --stage-out '*.typo' -- touch a.out")).exits(1).says("no file that matches");
+    sh.out(&format!("{submit} --stage-out who --shell 'echo $RANK >who'"));
+    assert_eq!(sh.lines("who"), ["0"]);
     assert_eq!(sh.out("find disk other -name tmp"), "");
 }
 

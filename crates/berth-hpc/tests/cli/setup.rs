@@ -34,6 +34,8 @@ fn its_first_failure_is_the_cause_and_a_retry_tries_again() {
     // A script that is sourced sees to its own failures.
     sh.write("env.sh", "false\nexport X=1\n");
     assert_eq!(sh.out("berth run --setup '. ./env.sh' -- printenv X"), "1\n");
+    sh.run("berth run --setup 'cd nowhere && X=1; Y=2' -- true")
+        .says("even if the start of `cd nowhere && X=1` fails");
     sh.run("berth run --setup 'exec true' -- true").exits(1).says("has left no variables");
 
     sh.out("berth submit --setup 'echo $$ >pid; exec sleep 1000' -- true");

@@ -79,3 +79,44 @@ fn a_cancel_ends_the_inquiry() {
     sh.run("berth job cancel 1; berth job wait 1").exits(1);
     sh.out("berth submit --wait --nodes 4 -- true");
 }
+
+#[test]
+fn a_task_that_passes_only_a_second_time_stays_failed_and_blames_no_node() {
+    let sh = Shell::new();
+    let _instance = (sh.server(), sh.worker(FOUR), sh.worker(FOUR));
+    let task = format!(
+        "[ -e o.{{task}} ] && exit; touch o.{{task}}; [ {{task}} != 1 ] || {{ {GATE}; }}; [ {{task}} -le 2 ]"
+    );
+    sh.out(&format!("berth submit --order given --array 1-10 --cores 4 --shell '{task}'"));
+    sh.await_count(1, "failed", 8);
+    sh.run("touch go; berth job wait 1").exits(1).says("its first failure stands");
+    assert_eq!((&sh.json("berth job info 1 --json")["counts"]["failed"], attempts(&sh, 1)), (&json!(8), 11));
+    assert_eq!(states(&sh), json!(["running", "running"]));
+    sh.out("berth job retry 1; berth job wait 1");
+}
+
+#[test]
+fn its_successes_in_another_step_do_not_hide_it() {
+    let sh = Shell::new();
+    let _processes = cluster(&sh, 1);
+    sh.write(
+        "flow.toml",
+        r#"task = [
+            { name = "pre", array = "1-400", command = "sleep 0.03" },
+            { name = "sim", needs-each = "pre", shell = '[ -e "$TMPDIR/mount" ]' },
+        ]"#,
+    );
+    sh.run("berth submit --wait --workflow flow.toml").exits(0).says("worker 1 on");
+}
+
+#[test]
+fn a_suspect_goes_on_with_other_jobs() {
+    let sh = Shell::new();
+    let _instance = (sh.server(), sh.worker(FOUR), sh.worker(FOUR));
+    sh.out("berth submit --cores 4 -- sleep 1000");
+    sh.await_count(1, "running", 1);
+    sh.out("berth submit --array 1-1000 -- false");
+    until("it is suspected", || sh.out("berth why 2").contains("is sick"));
+    sh.out("berth submit --wait -- true");
+    assert!(attempts(&sh, 2) < 1000);
+}

@@ -25,6 +25,8 @@ const IDLE_TIME: Duration = Duration::from_secs(24 * 3600);
 struct Draft {
     outline: Outline,
     upload: Option<Upload>,
+    /// The last batch, which is stored while the client sends the next.
+    staging: Option<tokio::task::JoinHandle<Result<(), Error>>>,
 }
 
 impl Draft {
@@ -32,7 +34,13 @@ impl Draft {
         steps.iter().try_for_each(|step| self.outline.push(step)).map_err(Error::Refused)
     }
 
-    async fn discard(self, shared: &Shared) {
+    async fn settle(&mut self) -> Result<(), Error> {
+        let Some(staging) = self.staging.take() else { return Ok(()) };
+        staging.await.map_err(|error| Error::System(error.into()))?
+    }
+
+    async fn discard(mut self, shared: &Shared) {
+        let _ = self.settle().await;
         if let Some(upload) = self.upload {
             // If it fails, the next server to open the store sees to it.
             let _ = shared.with_store(move |store| store.discard(upload)).await;
@@ -93,6 +101,7 @@ fn for_protocol(protocol: u16, mut response: Response) -> Response {
         Response::Findings(tallies) => {
             tallies.retain(|tally| tally.example.finding.kind().protocol() <= protocol)
         }
+        Response::Why(Some(obstacle @ Obstacle::Suspect(_))) if protocol < 5 => *obstacle = Obstacle::Queued,
         Response::Why(Some(obstacle @ (Obstacle::Held(_) | Obstacle::Leader(..)))) if protocol < 3 => {
             *obstacle = Obstacle::Queued
         }
@@ -139,7 +148,10 @@ async fn answer(shared: &Shared, request: Request, draft: &mut Draft) -> Result<
         Request::Stage(steps, entries) => {
             let (first, upload) = (draft.outline.step_count(), *draft.upload.get_or_insert(Upload::new()?));
             draft.add(&steps)?;
-            shared.with_store(move |store| store.stage(upload, first, &steps, &entries)).await?;
+            draft.settle().await?;
+            let store = shared.lock_store().await;
+            draft.staging =
+                Some(tokio::task::spawn_blocking(move || store.stage(upload, first, &steps, &entries)));
         }
         Request::Cancel(jobs) => {
             let open =
@@ -209,6 +221,7 @@ async fn submit(
     draft: &mut Draft,
 ) -> Result<Response, Error> {
     draft.add(&last_steps)?;
+    draft.settle().await?;
     let outline = std::mem::take(&mut draft.outline);
     if shared.config.admission == Admission::None {
         return Err(Error::Refused(

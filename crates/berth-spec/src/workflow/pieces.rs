@@ -1,15 +1,21 @@
 //! Cutting a workflow file between its `[[task]]` tables. Parsed whole, a large one takes some fifty times its size.
 
-use std::ops::Range;
+use toml::de::DeTable;
 
 const HEADER: &str = "\n[[task]]";
 const PIECE_BYTES: usize = 128 << 10;
 
-/// Tells where pieces end. A line that only looks like a header lies inside a string or a list, so the
-/// piece that ends there does not parse; the caller then takes all the rest as one.
+pub struct Piece<'a> {
+    pub start: usize,
+    pub top: Result<DeTable<'a>, toml::de::Error>,
+}
+
+/// A line that only looks like a header lies inside a string or a list, so the piece that ends there does not parse.
+/// All the rest is then taken as one.
 pub struct Pieces<'a> {
     text: &'a str,
-    may_cut: bool,
+    pub may_cut: bool,
+    next: Option<usize>,
 }
 
 impl<'a> Pieces<'a> {
@@ -19,13 +25,25 @@ impl<'a> Pieces<'a> {
         let mut headers = tasks.lines().map(str::trim_start).filter(|line| line.starts_with('['));
         let may_cut = text.len() > PIECE_BYTES
             && headers.all(|line| ["[[task]]", "[[task.", "[task."].iter().any(|own| line.starts_with(own)));
-        Self { text, may_cut }
+        Self { text, may_cut, next: Some(0) }
     }
 
-    pub fn from(&self, start: usize) -> Range<usize> {
+    fn end_from(&self, start: usize) -> usize {
         let first_task = start + self.text[start..].find(HEADER).unwrap_or(0);
         let least = self.text.ceil_char_boundary(first_task + PIECE_BYTES);
         let cut = self.text[least..].find(HEADER).filter(|_| self.may_cut);
-        start..cut.map_or(self.text.len(), |offset| least + offset + 1)
+        cut.map_or(self.text.len(), |offset| least + offset + 1)
+    }
+}
+
+impl<'a> Iterator for Pieces<'a> {
+    type Item = Piece<'a>;
+
+    fn next(&mut self) -> Option<Piece<'a>> {
+        let (start, text) = (self.next.take()?, self.text);
+        let parse = |end: usize| DeTable::parse(&text[start..end]).map(|top| (top.into_inner(), end));
+        let parsed = parse(self.end_from(start)).or_else(|_| parse(text.len()));
+        self.next = parsed.as_ref().ok().map(|(_, end)| *end).filter(|end| *end < text.len());
+        Some(Piece { start, top: parsed.map(|(top, _)| top) })
     }
 }

@@ -148,6 +148,9 @@ fn run(
     let how = match status {
         None if begun.elapsed() < TIME_LIMIT => return Ok(None),
         None => format!("has not ended within {} minutes", TIME_LIMIT.as_secs() / 60),
+        Some(status) if !status.success() && output.is_empty() => {
+            format!("has failed ({status}) without a word, as it does if it ends with a test that is false")
+        }
         Some(status) if !status.success() => format!("has failed ({status})"),
         Some(_) if variables.is_empty() => "has left no variables, as after `exec` or a trap on EXIT".into(),
         Some(_) => {

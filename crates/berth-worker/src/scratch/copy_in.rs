@@ -38,6 +38,9 @@ pub(super) fn run(order: &Order, home: &Path) -> Result<Inputs, String> {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
                 format!("{} has no room for its input {}", super::disk().display(), source.display())
             }
+            io::ErrorKind::NotFound if berth_host::glob::has_wildcard(written) => {
+                format!("there is no {}; --stage-in takes no wildcards, so name the folder", source.display())
+            }
             _ => cannot("stage in", &source)(error),
         })?;
     }
@@ -88,7 +91,11 @@ fn digest_of(things: impl Hash) -> String {
 }
 
 fn digest_of_copy(folder: &Path) -> String {
-    let files = WalkDir::new(folder.join(COPY)).sort_by_file_name().into_iter().flatten();
+    digest_of_tree(&folder.join(COPY))
+}
+
+fn digest_of_tree(top: &Path) -> String {
+    let files = WalkDir::new(top).follow_links(true).sort_by_file_name().into_iter().flatten();
     digest_of(Vec::from_iter(files.filter_map(|file| Some(Stamp::from(&file.metadata().ok()?)))))
 }
 
@@ -104,8 +111,9 @@ fn link_shared(
     mut note: impl FnMut(&Path) -> io::Result<()>,
 ) -> io::Result<()> {
     let (found, shared) = (fs::metadata(source)?, PathBuf::from(format!("../../shared.{}", order.job)));
-    let folder =
-        shared.join(digest_of((found.dev(), Stamp::from(&found), found.is_dir().then_some(order.era))));
+    // Looking at every file of a folder loads the shared file system, so it is done only where it must be.
+    let version = found.is_dir().then(|| order.era.ok_or_else(|| digest_of_tree(source)));
+    let folder = shared.join(digest_of((found.dev(), Stamp::from(&found), version)));
     fs::create_dir_all(&shared)?;
     let lock = lock_of(&folder)?;
     lock.lock()?;

@@ -42,8 +42,8 @@ pub(super) fn run(order: &Order, inputs: &Inputs) -> Result<(), String> {
     // By target, so a folder comes before what is in it.
     let mut sources = BTreeMap::new();
     for output in &order.outputs {
-        let files = files_of(output, is_input)?;
-        if files.is_empty() && output.must_match {
+        let files = files_of(output, order.is_on_first_node, is_input)?;
+        if files.is_empty() && order.is_on_first_node {
             return Err(format!("it has made no file that matches --stage-out {}", output.shown.as_bstr()));
         }
         sources.extend(files.into_iter().map(|file| (path(&output.folder).join(&file), file)));
@@ -66,7 +66,11 @@ pub(super) fn run(order: &Order, inputs: &Inputs) -> Result<(), String> {
 }
 
 /// The files that match or are in a folder that does, and the folders that are empty.
-fn files_of(output: &Output, is_input: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>, String> {
+fn files_of(
+    output: &Output,
+    is_on_first_node: bool,
+    is_input: impl Fn(&Path) -> bool,
+) -> Result<Vec<PathBuf>, String> {
     let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     if !path(&output.pattern).components().all(is_inside) {
         return Err(format!("--stage-out {} is not inside its scratch folder", output.shown.as_bstr()));
@@ -78,7 +82,12 @@ fn files_of(output: &Output, is_input: impl Fn(&Path) -> bool) -> Result<Vec<Pat
             let file =
                 PathBuf::from_iter(entry.path().components().filter(|part| *part != Component::CurDir));
             let is_empty = || fs::read_dir(&file).is_ok_and(|mut contents| contents.next().is_none());
-            let is_output = entry.file_type().is_file() && (output.takes_inputs || !is_input(&file));
+            let is_output = entry.file_type().is_file()
+                && match (output.is_one_name, is_on_first_node) {
+                    (true, true) => true,
+                    (true, false) => entry.depth() > 0 && !is_input(&file),
+                    (false, _) => !is_input(&file),
+                };
             files.extend((is_output || (entry.file_type().is_dir() && is_empty())).then_some(file));
         }
     }
@@ -121,7 +130,8 @@ impl Parcels<'_> {
             return fs::create_dir_all(packed);
         }
         packed.parent().map_or(Ok(()), fs::create_dir_all)?;
-        copy(source, &packed, |mode| mode)?.sync_all()
+        // A copy of a shared input has got the mode of that.
+        copy(source, &packed, |mode| mode | 0o200)?.sync_all()
     }
 }
 

@@ -37,14 +37,18 @@ pub(super) struct Order {
     pub outputs: Vec<Output>,
     #[n(4)]
     pub job: u64,
-    /// A step may find a folder changed by an earlier one, or by the user before a retry.
+    /// A step may find a folder changed by an earlier one, or by the user before a retry. None if each of its tasks
+    /// may, since they follow others or are added one by one.
     #[n(5)]
-    pub era: (u32, u32),
+    pub era: Option<(u32, u32)>,
     /// The same for all attempts of one task on this one of its nodes.
     #[n(6)]
     pub task: u64,
     #[n(7)]
     pub attempt: u32,
+    /// Only there must each output match, and a file that is named in full comes only from there.
+    #[n(8)]
+    pub is_on_first_node: bool,
 }
 
 #[derive(Encode, Decode)]
@@ -55,12 +59,9 @@ pub(super) struct Output {
     pub shown: Bytes,
     #[n(2)]
     pub folder: Bytes,
-    /// On several nodes, any one may have the files that a wildcard stands for.
+    /// Whether it has no wildcard. It then stands also for an input that the task has not changed.
     #[n(3)]
-    pub must_match: bool,
-    /// Whether it stands also for inputs that the task has not changed.
-    #[n(4)]
-    pub takes_inputs: bool,
+    pub is_one_name: bool,
 }
 
 /// What tells a file from what it was before: its inode, its size and the time of its last change.
@@ -96,22 +97,19 @@ pub(super) fn copy(from: &Path, to: &Path, mode: impl FnOnce(u32) -> u32) -> io:
 pub(crate) fn order(launch: &Launch, node: &Node) -> Result<OwnedFd, Failure> {
     let (invocation, loan) = (launch.invocation(), &launch.batch.loan);
     let scratch = invocation.step.program.staging().expect("only with staging is there such a stage");
-    let is_alone =
-        loan.seat.zip(invocation.step.plan.shape).is_none_or(|(seat, shape)| seat.ranks == shape.ranks);
     let input = |(path, is_shared): &(Template, bool)| Ok((invocation.expand(path)?.into(), *is_shared));
     let output = |(pattern, folder): &(Template, Template)| {
         let piece = |piece: &Piece| match piece {
             Piece::Text(text) => Ok(text.to_vec()),
             value => invocation.expand(&Template(vec![value.clone()])).map(|text| glob::escaped(&text)),
         };
-        let is_one_name = launch.is_on_first_node()
-            && !pattern.0.iter().any(|piece| matches!(piece, Piece::Text(text) if glob::has_wildcard(text)));
+        let is_one_name =
+            !pattern.0.iter().any(|piece| matches!(piece, Piece::Text(text) if glob::has_wildcard(text)));
         Ok(Output {
             pattern: pattern.0.iter().map(piece).collect::<Result<Vec<_>, _>>()?.concat().into(),
             shown: invocation.expand(pattern)?.into(),
             folder: invocation.path(folder)?.into(),
-            must_match: is_alone || is_one_name,
-            takes_inputs: is_one_name,
+            is_one_name,
         })
     };
     let task =
@@ -122,9 +120,11 @@ pub(crate) fn order(launch: &Launch, node: &Node) -> Result<OwnedFd, Failure> {
         inputs: scratch.inputs.iter().map(input).collect::<Result<_, Failure>>()?,
         outputs: scratch.outputs.iter().map(output).collect::<Result<_, Failure>>()?,
         job: loan.step.job.0,
-        era: (invocation.step.plan.head.unwrap_or(loan.step.position), loan.revision),
+        era: (invocation.step.plan.follows.is_empty() && invocation.job.pattern.is_none())
+            .then(|| (invocation.step.plan.head.unwrap_or(loan.step.position), loan.revision)),
         task: xxh3_64(&[&node.context.state_folder[..], task.as_bytes()].concat()),
         attempt: invocation.id.attempt,
+        is_on_first_node: launch.is_on_first_node(),
     };
     let write =
         |mut file: File| file.write_all(&berth_core::encode(&order)).and(file.rewind()).map(|()| file.into());

@@ -256,6 +256,7 @@ impl Server {
                 seat,
                 revision: 0,
                 predicted: None,
+                is_ahead: false,
             };
             self.send(worker, Outgoing::Loan(loan));
             let profile = &self.peers[&worker].record.profile;

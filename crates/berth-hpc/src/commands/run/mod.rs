@@ -24,7 +24,7 @@ use clap::Args;
 
 use self::checks::Checks;
 use self::dry::DryRun;
-use self::printer::{Backlog, Mode, Printer};
+use self::printer::{Backlog, Doubt, Mode, Printer};
 use self::resubmit::Resubmitter;
 use self::setup::Wish;
 use self::summary::{Summary, print_json};
@@ -180,8 +180,18 @@ impl Run {
         };
         let end = store.last_step(id)?.map_or(0, |(_, step)| step.plan.indexes.end);
         let to_come = end..if job.intake == Intake::Open { berth_core::job::MAX_TASKS } else { end };
-        let printer =
-            Printer::new(mode, backlog(&store, to_come)?, folder.clone(), given.is_some(), global.json)?;
+        let doubt = match nodes_must_fit && !matches!(mode, Mode::Live) {
+            true if steps.iter().any(|step| step.name.is_some()) => Doubt::UntilTheEnd,
+            true => Doubt::UntilItsWorkerSucceeds,
+            false => Doubt::None,
+        };
+        let printer = Printer::new(
+            (mode, doubt),
+            backlog(&store, to_come)?,
+            folder.clone(),
+            given.is_some(),
+            global.json,
+        )?;
         let unchecked = nodes_must_fit.then_some(steps);
         let course = Course {
             job,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use berth_core::protocol::Stream;
 use berth_core::server::{Output, Verdict};
-use berth_core::{AttemptId, IndexSet, Outcome, State};
+use berth_core::{AttemptId, IndexSet, Outcome, State, WorkerId};
 use berth_server::Committed;
 use tempfile::SpooledTempFile;
 
@@ -30,6 +30,16 @@ pub enum Mode {
     Live,
     AsTasksEnd,
     InOrder,
+}
+
+/// How long a failure may yet turn out to be a sick worker's, so that its task runs again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Doubt {
+    /// There is only one worker.
+    None,
+    UntilItsWorkerSucceeds,
+    /// In a workflow, a worker may fail one step and finish another.
+    UntilTheEnd,
 }
 
 /// Stores output that the server does not log by itself.
@@ -61,6 +71,9 @@ pub struct Printer {
     /// Output of tasks that have ended before their turn, and where in it each task's is.
     early: SpooledTempFile,
     early_parts: BTreeMap<u64, Vec<(Stream, Range<u64>)>>,
+    doubt: Doubt,
+    /// Failed tasks that count as unfinished meanwhile: the worker of each, and where in `early` its output is.
+    doubtful: BTreeMap<u64, (WorkerId, Range<u64>)>,
     /// For `--tag`, of the tasks whose output is held.
     tags: HashMap<u64, Vec<u8>>,
 }
@@ -111,7 +124,7 @@ fn failed(error: io::Error) -> Error {
 impl Printer {
     /// With `reserve_stdout`, all goes to stderr.
     pub fn new(
-        mode: Mode,
+        (mode, doubt): (Mode, Doubt),
         Backlog { unfinished, continued, to_come }: Backlog,
         folder: PathBuf,
         is_logged: bool,
@@ -137,13 +150,18 @@ impl Printer {
             older: HashMap::new(),
             early,
             early_parts: BTreeMap::new(),
+            doubt,
+            doubtful: BTreeMap::new(),
             tags: HashMap::new(),
         })
     }
 
     /// Whether this may write anything.
     pub fn is_concerned(&self, output: &[Output]) -> bool {
-        !output.is_empty() || !self.held.is_empty() || !self.early_parts.is_empty()
+        !output.is_empty()
+            || !self.held.is_empty()
+            || !self.early_parts.is_empty()
+            || !self.doubtful.is_empty()
     }
 
     /// Takes in one commit.
@@ -165,6 +183,12 @@ impl Printer {
                 self.continued.insert(attempt.id.index..attempt.id.index + 1);
             }
             let is_part = self.continued.contains(attempt.id.index);
+            let is_doubtful = attempt.state == State::Failed && !is_part && self.doubt != Doubt::None;
+            if is_doubtful {
+                self.doubtful.insert(attempt.id.index, (attempt.worker, 0..0));
+            } else if attempt.state == State::Succeeded && self.doubt == Doubt::UntilItsWorkerSucceeds {
+                self.settle(Some(attempt.worker)).map_err(failed)?;
+            }
             for stream in Stream::BOTH {
                 let key = (attempt.id, stream);
                 for mut text in self.older.remove(&key).into_iter().chain(self.held.remove(&key)) {
@@ -176,13 +200,21 @@ impl Printer {
                         gather(key, &mut text, &mut kept, keep)?;
                     }
                     // A task that is to run again will write its results again.
-                    if stream == Stream::Stderr
+                    if is_doubtful
+                        && stream == Stream::Stdout
+                        && self.set_aside(attempt.id.index, &mut text).is_ok()
+                    {
+                        continue;
+                    } else if stream == Stream::Stderr
                         || is_part
                         || matches!(attempt.state, State::Succeeded | State::Failed)
                     {
                         self.print(attempt.id.index, stream, &mut text).map_err(failed)?;
                     }
                 }
+            }
+            if is_doubtful {
+                continue;
             }
             self.tags.remove(&attempt.id.index);
             if attempt.state.is_final() {
@@ -194,6 +226,7 @@ impl Printer {
             if state.is_final() {
                 _ = self.unfinished.take(indexes.clone())
             } else {
+                self.doubtful.extract_if(indexes.clone(), |_, _| true).for_each(drop);
                 self.unfinished.insert(indexes.clone())
             }
         }
@@ -207,6 +240,30 @@ impl Printer {
             || !verdicts.is_empty()
         {
             self.note_unprinted();
+        }
+        Ok(())
+    }
+
+    fn set_aside(&mut self, index: u64, text: &mut SpooledTempFile) -> io::Result<()> {
+        let start = text.rewind().and_then(|()| self.early.seek(SeekFrom::End(0)))?;
+        let length = io::copy(text, &mut self.early)?;
+        self.doubtful.entry(index).and_modify(|(_, part)| *part = start..start + length);
+        Ok(())
+    }
+
+    /// The failures on this worker, or on all, were their tasks' own.
+    fn settle(&mut self, worker: Option<WorkerId>) -> io::Result<()> {
+        let own = self.doubtful.iter().filter(|(_, (other, _))| worker.is_none_or(|worker| worker == *other));
+        for (index, part) in Vec::from_iter(own.map(|(index, (_, part))| (*index, part.clone()))) {
+            if !part.is_empty() {
+                let mut text = SpooledTempFile::new_in(HELD_BYTES, &self.folder);
+                self.early.seek(SeekFrom::Start(part.start))?;
+                io::copy(&mut Read::take(&mut self.early, part.end - part.start), &mut text)?;
+                self.print(index, Stream::Stdout, &mut text)?;
+            }
+            self.doubtful.remove(&index);
+            self.tags.remove(&index);
+            self.unfinished.remove(index);
         }
         Ok(())
     }
@@ -302,7 +359,7 @@ impl Printer {
                 self.ours[stream as usize]
                     .write_whole(&mut Read::take(&mut self.early, part.end - part.start))?;
             }
-            if self.early_parts.is_empty() {
+            if self.early_parts.is_empty() && self.doubtful.is_empty() {
                 self.early.set_len(0)?;
             }
         }
@@ -315,7 +372,10 @@ impl Printer {
 
     /// Prints what still waits for its turn.
     pub fn finish(mut self) -> Result<()> {
-        self.release_before(u64::MAX).and_then(|()| self.flush()).map_err(failed)?;
+        self.settle(None)
+            .and_then(|()| self.release_before(u64::MAX))
+            .and_then(|()| self.flush())
+            .map_err(failed)?;
         unprinted::clear(&self.folder);
         Ok(())
     }
