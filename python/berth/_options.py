@@ -1,7 +1,7 @@
 """Keyword arguments as flags: `time_limit="2h"` is `--time-limit=2h`.
 
 Only `berth` knows what options there are. The classes here are for editors and type checkers, and a test
-compares them with its `--help`.
+compares them with its `--help-all`.
 """
 
 from __future__ import annotations

@@ -45,9 +45,9 @@ def test_a_task_has_the_fields_of_the_command_line(client):
 
 
 def test_the_typed_options_are_those_of_the_command_line():
-    listed = set(re.findall(r"^ +(?:-\w, )?--([a-z-]+)", cli("run", "--help"), re.MULTILINE))
+    listed = set(re.findall(r"^ +(?:-\w, )?--([a-z-]+)", cli("run", "--help-all"), re.MULTILINE))
     of_the_command = {"dry-run", "keep-order", "take-over", "rerun", "resubmit", "tag"}
-    of_the_command |= {"dir", "last-run", "json", "help"}
+    of_the_command |= {"dir", "last-run", "json", "help", "help-all"}
     typed = {*_options.JobOptions.__annotations__, *_options.WorkerOptions.__annotations__} - {"cpus"}
     assert {key.replace("_", "-") for key in typed} == listed - of_the_command
 

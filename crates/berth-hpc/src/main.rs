@@ -8,6 +8,7 @@ mod commands;
 mod detach;
 mod error;
 mod global;
+mod help;
 mod hidden;
 mod hq;
 mod logging;

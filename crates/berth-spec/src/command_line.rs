@@ -35,7 +35,7 @@ pub fn review(
                     option.get_long() == Some(&name)
                         || option.get_all_aliases().is_some_and(|all| all.contains(&&*name))
                 });
-                (option.is_some() || name == "help", is_followed(option) && !text.contains(&b'='))
+                (option.is_some(), is_followed(option) && !text.contains(&b'='))
             }
             [b'-', .., last] => {
                 let option = known().find(|option| option.get_short() == Some(char::from(*last)));
@@ -68,7 +68,7 @@ pub fn review(
     let Some((first, command)) = first.zip(command).filter(|_| has_separator || !late.is_empty()) else {
         return Ok(());
     };
-    let letters: Vec<char> = command.get_arguments().filter_map(Arg::get_short).chain(['h']).collect();
+    let letters: Vec<char> = command.get_arguments().filter_map(Arg::get_short).collect();
     let (command, name) = (command.get_name(), first.display());
     let short = late.iter().find(|word| !word.as_bytes().starts_with(b"--"));
     let advice = match script::is_program(first, submitter) {

@@ -171,10 +171,12 @@ fn links(times: impl IntoIterator<Item = Duration>) -> Vec<Step> {
 #[test]
 fn a_chain_of_brief_tasks_pays_no_commit_for_each_link() {
     let world = &mut cluster(2);
-    let (job, before) = (world.submit(job(), links([ms(1); 1000])), world.commits);
+    world.latency_ms = 20;
+    let (job, before) = (world.submit(job(), links([ms(1); 1000])), world.now);
     world.run_to_the_end();
     assert_eq!(world.disk.jobs[&job].state(), State::Succeeded);
-    assert!(world.commits - before < 100, "{} commits", world.commits - before);
+    // Link by link, the messages and commits would take 30 s.
+    assert!(world.now - before < s(3), "{:?}", world.now - before);
 }
 
 #[test]

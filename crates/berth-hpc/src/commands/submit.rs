@@ -14,6 +14,7 @@ use super::run::dry::DryRun;
 use super::{alloc, job};
 use crate::error::{Result, SUCCESS, refuse};
 use crate::global::Global;
+use crate::help::{self, Help};
 use crate::options::{MachineOptions, Selection};
 use crate::show;
 
@@ -30,10 +31,15 @@ pub struct Submit {
     job: JobArgs,
     #[command(flatten, next_help_heading = "Machine (for --dry-run)")]
     machine: MachineOptions,
+    #[command(flatten)]
+    help: Help,
 }
 
 impl Submit {
     pub fn execute(self, global: &Global) -> Result<u8> {
+        if self.help.is_wanted {
+            return help::print_for_submit();
+        }
         let submitter = &show::submitter().dry(self.dry_run);
         let draft = self.job.draft_after(&mut OnDemand { global, folder: None }, submitter)?;
         if self.dry_run {

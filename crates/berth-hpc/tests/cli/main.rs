@@ -14,6 +14,7 @@ mod findings;
 mod following;
 mod graphs;
 mod growing;
+mod help;
 mod hq;
 mod hq_manual;
 mod inheritance;

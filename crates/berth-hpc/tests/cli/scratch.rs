@@ -72,8 +72,8 @@ fn shared_inputs_are_copied_once_and_outputs_come_back() {
     );
     assert_eq!(sh.out("ls -A disk"), "");
 
-    // Only a part of a sweep tells the file, so several tasks have each.
-    let sweep = "--sweep x=a,b --sweep seed=1-3 --stage-in in/{x}.txt -- stat -c %i in/{x}.txt";
+    // Only a part of a sweep tells the file, so several tasks have each. A freed inode's number may be used again.
+    let sweep = "-j 1 --sweep x=a,b --sweep seed=1-3 --stage-in in/{x}.txt -- stat -c '%n %i %w' in/{x}.txt";
     assert_eq!(sh.out(&format!("{DISK} berth run {sweep} | sort -u | wc -l")), "2\n");
     // A wildcard does not bring inputs back.
     sh.out(&format!("{DISK} berth run --stage-in db --stage-out '*:all' -- touch new"));

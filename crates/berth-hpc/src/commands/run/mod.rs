@@ -32,6 +32,7 @@ use self::supervise::Course;
 pub use self::supervise::end_if_reader_stalls;
 use crate::error::{Error, Result, SUCCESS, refuse};
 use crate::global::Global;
+use crate::help::{self, Help};
 use crate::show;
 
 #[derive(Args)]
@@ -59,10 +60,15 @@ pub struct Run {
     job: JobArgs,
     #[command(flatten)]
     place: Place,
+    #[command(flatten)]
+    help: Help,
 }
 
 impl Run {
     pub fn execute(mut self, global: &Global) -> Result<u8> {
+        if self.help.is_wanted {
+            return help::print_for_run();
+        }
         let started = Instant::now();
         self.place.time.fix_end(None);
         self.keep_order.then(|| self.job.keep_order());
