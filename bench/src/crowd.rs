@@ -18,7 +18,7 @@ use crate::{Result, pressure};
 
 const SHAPE: &str = "pack:2 numa:4 core:16 pu:1";
 const CORES: u64 = 128;
-/// The tasks of the second measurement take this long, so that a report mostly holds a single one.
+/// The tasks of [`measure_paced`] take this long, so that a report mostly holds a single one.
 const PACED_MS: u64 = 10_000;
 
 struct Figures {
@@ -49,7 +49,12 @@ pub fn measure(workspace: &Workspace, table: &mut Table) -> Result<()> {
     add(what, "ms", Target::AtMost(1000.0), |figures| figures.restart_ms);
     add("`task list` of all those tasks, per row".into(), "µs", Target::None, |figures| figures.listing_us);
     whole.listing.report(table);
+    Ok(())
+}
 
+pub fn measure_paced(workspace: &Workspace, table: &mut Table) -> Result<()> {
+    fake_worker::allow_many_connections()?;
+    let workers = workspace.size(1000);
     let what =
         format!("Server CPU per task, with {} workers of {CORES} cores and tasks of 10 s", grouped(workers));
     table.add(
@@ -68,7 +73,8 @@ fn at_full_speed(workspace: &Workspace, workers: u64, tasks: u64) -> Result<Figu
     let losses = crowd.disperse(&server)?;
 
     kill(Pid::from_raw(pid as i32), Signal::SIGKILL)?;
-    while std::fs::read_link(format!("/proc/{pid}/exe")).is_ok() {
+    let is_alive = |status: String| !(status.contains("State:\tZ") && status.contains("Threads:\t1\n"));
+    while std::fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(is_alive) {
         std::thread::yield_now();
     }
     let restart = server.run("server start --detach")? + server.run("job list")?;

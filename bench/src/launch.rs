@@ -112,10 +112,10 @@ pub fn short_tasks(workspace: &Workspace, rounds: u32, table: &mut Table) -> Res
             Row::new(format!("… relative to that: {}", runner.name), busy, "%").target(runner.targets[1]),
         );
     }
-    let whole =
-        (0..41).map(|_| timed(&mut workspace.berth("run -- true")).map(ms)).collect::<Result<Spread>>()?;
-    table.add(
-        Row::new("`berth run -- true`, from start to end", whole.median, "ms").target(Target::AtMost(10.0)),
-    );
+    let whole = (0..41).map(|_| timed(&mut workspace.berth("run -- true")).map(ms));
+    let what = "`berth run -- true`, from start to end";
+    table.add(Row::new(what, whole.collect::<Result<Spread>>()?.median, "ms").target(Target::AtMost(10.0)));
+    let slowly = (0..5).map(|_| run_on(Disk::Slow)(1, "true").map(ms));
+    table.add(Row::new("… on a slow disk", slowly.collect::<Result<Spread>>()?.median, "ms"));
     Ok(())
 }

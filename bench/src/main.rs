@@ -61,6 +61,8 @@ enum Part {
     Array,
     /// A server with 1,000 workers, and then its memory, its restart and a long `task list`
     Crowd,
+    /// A server with 1,000 workers whose tasks take 10 s
+    Paced,
     /// Tasks that each wait for the one before
     Chain,
     /// One more job among 100,000
@@ -98,6 +100,7 @@ fn run(options: Options) -> Result<()> {
             Part::Mpi => mpi::measure(workspace, options.rounds, table),
             Part::Array => submit::array(workspace, table),
             Part::Crowd => crowd::measure(workspace, table),
+            Part::Paced => crowd::measure_paced(workspace, table),
             Part::Chain => chain::measure(workspace, table),
             Part::Submit => submit::among_many(workspace, table),
             Part::Graph => submit::graph(workspace, table),

@@ -53,6 +53,12 @@ impl Rerun {
     }
 }
 
+/// Whether the commands that are shown with the causes are for all failed tasks, so that a plain resume would mislead.
+pub fn all_need_more(job: &JobSummary, causes: &[Cause]) -> bool {
+    let needy = causes.iter().filter(|cause| !more_for(cause).is_empty());
+    !causes.is_empty() && needy.map(|cause| cause.numbers.len()).sum::<u64>() == job.counts[State::Failed]
+}
+
 /// Options that give twice as much of what the tasks have lacked.
 fn more_for(Cause { outcome, example, .. }: &Cause) -> String {
     let asked_bytes =

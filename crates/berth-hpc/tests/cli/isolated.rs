@@ -80,6 +80,11 @@ fn in_slurm_changed_limits_are_noticed_and_a_second_submission_finishes() {
 }
 
 #[test]
+fn in_slurm_a_sick_node_leaves_no_trace_in_the_output() {
+    in_slurm("sick");
+}
+
+#[test]
 fn in_slurm_a_node_crash_loses_no_task() {
     in_slurm("crash");
 }

@@ -363,3 +363,13 @@ fn requests_that_were_changed_are_not_judged() {
     assert!(text.contains("1 attempt timed out; its requests were changed later"), "{text}");
     assert!(!text.contains("--time-limit") && !text.contains("would fit"), "{text}");
 }
+
+#[test]
+fn points_that_were_added_share_their_jobs_row_and_tiny_peaks_give_no_tiny_request() {
+    let sh = Shell::new();
+    sh.out(&format!(
+        "for a in 1 1,2 1,2,3; do berth run {FOUR} --dir .berth --sweep a=$a -- true {{a}}; done"
+    ));
+    assert_eq!(column(&report(&sh, "")["jobs"], "attempts"), json!([3]));
+    assert!(sh.out("berth report").contains("--mem 16M"));
+}

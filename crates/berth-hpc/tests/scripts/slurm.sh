@@ -105,6 +105,14 @@ limits)
     touch enough
     exits 0
     ;;
+sick)
+    # What a task has printed on the sick node is not in the run's output, since the task ran again.
+    task='echo {task}; if [ $(hostname) = n2 ]; then touch failed; exit 1; fi; until [ -e failed ]; do sleep 0.05; done; sleep 0.02'
+    job -N2 -- "berth run --keep-order --array 1-300 --shell '$task' > out"
+    exits 0
+    same "$(cat out)" "$(seq 300)"
+    grep -q 'on n2 gets no more tasks' "slurm-$id.out"
+    ;;
 crash)
     job -N2 --no-kill -- "berth run --dir state --reconnect 5s --array 1-6 --shell '$meet; [ \$(hostname) = n1 ] || sleep 1000; echo {task}' > out"
     await '[[ $(sort -u hosts | wc -l) == 2 ]]'

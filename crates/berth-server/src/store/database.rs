@@ -32,6 +32,8 @@ const CHECKED_BYTES: u64 = 32 << 20;
 /// SQLite's defaults: the size of a page, and how many its log holds before they are copied into the database.
 const PAGE_BYTES: u64 = 4096;
 const LOG_PAGES: u64 = 1000;
+/// The rows of the tasks that run on 128,000 cores lie on about so many pages, and their ends change them at random.
+const CACHED_PAGES: u64 = 4000;
 
 /// SQLite without file locks.
 const NO_LOCKS: &str = "unix-none";
@@ -110,6 +112,7 @@ pub fn open_to_write(owner: &Owner) -> Result<Connection, Error> {
     // A log that has reached `ulimit -f` takes no commit, and only a commit has it copied.
     let log_pages = (limits::own(Rlimit::FileSize).0 / PAGE_BYTES / 4).clamp(1, LOG_PAGES);
     db.pragma_update(None, "wal_autocheckpoint", log_pages)?;
+    db.pragma_update(None, "cache_size", CACHED_PAGES)?;
     migrate(&mut db, MIGRATIONS)?;
     Ok(db)
 }

@@ -11,6 +11,8 @@ use crate::show;
 
 /// The next run will have a larger task than this one had.
 const HEADROOM: f64 = 1.2;
+/// A peak below the worker's own size is only an estimate, and may be far too low.
+const LEAST_MEMORY_BYTES: f64 = (16 << 20) as f64;
 /// Cores are sized for all but the few busiest tasks, which then only take longer.
 const CORES_QUANTILE: f64 = 0.95;
 /// A helper thread or the kernel's work for a task does not call for another core.
@@ -73,8 +75,9 @@ impl Fit {
                 }
                 _ => None,
             },
-            memory_bytes: (is_known(step.out_of_memory) && !step.sheet.plan.learns_memory())
-                .then(|| in_units(step.max_rss_bytes.most * HEADROOM, &[1 << 20, 1 << 30])),
+            memory_bytes: (is_known(step.out_of_memory) && !step.sheet.plan.learns_memory()).then(|| {
+                in_units((step.max_rss_bytes.most * HEADROOM).max(LEAST_MEMORY_BYTES), &[1 << 20, 1 << 30])
+            }),
             // The attempt that succeeded is only the last piece of a task that was continued.
             time: (is_known(step.timed_out) && step.continued == 0)
                 .then(|| Duration::from_secs(in_units(step.wall_s.most * HEADROOM, &[1, 60, 3600]))),

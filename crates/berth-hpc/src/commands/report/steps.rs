@@ -72,6 +72,17 @@ impl StepSums {
     }
 }
 
+/// Tasks that were added to a job later are steps of their own, but to the user they are the same as the first.
+fn share_a_row(one: &Sheet, other: &Sheet) -> bool {
+    let terms = |sheet: &Sheet| {
+        let plan = &sheet.plan;
+        (plan.shape, plan.timing, plan.learns_memory(), sheet.threads_per_core, sheet.is_amended)
+    };
+    (one.job, &one.step_name) == (other.job, &other.step_name)
+        && (one.plan.indexes.start == other.plan.indexes.start
+            || (one.plan.requests == other.plan.requests && terms(one) == terms(other)))
+}
+
 /// Those that held most, and the sums of the others.
 #[derive(Default)]
 pub struct Steps {
@@ -89,8 +100,7 @@ pub struct Others {
 impl Steps {
     /// Sheets come in order, so only the last step can have more attempts.
     pub fn of(&mut self, sheet: Sheet) -> &mut StepSums {
-        let place = |sheet: &Sheet| (sheet.job, sheet.plan.indexes.start);
-        let sums = self.kept.pop_if(|last| place(&last.sheet) == place(&sheet));
+        let sums = self.kept.pop_if(|last| share_a_row(&last.sheet, &sheet));
         if self.kept.len() >= 2 * MOST_KEPT {
             self.close();
         }

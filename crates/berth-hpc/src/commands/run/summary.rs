@@ -123,7 +123,9 @@ impl Summary {
             show::say(&format!("{} will go on from a checkpoint", show::count(self.continued, "task")));
         }
         sequel.iter().for_each(|(words, _)| show::say(words));
-        if sequel.is_some_and(|(_, goes_on)| goes_on) {
+        let has_advice =
+            code == TASK_FAILED && !self.is_stream_left && show::causes::all_need_more(&self.job, &causes);
+        if has_advice || sequel.is_some_and(|(_, goes_on)| goes_on) {
             return code;
         }
         show::say(&match self.is_stream_left {
