@@ -1,4 +1,4 @@
-"""What an executor and its `options` views share: the unfinished calls, their turns, and the end of it all."""
+"""What an executor and its `options` views share: the unfinished calls, their turns, and its shutdown."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ MOST_HELD = 1 << 20
 
 
 class Printer:
-    """Of one call. Unless it `is_live` it prints at the end, as `berth run` does, so that calls do not mix."""
+    """Of one call. Unless it `is_live` it prints at the end, as `berth run` does, so calls do not mix."""
 
     def __init__(self, *, is_live: bool) -> None:
         self._is_live = is_live

@@ -1,4 +1,4 @@
-"""An executor's files in the folder that all nodes see. Each is removed when nothing refers to it any more."""
+"""An executor's files in the folder that all nodes see. Each is removed once nothing refers to it."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Store:
         return File(tempfile.mkdtemp(prefix="call-", dir=self._folder))
 
     def write(self, parts: Sequence[Any]) -> File:
-        """What is there already is not written again. An array may have changed, so only its bytes can tell."""
+        """What is there already is not written again. An array may have changed, so only its bytes tell."""
         size = sum(map(len, parts))
         sample = size, zlib.crc32(parts[-1][-SAMPLE_BYTES:], zlib.crc32(parts[0][:SAMPLE_BYTES]))
         if (known := self._by_sample.get(sample)) and _has(known.path, parts):

@@ -62,10 +62,14 @@ fn advice_without_server(path: &Path) -> String {
             "{shown} belongs to a `berth run` that has ended; `berth run{dir}` runs what has not succeeded"
         );
     }
-    let missing = if path.exists() { "" } else { ", which does not exist" };
+    let missing = match (path.exists(), dir.is_empty()) {
+        (true, _) => ";",
+        (false, true) => ", which does not exist;",
+        (false, false) => ", which does not exist; check --dir, wait until your batch job has begun, or",
+    };
     let has_runs = dir.is_empty() && path.join("runs").exists();
     let runs = if has_runs { ", or reach the newest `berth run` with --last-run" } else { "" };
     format!(
-        "no server is running in {shown}{missing}; start one with `berth server start --detach{dir}`{runs}"
+        "no server is running in {shown}{missing} start one with `berth server start --detach{dir}`{runs}"
     )
 }

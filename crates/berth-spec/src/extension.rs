@@ -46,6 +46,7 @@ impl Extension {
         let uses_entry = pattern.plan.entry_bytes.is_some() && uses_entry(texts);
         let written = &Written {
             names: own.iter().filter(|name| !name.is_empty()).cloned().collect(),
+            split_names: Vec::new(),
             uses_entry,
             calls_parallel: false,
         };

@@ -11,6 +11,9 @@ use crate::submitter::Submitter;
 const BUILT_IN: [(&str, Value); 3] =
     [("task", Value::Task), ("job", Value::Job), ("attempt", Value::Attempt)];
 
+/// In the name of a column, as far as a split one is noticed.
+const MOST_WORDS: usize = 16;
+
 /// GNU parallel's, which its users will try, each with what says the same.
 const PARALLEL_FORMS: [(&str, &str); 6] = [
     (".", "{:noext}"),
@@ -22,9 +25,11 @@ const PARALLEL_FORMS: [(&str, &str); 6] = [
 ];
 
 /// What a step's texts have in braces.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Written {
     pub names: Vec<Vec<u8>>,
+    /// Those that begin in one text and end in a later one, as when a shell has split them at a space.
+    pub split_names: Vec<Vec<u8>>,
     /// Whether they have `{}`, or read its variable.
     pub uses_entry: bool,
     /// Whether they call GNU parallel, whose forms they then mean.
@@ -40,7 +45,14 @@ impl Written {
             .map(|name| filtered(name).map_or(name, |(name, _)| name))
             .collect();
         let is_parallel = |word: &[u8]| word == b"parallel" || word == b"env_parallel";
+        let is_open = |text: &[u8]| text.rfind_byte(b'{') > text.rfind_byte(b'}');
+        let split = (0..texts.len()).filter(|first| is_open(texts[*first])).filter_map(|first| {
+            let joined = bstr::join(" ", texts[first..].iter().take(MOST_WORDS));
+            let name = braced(&joined[texts[first].rfind_byte(b'{')?..])?;
+            Some(filtered(name).map_or(name, |(name, _)| name).to_vec())
+        });
         Self {
+            split_names: split.collect(),
             names: names.iter().filter(|name| !name.is_empty()).map(|name| name.to_vec()).collect(),
             uses_entry: names.contains(&b""[..])
                 || texts.iter().any(|text| text.contains_str("{}") || text.contains_str("BERTH_ENTRY")),
@@ -170,6 +182,9 @@ impl Placeholders {
         let has = |is_it: fn(&Value) -> bool| self.known.iter().any(|(_, value)| is_it(value));
         let (has_entries, has_columns) =
             (has(|value| *value == Value::Entry), has(|value| matches!(value, Value::Column(_))));
+        if let Some(name) = written.split_names.iter().find(|name| self.value(name).is_some()) {
+            refuse!("your shell has split {{{0}}} at its space; write '{{{0}}}' in quotes", name.as_bstr());
+        }
         let words: Vec<&Vec<u8>> = written.unknown_words().collect();
         for name in written.names.iter().filter(|name| self.known.iter().all(|(known, _)| known != *name)) {
             let stays = format!("{{{}}} is not a placeholder and stays as it is", name.as_bstr());

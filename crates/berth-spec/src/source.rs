@@ -119,7 +119,7 @@ impl Reader<'_> {
             };
             let written = &Written {
                 names: written.names.iter().filter(|name| !is_swept(name)).cloned().collect(),
-                ..*written
+                ..written.clone()
             };
             tasks.name = input.name.clone();
             let table = Table::open(input, &written.names, !inputs.no_header, submitter)?;

@@ -215,7 +215,12 @@ fn culprit(folder: &mut Folder, id: JobId, task: &TaskDetails) -> Result<String>
 }
 
 fn waiting(folder: &mut Folder, id: JobId, index: Option<u64>) -> Result<String> {
-    if !folder.is_live() {
+    if folder.is_of_ended_run() {
+        let dir = location::flag(&folder.path);
+        return Ok(format!(
+            "waits because its run has ended, whose last lines say why; `berth run{dir}` goes on"
+        ));
+    } else if !folder.is_live() {
         return Ok("waits because neither a server nor `berth run` is running in this folder".into());
     }
     let obstacle = folder.obstacle(id, index)?;

@@ -96,6 +96,17 @@ fn a_follower_finds_a_shared_folder_as_its_leader_has_left_it() {
 }
 
 #[test]
+fn no_task_replaces_the_output_of_another() {
+    let sh = Shell::new();
+    let run =
+        |text: &str| sh.run(&format!("{DISK} berth run --array 1-3 --stage-out '*.bam' --shell '{text}'"));
+    run("echo {task} >out.bam").exits(1).says("another task has brought back").says("1 succeeded, 2 failed");
+    // Nothing is lost if they are the same, and an earlier job's file is replaced.
+    run("echo same >out.bam; echo {task} >{task}.bam").exits(0);
+    assert_eq!(sh.out("cat *.bam | xargs"), "1 2 3 same\n");
+}
+
+#[test]
 fn names_stay_text() {
     let sh = Shell::new();
     let names = ["a b", "$(touch pwned)", "-rf", "[x]*", "x", "q'\"", "c:d"];

@@ -112,3 +112,18 @@ fn a_workflow_pasted_from_a_page_is_refused_with_what_cannot_be_seen() {
         sh.run("berth run --workflow flow.toml").exits(2).says("flow.toml line 2").says(words);
     }
 }
+
+#[test]
+fn a_column_that_the_shell_has_split_is_refused() {
+    let sh = Shell::new();
+    sh.write("p.csv", "Sample ID,x\na,1\n");
+    sh.refuses("berth run --table p.csv -- echo in/{Sample ID:stem}.fq {x}", "write '{Sample ID}' in quotes");
+    assert_eq!(sh.out("berth run --table p.csv -- echo '{Sample ID}' { {x} }"), "a { 1 }\n");
+}
+
+#[test]
+fn a_bare_resume_says_that_it_has_not_read_the_table() {
+    let sh = Shell::new();
+    sh.write("p.csv", "x\n1\n").out("berth run --dir d --table p.csv -- true {x}");
+    sh.write("p.csv", "x\n2\n").run("berth run --dir d").exits(0).says("repeat the whole command");
+}

@@ -1,16 +1,14 @@
 //! `--stage-in`. What tasks share is copied to the node once, and each gets links to that copy which it may only read.
 
 use std::fs::{self, File};
-use std::hash::Hash;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use nix::sys::statvfs::statvfs;
 use walkdir::WalkDir;
-use xxhash_rust::xxh3::Xxh3;
 
-use super::order::{Inputs, Order, Stamp, cannot, copy};
+use super::order::{Inputs, Order, Stamp, cannot, copy, digest_of};
 use super::remove;
 use crate::prepare::files::path;
 
@@ -84,12 +82,6 @@ fn mirror(from: &Path, to: &Path, mut file: impl FnMut(&Path, &Path) -> io::Resu
     Ok(())
 }
 
-fn digest_of(things: impl Hash) -> String {
-    let mut hasher = Xxh3::new();
-    things.hash(&mut hasher);
-    format!("{:032x}", hasher.digest128())
-}
-
 fn digest_of_copy(folder: &Path) -> String {
     digest_of_tree(&folder.join(COPY))
 }
@@ -110,7 +102,7 @@ fn link_shared(
     name: &Path,
     mut note: impl FnMut(&Path) -> io::Result<()>,
 ) -> io::Result<()> {
-    let (found, shared) = (fs::metadata(source)?, PathBuf::from(format!("../../shared.{}", order.job)));
+    let (found, shared) = (fs::metadata(source)?, order.shared_folder());
     // Looking at every file of a folder loads the shared file system, so it is done only where it must be.
     let version = found.is_dir().then(|| order.era.ok_or_else(|| digest_of_tree(source)));
     let folder = shared.join(digest_of((found.dev(), Stamp::from(&found), version)));

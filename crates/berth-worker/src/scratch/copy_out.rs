@@ -11,6 +11,7 @@ use bstr::ByteSlice;
 use nix::sys::signal::SigSet;
 use walkdir::WalkDir;
 
+use super::claims::claim;
 use super::order::{Inputs, Order, Output, Stamp, cannot, copy};
 use super::{is_full, remove};
 use crate::prepare::files::path;
@@ -47,6 +48,14 @@ pub(super) fn run(order: &Order, inputs: &Inputs) -> Result<(), String> {
             return Err(format!("it has made no file that matches --stage-out {}", output.shown.as_bstr()));
         }
         sources.extend(files.into_iter().map(|file| (path(&output.folder).join(&file), file)));
+    }
+    for (target, source) in sources.iter().filter(|(_, source)| source.is_file()) {
+        if !claim(order, source, target).map_err(cannot("stage out", source))? {
+            return Err(format!(
+                "another task has brought back {}; give each a folder, as in --stage-out 'GLOB:out/{{task}}'",
+                target.display()
+            ));
+        }
     }
     let mut parcels = Parcels { order, made: BTreeSet::new(), moves: Vec::new() };
     let packed = sources

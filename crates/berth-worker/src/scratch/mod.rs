@@ -3,11 +3,12 @@
 //! ```text
 //! berth-scratch-HOST-WORKER/lock                    held while the worker lives
 //!                           JOB.INDEX.ATTEMPT/tmp   the attempt's; beside it are our notes
-//!                           shared.JOB/             the node's one copy of what tasks share
+//!                           shared.JOB/             the node's one copy of what tasks share, and its `claims`
 //! ```
 //!
 //! Copying is a stage of the attempt, and so a process of its own. It is limited, cancelled and ended like any other.
 
+mod claims;
 mod copy_in;
 mod copy_out;
 mod order;

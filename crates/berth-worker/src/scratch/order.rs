@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
+use std::hash::Hash;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -13,7 +14,7 @@ use berth_core::worker::Launch;
 use berth_host::glob;
 use minicbor::{Decode, Encode};
 use nix::sys::signal::{SigSet, Signal};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::{copy_in, copy_out};
 use crate::failure::Failure;
@@ -49,6 +50,22 @@ pub(super) struct Order {
     /// Only there must each output match, and a file that is named in full comes only from there.
     #[n(8)]
     pub is_on_first_node: bool,
+    /// The same for the tasks that must not replace each other's outputs: those of a step, until the user changes the job.
+    #[n(9)]
+    pub round: u64,
+}
+
+impl Order {
+    /// Of its job on this node, as seen from the scratch folder.
+    pub fn shared_folder(&self) -> PathBuf {
+        format!("../../shared.{}", self.job).into()
+    }
+}
+
+pub(super) fn digest_of(things: impl Hash) -> String {
+    let mut hasher = Xxh3::new();
+    things.hash(&mut hasher);
+    format!("{:032x}", hasher.digest128())
 }
 
 #[derive(Encode, Decode)]
@@ -125,6 +142,7 @@ pub(crate) fn order(launch: &Launch, node: &Node) -> Result<OwnedFd, Failure> {
         task: xxh3_64(&[&node.context.state_folder[..], task.as_bytes()].concat()),
         attempt: invocation.id.attempt,
         is_on_first_node: launch.is_on_first_node(),
+        round: xxh3_64(format!("{:?} {}", invocation.step.name, loan.revision).as_bytes()),
     };
     let write =
         |mut file: File| file.write_all(&berth_core::encode(&order)).and(file.rewind()).map(|()| file.into());

@@ -118,6 +118,9 @@ pub(super) fn check_fit(steps: &[Step], machine: &Machine, nodes: usize, if_too_
                     machine.topology.allowed.len()
                 )
             }
+            _ if machine.described => {
+                "; `berth topo` with the same --topology shows what that describes".into()
+            }
             _ => "; `berth topo` shows what may be used".into(),
         };
         refuse!(

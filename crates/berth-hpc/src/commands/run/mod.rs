@@ -164,6 +164,11 @@ impl Run {
                 show::count(before, "task"),
                 cancelled.unwrap_or_default()
             ));
+            if resumes && store.last_step(id)?.is_some_and(|(_, step)| step.plan.entry_bytes.is_some()) {
+                show::note(
+                    "this went by the stored entries; to read an edited table or list, repeat the whole command",
+                );
+            }
             return global
                 .json
                 .then(|| print_json(&job, &folder))
