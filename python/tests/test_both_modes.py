@@ -1,5 +1,6 @@
 """What holds for calls in fresh processes and in kept ones alike."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -27,7 +28,10 @@ def executor(client, reuse):
 
 
 def stored_megabytes(pool):
-    return sum(file.stat().st_size for file in Path(pool.client.dir, "calls").rglob("*")) >> 20
+    # Files may be removed while they are counted.
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            return sum(file.stat().st_size for file in Path(pool.client.dir, "calls").rglob("*")) >> 20
 
 
 def run(code):

@@ -78,7 +78,8 @@ def mpi(pool):
 
     call = pool.options(ranks=4, nodes=2, cores=0.5).submit(world)
     assert sorted(call.result()) == [("n1", 2, 10)] * 2 + [("n2", 2, 10)] * 2
-    assert call.task.launcher == "builtin"
+    info = cli("task", "info", f"{call.task.job.id}.{call.task.task}", "--json", "--dir", pool.client.dir)
+    assert json.loads(info)["launcher"] == "builtin"
 
 
 def shared_array(pool):

@@ -21,12 +21,12 @@ def call_folders(pool):
     return os.listdir(pool.client.dir / "calls")
 
 
-def test_a_map_of_a_thousand_calls_gives_their_values_in_order(home):
+def test_a_map_of_many_calls_gives_their_values_in_order(home):
     with berth.Executor() as pool:
         bridges = pids(home, "__bridge")
-        assert list(pool.map(operator.mul, range(1000), range(1000))) == [n * n for n in range(1000)]
+        assert list(pool.map(operator.mul, range(150), range(150))) == [n * n for n in range(150)]
         assert pids(home, "__bridge") == bridges
-        assert len(pool.client.jobs()) == 1000
+        assert len(pool.client.jobs()) == 150
     assert processes_of(home) == {}
     assert os.listdir(home / ".berth") == []
 

@@ -187,6 +187,9 @@ usual)
     # MPICH shuts the rank's socket down as it ends.
     ends "$(start 2 1 --shell './mpich well && ./mpich well')" failed
     twice openmpi 2
+    # What the PMIx library is told about the machine does not reach the ranks.
+    ends "$(start 2 1 --env HWLOC_PLUGINS_PATH=own --shell 'echo $HWLOC_PLUGINS_PATH${HWLOC_SYNTHETIC:-}')" succeeded
+    same "$(berth log last | xargs)" 'own own'
     pmi2
     rubbish
     lone_ranks

@@ -6,6 +6,7 @@
 use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::process::Command;
 use std::ptr;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
@@ -144,6 +145,32 @@ fn module() -> [*const (); 64] {
     ]);
     (module[8], module[9], module[25]) = (spawn as _, connect as _, group as _);
     module
+}
+
+/// As it starts, the library has hwloc explore the machine down to its PCI devices, which takes far longer than all
+/// else that we do. It keeps what it finds to itself, and we ask it nothing that needs that. So it is shown one CPU.
+pub struct HiddenMachine([(&'static str, Option<OsString>); 2]);
+
+impl HiddenMachine {
+    /// Must be called before this process has a second thread.
+    pub fn hide() -> Self {
+        Self([("HWLOC_SYNTHETIC", "pu:1"), ("HWLOC_PLUGINS_PATH", "/dev/null")].map(|(name, value)| {
+            let before = std::env::var_os(name);
+            // SAFETY: there is no other thread that could read the environment.
+            unsafe { std::env::set_var(name, value) };
+            (name, before)
+        }))
+    }
+
+    /// A rank must see the real machine.
+    pub fn reveal_to(&self, rank: &mut Command) {
+        for (name, before) in &self.0 {
+            match before {
+                Some(value) => rank.env(name, value),
+                None => rank.env_remove(name),
+            };
+        }
+    }
 }
 
 pub struct Pmix {

@@ -23,7 +23,7 @@ use nix::unistd::Pid;
 
 use super::event::Event;
 use super::plan::{self, Plan};
-use super::pmix::{Fence, Pmix};
+use super::pmix::{Fence, HiddenMachine, Pmix};
 use super::tree::Tree;
 use crate::prepare::files::path;
 use crate::process::{sys, tree};
@@ -65,13 +65,14 @@ struct Host<'a> {
 pub(super) fn run(plan: &Plan, folder: &Path, command_of: impl Fn(u32) -> Command) -> Result<u8, Error> {
     let (numbers, (sender, events)) = (plan.ranks_of(plan.position), channel());
     let failed = |what: &str, error| Error::System(numbers.start, what.into(), error);
+    let library = plan.builtin.as_ref().and_then(|builtin| builtin.pmix.as_ref());
+    let hidden = library.map(|_| HiddenMachine::hide());
     // Ranks need us while they use their grace. Threads inherit this.
     SigSet::all().thread_block().map_err(|errno| failed("start", errno.into()))?;
     let (secret, listener) =
         (plan.builtin.as_ref().map(|builtin| builtin.secret), plan.listener.map(sys::inherit));
     let tree = Tree::join(plan, secret, listener.map(Into::into), &sender)
         .map_err(|error| failed("meet the other nodes", error))?;
-    let library = plan.builtin.as_ref().and_then(|builtin| builtin.pmix.as_ref());
     let unserved = |why| failed("be served PMIx (--launcher openmpi needs none)", io::Error::other(why));
     let pmix = library
         .map(|library| Pmix::start(path(library), plan, folder, sender.clone()))
@@ -80,6 +81,7 @@ pub(super) fn run(plan: &Plan, folder: &Path, command_of: impl Fn(u32) -> Comman
     let (labels, mut ranks) = (Labels::default(), Vec::new());
     for (local, rank) in numbers.clone().enumerate() {
         let mut command = command_of(rank);
+        hidden.iter().for_each(|hidden| hidden.reveal_to(&mut command));
         command.envs(
             pmix.as_ref().map(|pmix| pmix.admit(rank)).transpose().map_err(unserved)?.into_iter().flatten(),
         );
