@@ -115,7 +115,8 @@ impl Server {
             0 => case.rest.is_some(),
             _ => streak.has_repeat || !streak.all.contains(index),
         };
-        is_kept.then_some(worker)
+        // The case lasts until the job's tasks have ended, so one that cannot do without the suspect must not wait for it.
+        (is_kept && self.has_witness_for(step, tries)).then_some(worker)
     }
 
     /// A workflow's other steps may not need what the worker lacks. Where steps are single tasks, all have to count.
@@ -191,16 +192,29 @@ impl Server {
         }
     }
 
-    /// Whether another worker could run the same tasks, and does not fail them all.
-    fn has_witness(&self, key @ (job, _): (JobId, WorkerId)) -> bool {
+    fn has_witness(&self, key: (JobId, WorkerId)) -> bool {
         let (step, tries, _) = self.health.streaks[&key].last;
+        self.has_witness_for(step, tries)
+    }
+
+    /// Whether a worker that does not fail all the job's tasks could run such a one by itself.
+    fn has_witness_for(&self, step @ StepId { job, .. }: StepId, tries: Tries) -> bool {
         let class = &self.jobs.classes[self.jobs.class(step, tries)];
-        self.peers.iter().any(|(worker, peer)| {
-            peer.takes_work()
-                && self.health.streaks.get(&(job, *worker)).is_none_or(|streak| streak.count < LONG_STREAK)
-                && peer.capacity().clone().fill(&class.rank_needs(peer.capacity()), u64::MAX)
-                    >= class.ranks().into()
-        })
+        let spans_nodes = class.key.shape.is_some_and(|shape| {
+            shape.nodes.is_some_and(|nodes| nodes > 1)
+                || shape.per_node.is_some_and(|each| each < shape.ranks)
+        });
+        !spans_nodes
+            && self.peers.iter().any(|(worker, peer)| {
+                peer.takes_work()
+                    && self
+                        .health
+                        .streaks
+                        .get(&(job, *worker))
+                        .is_none_or(|streak| streak.count < LONG_STREAK)
+                    && peer.capacity().clone().fill(&class.rank_needs(peer.capacity()), u64::MAX)
+                        >= class.ranks().into()
+            })
     }
 
     fn close_case(&mut self, key @ (job, worker): (JobId, WorkerId)) {

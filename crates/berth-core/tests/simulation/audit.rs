@@ -19,7 +19,10 @@ pub fn check_counts(disk: &Disk, job: JobId) {
         all += counts;
     }
     assert_eq!(all, stored.counts, "job {job} is miscounted");
-    assert_eq!(stored.is_finished, all.unfinished() == 0 && stored.standing.intake != Intake::Open);
+    let is_over = all.unfinished() == 0 && stored.standing.intake != Intake::Open;
+    // Failed tasks may yet run again, while a case against their worker is open.
+    let may_wait = is_over && all[State::Failed] > 0;
+    assert!(stored.is_finished == is_over || may_wait, "job {job} has ended at the wrong time: {all:?}");
 }
 
 pub fn check_finished(disk: &Disk, job: JobId) {
@@ -79,8 +82,12 @@ fn check_attempts(disk: &Disk, job: JobId, index: u64, plan: &Plan) {
     let amendments = (1..).map_while(|number| disk.jobs[&job].standing.amendments.get(number));
     let mut allowed = amendments.filter_map(|amendment| amendment.retries).chain([plan.retries]);
     let has_failed = disk.state_of(job, index) == Some(State::Failed);
+    // A control, which follows a failure on the same worker, leaves that failure standing.
+    let is_control = matches!(attempts[..], [.., before, last]
+        if (before.worker, last.state, &last.outcome) == (last.worker, State::Failed, &Some(Outcome::Exited(0)))
+            && before.outcome != last.outcome);
     assert!(
-        allowed.any(|retries| has_failed == (failures > retries || losses > plan.max_requeues)),
+        is_control || allowed.any(|retries| has_failed == (failures > retries || losses > plan.max_requeues)),
         "task {job}.{index} has had the wrong number of attempts"
     );
 }

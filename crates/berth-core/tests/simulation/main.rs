@@ -38,3 +38,9 @@ fn invariants_hold_through_faults_and_every_job_finishes() {
         "replay {failed:?} with SEED=N cargo test -p berth-core --test simulation invariants"
     );
 }
+
+/// A task that needs every worker, while one of them is suspected of being sick. And a control that succeeds.
+#[test]
+fn rare_turns_of_a_case_against_a_worker() {
+    [780, 2140].into_iter().for_each(storm::run);
+}
