@@ -86,6 +86,10 @@ impl Health {
         !self.cases.is_empty()
     }
 
+    pub fn suspects(&self, worker: WorkerId) -> bool {
+        self.cases.keys().any(|(_, suspect)| *suspect == worker)
+    }
+
     pub fn is_control(&self, job: JobId, index: u64) -> bool {
         self.controls.contains_key(&(job, index))
     }

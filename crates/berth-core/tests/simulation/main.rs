@@ -39,8 +39,9 @@ fn invariants_hold_through_faults_and_every_job_finishes() {
     );
 }
 
-/// A task that needs every worker, while one of them is suspected of being sick. And a control that succeeds.
+/// While a worker is suspected of being sick: a task that needs every worker, a control that succeeds, and
+/// tasks with ranks that only the others may take.
 #[test]
 fn rare_turns_of_a_case_against_a_worker() {
-    [780, 2140].into_iter().for_each(storm::run);
+    [780, 2140, 9300].into_iter().for_each(storm::run);
 }

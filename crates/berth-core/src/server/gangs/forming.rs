@@ -133,10 +133,13 @@ impl Server {
         {
             return None;
         }
-        let able = self.peers.values().filter(|peer| {
+        let able = self.peers.iter().filter(|(_, peer)| {
             peer.takes_work() && !self.jobs.classes[class].rank_needs(peer.capacity()).is_empty()
         });
-        let longest_lived = able.max_by_key(|peer| peer.record.budget.end_ms.unwrap_or(u64::MAX))?;
+        // A suspect is kept from tasks that others may take, so it cannot stand for them.
+        let (_, longest_lived) = able.max_by_key(|(worker, peer)| {
+            (!self.health.suspects(**worker), peer.record.budget.end_ms.unwrap_or(u64::MAX))
+        })?;
         self.ready_tasks(longest_lived, class, now).find_map(|task| {
             let by_allocation = self.sites_with_time(task, may_gamble, now);
             by_allocation
