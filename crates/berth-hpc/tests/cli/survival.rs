@@ -16,10 +16,11 @@ fn the_server_is_killed_three_times_and_every_task_runs_exactly_once() {
     let follower = sh.start("berth log 1 --follow");
     for (round, listen) in ["127.0.0.1", "127.0.0.1:0", "127.0.0.2:0"].into_iter().enumerate() {
         sh.await_lines("begun", 50 * round + 1);
+        // `ls` fails if a descriptor is closed while it lists them.
         until("both clients are connected", || {
             [&waiter, &follower]
                 .iter()
-                .all(|client| sh.out(&format!("ls -l /proc/{}/fd", client.pid())).contains("socket"))
+                .all(|client| sh.run(&format!("ls -l /proc/{}/fd", client.pid())).stdout.contains("socket"))
         });
         server.stop_with(Signal::SIGKILL);
         // Workers go on with no server.
